@@ -1,0 +1,1 @@
+"""CUDA kernels and their launchers. They know arrays, not slides."""

@@ -1,0 +1,68 @@
+"""Decodes a batch of baseline JPEG tiles, of any mix of sizes, tables and sampling."""
+
+from enum import IntEnum
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .runtime import blocks_for, launch, scratch, upload
+
+MAX_SIDE = 8192
+
+# `struct Tile` in jpeg.cu, less its last field.
+TILE = np.dtype(
+    [(name, np.int64) for name in ("start", "end", "tables_start", "tables_end", "width", "height", "ycbcr", "pixels")]
+)
+
+_FRAME_BYTES = 3384
+_THREADS = 128
+_PIXELS_PER_THREAD = 16
+
+
+class Status(IntEnum):
+    DECODED = 0
+    BAD_HEADER = 1
+    UNSUPPORTED = 2
+    BAD_SCAN = 3
+
+
+def decode_jpeg(data: torch.Tensor, tiles: NDArray[np.void], pixels: torch.Tensor) -> torch.Tensor:
+    """Decode `tiles` (rows of `TILE`) from the bytes `data` into the bytes `pixels`, as interleaved RGB.
+
+    Returns a `Status` for each tile. The pixels of a tile that is not `DECODED` are left as they were.
+    """
+    count, device = len(tiles), data.device
+    statuses = torch.empty(count, dtype=torch.int32, device=device)
+    if not count:
+        return statuses
+    _check_ranges(tiles, data.numel(), pixels.numel())
+
+    # Room for the hungriest sampling: three full planes, padded to whole 16 px MCUs.
+    blocks = 12 * -(-tiles["width"] // 16) * -(-tiles["height"] // 16)
+    rows = np.column_stack([*(tiles[name] for name in TILE.names or ()), np.cumsum(blocks) - blocks])
+    table = upload(rows, device)
+    workspace = scratch(128 * blocks.sum(), device).zero_()
+    frames = scratch(count * _FRAME_BYTES, device)
+
+    launch("jpeg", "parse", blocks_for(count, 32), 32, data, table, count, frames, statuses)
+    launch("jpeg", "huffman", blocks_for(count, _THREADS), _THREADS, data, table, count, frames, statuses, workspace)
+    groups = blocks_for(blocks.max(), _THREADS)
+    launch("jpeg", "idct", count * groups, _THREADS, table, frames, statuses, groups, workspace)
+    groups = blocks_for((tiles["width"] * tiles["height"]).max(), _THREADS * _PIXELS_PER_THREAD)
+    launch("jpeg", "colour", count * groups, _THREADS, table, frames, statuses, groups, workspace, pixels)
+    return statuses
+
+
+def _check_ranges(tiles: NDArray[np.void], data_size: int, pixels_size: int) -> None:
+    """The kernels distrust the bytes but trust the table."""
+    width, height = tiles["width"], tiles["height"]
+    ranges = [
+        (tiles["start"], tiles["end"], data_size),
+        (tiles["tables_start"], tiles["tables_end"], data_size),
+        (tiles["pixels"], tiles["pixels"] + 3 * width * height, pixels_size),
+        (width - 1, width, MAX_SIDE),
+        (height - 1, height, MAX_SIDE),
+    ]
+    if not all(((start >= 0) & (start <= end) & (end <= size)).all() for start, end, size in ranges):
+        raise ValueError("a JPEG tile lies outside its buffers")
