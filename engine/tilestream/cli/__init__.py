@@ -1,0 +1,1 @@
+"""Argument parsing only. Each command imports its job when it runs."""

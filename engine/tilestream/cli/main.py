@@ -1,0 +1,145 @@
+"""The `tilestream` command. Exit status: 0 all well, 1 some slides failed, 2 bad usage or input."""
+
+import json
+import logging
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..encoders.settings import EncoderSettings
+from ..errors import InputError, one_line
+from ..jobs.settings import ComputeSettings, ImageSettings
+from ..tiling.settings import TileSettings
+from . import show
+from .flags import with_settings
+
+if TYPE_CHECKING:
+    from ..jobs.extract import Summary
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_SLIDES_HELP = "Files, folders, or a table with a path column."
+Slides = Annotated[list[Path], typer.Argument(help=_SLIDES_HELP, show_default=False, readable=False)]
+Out = Annotated[Path, typer.Option(help="The run folder. A second call resumes it.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from .. import __version__
+
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def tilestream(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A GPU streaming engine for whole-slide pathology images."""
+
+
+@app.command()
+@with_settings
+def embed(slides: Slides, out: Out, tiles: TileSettings, model: EncoderSettings, compute: ComputeSettings) -> None:
+    """Turn slides into one row of features for each tissue tile."""
+    from ..jobs import extract
+
+    _finish(extract.embed(slides, out, tiles, model, compute), out)
+
+
+@app.command()
+@with_settings
+def tile(slides: Slides, out: Out, tiles: TileSettings, output: ImageSettings, compute: ComputeSettings) -> None:
+    """Find the tissue tiles of slides, and save their positions or images."""
+    from ..jobs import extract
+
+    _finish(extract.tile(slides, out, tiles, output, compute), out)
+
+
+@app.command()
+def inspect(slides: Slides, as_json: Json = False) -> None:
+    """Show each slide's format, pixel size, levels and decoder, from its headers alone."""
+    from ..cohorts.slide_list import list_slides
+    from ..jobs.inspect import inspect_slide
+
+    found = []
+    for source in list_slides(slides):
+        found.append(inspect_slide(source))
+        if not as_json:
+            print(show.slide_lines(found[-1]))
+    if as_json:
+        print(json.dumps(found, indent=2))
+    raise typer.Exit(int(any(facts["error"] for facts in found)))
+
+
+@app.command()
+@with_settings
+def bench(
+    tiles: TileSettings,
+    model: EncoderSettings,
+    compute: ComputeSettings,
+    slides: Annotated[list[Path] | None, typer.Argument(help=f"{_SLIDES_HELP} By default, a generated slide.")] = None,
+    seconds: Annotated[float, typer.Option(help="About how long to time each stage.")] = 2.0,
+    as_json: Json = False,
+) -> None:
+    """Time each stage, beside OpenSlide and cuCIM, and name the bottleneck."""
+    from rich.console import Console
+
+    from ..jobs.bench.bench import bench
+
+    with Console(stderr=True).status("starting", refresh_per_second=2) as status:
+        results = bench(slides, tiles, model, compute, seconds, status.update)
+    print(json.dumps(asdict(results), indent=2) if as_json else show.bench_lines(results))
+    raise typer.Exit(int(bool(results.failures)))
+
+
+@app.command()
+def doctor() -> None:
+    """Check the installation, and decode a slide on every device."""
+    from ..jobs.doctor import examine
+
+    is_broken = False
+    for finding in examine():
+        print(f"{finding.verdict:7}{finding.name:14}{finding.detail}")
+        is_broken |= finding.verdict == "broken"
+    raise typer.Exit(int(is_broken))
+
+
+@app.command()
+@with_settings
+def demo(
+    model: EncoderSettings,
+    compute: ComputeSettings,
+    folder: Annotated[Path, typer.Argument(help="Where the slides and the run go.")] = Path("tilestream-demo"),
+) -> None:
+    """Generate a few H&E-like slides and embed them."""
+    from ..demo.slides import write_demo_slides
+    from ..jobs import extract
+
+    slides, out = write_demo_slides(folder / "slides"), folder / "run"
+    _finish(extract.embed(slides, out, TileSettings(), model, compute), out)
+
+
+def _finish(summary: "Summary", out: Path) -> None:
+    print(show.summary_line(summary, out))
+    raise typer.Exit(int(summary.statuses["failed"] > 0))
+
+
+def main() -> None:
+    # Our one-line messages name what tifffile would log about a damaged file.
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    try:
+        app(prog_name="tilestream")
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(
+            f"error: {error.filename or 'a file'}: {one_line(error)}; check the path and its permissions",
+            file=sys.stderr,
+        )
+        sys.exit(2)

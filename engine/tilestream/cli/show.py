@@ -1,0 +1,56 @@
+"""Results as the terminal shows them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..jobs.bench.bench import Results
+    from ..jobs.extract import Summary
+
+
+def summary_line(summary: Summary, out: Path) -> str:
+    counts = ", ".join(f"{summary.statuses[status]} {status}" for status in ("done", "empty", "failed"))
+    resumed = f" ({summary.resumed} already in the run)" if summary.resumed else ""
+    speed = f"{summary.tiles:,} tiles in {summary.seconds:.1f} s ({summary.tiles / summary.seconds:,.0f} tiles/s)"
+    return f"{counts}{resumed}; {speed}; see {out / 'slides.csv'}"
+
+
+def slide_lines(facts: dict[str, Any]) -> str:
+    if facts["error"]:
+        return f"{facts['slide_id']}: {facts['error']}"
+    base = facts["levels"][0]
+    rows = [
+        ("format", f"{facts['format']}, {facts['width']:,} x {facts['height']:,} px"),
+        (
+            "pixels",
+            f"{facts['mpp']:.4g} µm, from the {facts['mpp_source']}" if facts["mpp"] else "give --slide-mpp to tile it",
+        ),
+        ("levels", f"{', '.join(f'{each:g}x' for each in _downsamples(facts))}; {base['tile_width']} px source tiles"),
+        ("decoder", f"{facts['decoder']['gpu']} with a GPU, {facts['decoder']['cpu']} without"),
+        *(("note", note) for note in facts["notes"]),
+    ]
+    return "\n".join([facts["slide_id"], *(f"  {name:8} {value}" for name, value in rows)])
+
+
+def _downsamples(facts: dict[str, Any]) -> list[float]:
+    return [round(level["downsample"], 2) for level in facts["levels"]]
+
+
+def bench_lines(results: Results) -> str:
+    lines = [
+        f"{results.device}, {results.cores} cores; decoder: {', '.join(results.decoders)}",
+        f"slides: {results.slides}, with {results.tiles:,} tiles",
+        f"tissue mask and stain fit: {results.plan_seconds:.2f} s a slide",
+        f"{'tiles/s':>30}",
+        *(f"{stage:20}{rate:10,.0f}" for stage, rate in results.stages.items()),
+    ]
+    for library, peer in results.peers.items():
+        if peer.tiles_per_second:
+            ratio = results.stages["tiles"] / peer.tiles_per_second
+            lines.append(f"{library:20}{peer.tiles_per_second:10,.0f}   tilestream is {ratio:.1f}x ({peer.how})")
+        else:
+            lines.append(f"{library:20}{'-':>10}   {peer.how}")
+    lines.append(f"bottleneck: {results.bottleneck} (of the stream alone: {results.stream_bottleneck})")
+    return "\n".join([*lines, *(f"left out {failure}" for failure in results.failures)])

@@ -1,0 +1,1 @@
+"""Lists of slides and the tables that describe them."""

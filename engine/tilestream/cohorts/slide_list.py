@@ -1,0 +1,113 @@
+"""Turns what users give as SLIDES (files, folders, tables) into a list of slides with unique ids."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..errors import InputError, SlideError
+from ..slides.choose_reader import ReaderName
+from ..slides.files import EXTENSIONS, StrPath, dicom_series, slide_id
+from ..slides.pixel_size import parse_number
+from ..slides.slide import Slide, open_slide
+from .tables import TABLE_EXTENSIONS, read_table
+
+_BLANKS = {"", "na", "n/a", "nan", "none", "null", "-"}
+
+
+@dataclass(frozen=True)
+class SlideSource:
+    path: Path
+    mpp: float | None = None
+    """Overrides the file's pixel size."""
+    clash: str = ""
+    """Why this slide cannot be told from another in the list."""
+
+    @property
+    def id(self) -> str:
+        return slide_id(self.path)
+
+    def open(self, slide_mpp: float | None = None, reader: ReaderName = "auto", icc: bool = False) -> Slide:
+        if self.clash:
+            raise SlideError(self.clash)
+        return open_slide(self.path, self.mpp, slide_mpp=slide_mpp, reader=reader, icc=icc)
+
+
+SlideLike = StrPath | Slide | SlideSource
+Slides = SlideLike | Iterable[SlideLike]
+
+
+def list_slides(slides: Slides) -> list[SlideSource]:
+    """In the order given, folders sorted. A file given twice counts once."""
+    items = [slides] if isinstance(slides, str | os.PathLike | Slide | SlideSource) else list(slides)
+    by_file: dict[tuple[str, str], SlideSource] = {}
+    for item in items:
+        for source in _expand(item):
+            first = by_file.setdefault(key := (source.id, os.path.realpath(source.path)), source)
+            if source.mpp is not None and first.mpp != source.mpp:
+                clash = "" if first.mpp is None else f"it is listed with mpp {first.mpp:g} and {source.mpp:g}; keep one"
+                by_file[key] = replace(source, clash=clash)
+    if not by_file:
+        raise InputError(
+            f"no slides in {', '.join(map(str, items)) or 'an empty list'}; give slide files, folders or a table"
+        )
+    return _mark_clashes(list(by_file.values()))
+
+
+def _expand(item: SlideLike) -> Iterable[SlideSource]:
+    if isinstance(item, SlideSource):
+        return [item]
+    if isinstance(item, Slide):
+        return [SlideSource(item.path, item.given_mpp)]
+    path = Path(item).expanduser()
+    if path.is_dir():
+        return map(SlideSource, _walk(path))
+    return _from_table(path) if path.suffix.lower() in TABLE_EXTENSIONS else [SlideSource(path)]
+
+
+def _walk(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in parents:  # a link back up the tree
+        return
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    series_seen = set()
+    for entry in entries:
+        if entry.is_dir():
+            # A run's pictures and a MIRAX slide's parts are not slides.
+            if not (entry / "run.json").exists() and not (entry / "Slidedat.ini").exists():
+                yield from _walk(entry, parents | {real})
+        elif entry.name.lower().endswith(EXTENSIONS):
+            series = dicom_series(entry) if entry.suffix.lower() == ".dcm" else None
+            if series is None or series not in series_seen:
+                yield entry
+            series_seen.add(series)
+
+
+def _from_table(table: Path) -> Iterator[SlideSource]:
+    for row in read_table(table, "path"):
+        name, stated = row.cells["path"], row.cells.get("mpp", "")
+        mpp = None if stated.lower() in _BLANKS else parse_number(stated)
+        if not name:
+            raise InputError(f"{table}, line {row.line} has no path; fill it in or remove the row")
+        if mpp is None and stated.lower() not in _BLANKS:
+            raise InputError(f"{table}, line {row.line}: the mpp {stated!r} is not a number; write it as 0.25")
+        path = Path(name).expanduser()
+        beside_table = table.parent / path
+        yield SlideSource(path if path.exists() and not beside_table.exists() else beside_table, mpp)
+
+
+def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:
+    # Ids name files, and some file systems ignore letter case.
+    by_id = defaultdict(list)
+    for source in sources:
+        by_id[source.id.casefold()].append(str(source.path))
+
+    def marked(source: SlideSource) -> SlideSource:
+        paths = by_id[source.id.casefold()]
+        if len(paths) == 1:
+            return source
+        shown = " and ".join(paths[:3]) + (" and more" if len(paths) > 3 else "")
+        return replace(source, clash=f"{shown} have the same id; rename all but one")
+
+    return [marked(source) for source in sources]

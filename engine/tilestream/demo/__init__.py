@@ -1,0 +1,1 @@
+"""Generated slides, for the demo, the tests and the benchmarks."""

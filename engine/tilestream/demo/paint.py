@@ -1,0 +1,57 @@
+"""Paints H&E-like tissue from stain concentrations, as light passes through a section."""
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..slides.reader import Pixels
+
+HAEMATOXYLIN, EOSIN = (0.62, 0.72, 0.31), (0.13, 0.93, 0.34)
+GLASS = (243, 242, 244)
+
+Field = NDArray[np.float32]
+
+_NUCLEUS_UM, _NUCLEI_PER_MM2 = 3.6, 4500
+
+
+def paint_tissue(
+    width: int,
+    height: int,
+    mpp: float = 0.5,
+    seed: int = 0,
+    cover: Field | None = None,
+    stains: ArrayLike = (HAEMATOXYLIN, EOSIN),
+    glass: ArrayLike = GLASS,
+) -> Pixels:
+    """Nuclei in fibrous stroma wherever `cover` is 1, and glass where it is 0."""
+    rng = np.random.default_rng(seed)
+
+    def noise(grain_um: float) -> Field:
+        return smooth_noise(rng, width, height, grain_um / mpp)
+
+    nuclei = np.zeros((height, width), np.float32)
+    for _ in range(round(_NUCLEI_PER_MM2 * width * height * mpp**2 / 1e6)):
+        centre, axes = rng.random(2) * (width, height), rng.uniform(0.7, 1.4, 2) * 2 * _NUCLEUS_UM / mpp
+        cv2.ellipse(nuclei, (centre.tolist(), axes.tolist(), rng.uniform(0, 180)), (rng.uniform(0.7, 1),), -1)
+    nuclei = np.asarray(cv2.GaussianBlur(nuclei, (0, 0), 0.5 / mpp), np.float32)
+    grain = noise(1.2)
+    haematoxylin = nuclei * (1.8 + 0.3 * grain) + 0.05
+    eosin = (1 - nuclei) * (0.75 + 0.12 * noise(60) + 0.2 * noise(5) + 0.12 * grain)
+    amounts = np.maximum(cv2.merge([haematoxylin, eosin]), 0)
+    if cover is not None:
+        amounts *= cover[..., None]
+    light = cv2.exp(cv2.transform(amounts, -np.asarray(stains, np.float32).T))
+    return np.asarray(cv2.convertScaleAbs(cv2.transform(light, np.diag(np.asarray(glass, np.float32)))))
+
+
+def section(width: int, height: int, seed: int = 0) -> Field:
+    """The ragged outline of a piece of tissue, as `cover`."""
+    y, x = (np.linspace(-1, 1, side, dtype=np.float32) for side in (height, width))
+    edge = smooth_noise(np.random.default_rng(seed), width, height, min(width, height) / 5)
+    return (np.hypot(x, y[:, None]) + 0.09 * edge < 0.75).astype(np.float32)
+
+
+def smooth_noise(rng: np.random.Generator, width: int, height: int, grain: float) -> Field:
+    shape = (int(side / max(grain, 1)) + 2 for side in (height, width))
+    coarse = rng.standard_normal(tuple(shape), np.float32)
+    return np.asarray(cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC), np.float32)

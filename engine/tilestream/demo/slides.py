@@ -1,0 +1,107 @@
+"""Writes pyramidal slides as an Aperio scanner does: RGB JPEG tiles with shared tables and no colour marker."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import cv2
+import imagecodecs
+import numpy as np
+import tifffile
+
+from ..slides.jpeg import JpegStream
+from ..slides.reader import Pixels
+from .paint import EOSIN, GLASS, HAEMATOXYLIN, paint_tissue, section
+
+TILE = 240
+DOWNSAMPLES = (1, 4, 16)
+
+_QUALITY = 70
+_TABLE_MARKERS = (b"\xff\xdb", b"\xff\xc4")
+_PATCH = TILE * DOWNSAMPLES[-1]
+
+
+def write_demo_slides(folder: Path, count: int = 3) -> list[Path]:
+    """Small slides, each stained and lit a little differently. The last is scanned at 40x."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"demo-{number}.svs" for number in range(1, count + 1)]
+    for seed, path in enumerate(paths):
+        if path.exists():
+            continue
+        rng = np.random.default_rng(seed)
+        mpp = 0.25 if path == paths[-1] else 0.5
+        width, height = round(1400 / mpp), round(1100 / mpp)
+        stains = np.array([HAEMATOXYLIN, EOSIN]) + rng.uniform(-0.06, 0.06, (2, 3))
+        glass = np.array(GLASS) - rng.integers(0, 20)
+        write_slide(path, paint_tissue(width, height, mpp, seed, section(width, height, seed), stains, glass), mpp)
+    return paths
+
+
+def write_slide(path: Path, pixels: Pixels, mpp: float) -> Path:
+    def tiles(downsample: int) -> Iterator[bytes]:
+        level = _reduced(pixels, downsample)
+        for y in range(0, level.shape[0], TILE):
+            for x in range(0, level.shape[1], TILE):
+                yield _encode(level[y : y + TILE, x : x + TILE])
+
+    return _write(path, pixels.shape[1], pixels.shape[0], mpp, tiles)
+
+
+def write_large_slide(path: Path, side: int, mpp: float = 0.5, margin: int = 1) -> Path:
+    """A slide of at least `side` pixels, made quickly by repeating one patch inside `margin` patches of glass."""
+    patches = -(-side // _PATCH)
+    tissue = paint_tissue(_PATCH, _PATCH, mpp)
+    glass = _encode(np.full((TILE, TILE, 3), GLASS, np.uint8))
+
+    def tiles(downsample: int) -> Iterator[bytes]:
+        level, period = _reduced(tissue, downsample), _PATCH // downsample // TILE
+
+        @cache
+        def encoded(row: int, column: int) -> bytes:
+            return _encode(level[row * TILE : (row + 1) * TILE, column * TILE : (column + 1) * TILE])
+
+        inner = range(margin * period, (patches - margin) * period)
+        for row, column in np.ndindex(patches * period, patches * period):
+            yield encoded(row % period, column % period) if row in inner and column in inner else glass
+
+    return _write(path, patches * _PATCH, patches * _PATCH, mpp, tiles)
+
+
+def _reduced(pixels: Pixels, downsample: int) -> Pixels:
+    height, width = (side // downsample for side in pixels.shape[:2])
+    whole = pixels[: height * downsample, : width * downsample]
+    return np.asarray(cv2.resize(whole, (width, height), interpolation=cv2.INTER_AREA))
+
+
+def _segments(pixels: Pixels) -> list[bytes]:
+    tile = np.pad(pixels, [(0, TILE - side) for side in pixels.shape[:2]] + [(0, 0)], "edge")
+    stream = imagecodecs.jpeg8_encode(tile, _QUALITY, colorspace="RGB", outcolorspace="RGB", optimize=False)
+    return JpegStream.parse(bytes(stream), b"").segments
+
+
+def _encode(pixels: Pixels) -> bytes:
+    frame, scan = (bytearray(segment) for segment in _segments(pixels) if not segment.startswith(_TABLE_MARKERS))
+    frame[10::3] = scan[5:11:2] = range(3)  # component ids, in place of "RGB"
+    return b"\xff\xd8" + frame + scan
+
+
+def _write(path: Path, width: int, height: int, mpp: float, tiles: Callable[[int], Iterator[bytes]]) -> Path:
+    tables = [part for part in _segments(np.zeros((1, 1, 3), np.uint8)) if part.startswith(_TABLE_MARKERS)]
+    description = f"Aperio Image Library\n{width}x{height} ({TILE}x{TILE}) JPEG/RGB Q={_QUALITY}|MPP = {mpp}"
+    unfinished = path.with_name(f".{path.name}")
+    with tifffile.TiffWriter(unfinished, bigtiff=width * height > 4e9) as tiff:
+        for downsample in DOWNSAMPLES:
+            tiff.write(
+                tiles(downsample),
+                shape=(height // downsample, width // downsample, 3),
+                dtype="uint8",
+                tile=(TILE, TILE),
+                photometric="rgb",
+                compression="jpeg",
+                compressionargs={"outcolorspace": "RGB"},
+                subsampling=(1, 1),
+                jpegtables=b"".join([b"\xff\xd8", *tables, b"\xff\xd9"]),
+                description=description,
+                metadata=None,
+            )
+    return unfinished.replace(path)

@@ -1,0 +1,66 @@
+"""Where pixels are made: in our CUDA kernels or on the CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+from .errors import InputError
+
+
+@dataclass(frozen=True)
+class Device:
+    memory: torch.device
+    kernels: bool
+    """Whether pixel work runs in `tilestream_kernels`. Tests run them in the CPU's memory too."""
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.memory.type == "cuda"
+
+    @contextmanager
+    def side_stream(self, lane: int) -> Iterator[None]:
+        """Queue GPU work beside the caller's, ahead of it in priority, and finish it on leaving."""
+        if not self.is_cuda:
+            yield
+            return
+        stream = _stream(self.memory, lane)
+        with torch.cuda.device(self.memory), torch.cuda.stream(stream):
+            yield
+            stream.synchronize()
+
+
+CPU = Device(torch.device("cpu"), kernels=False)
+
+DeviceLike = str | torch.device | Device
+
+
+def resolve_device(device: DeviceLike) -> Device:
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    if isinstance(device, Device):
+        return device
+    name = str(device).lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return CPU
+    kind, _, number = name.partition(":")
+    if kind != "cuda" or (number and not number.isdecimal()):
+        raise InputError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
+    if not torch.cuda.is_available():
+        raise InputError("no CUDA GPU is available; use --device cpu, or see `tilestream doctor`")
+    index = int(number) if number else torch.cuda.current_device()
+    if index >= torch.cuda.device_count():
+        raise InputError(f"there is no {name}; use a number below {torch.cuda.device_count()}")
+    if find_spec("cupy") is None:
+        raise InputError("decoding on the GPU needs CuPy; install cupy-cuda13x, or use --device cpu")
+    return Device(torch.device("cuda", index), kernels=True)
+
+
+@cache
+def _stream(device: torch.device, lane: int) -> torch.cuda.Stream:
+    # PyTorch caches freed memory by stream, so new streams for every pass would each keep their own.
+    return torch.cuda.Stream(device, priority=-1)

@@ -1,0 +1,1 @@
+"""Models by name, their preprocessing as data, and fast inference."""

@@ -1,0 +1,128 @@
+"""An encoder: uint8 tiles in, one row of features a tile out."""
+
+import difflib
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from tilestream_kernels.resample import Filter
+
+from ..devices import Device
+from ..errors import InputError, one_line
+from .resnet import ResNetToStage3
+from .settings import EncoderSettings
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: int | None
+    """None takes tiles at the size they have."""
+    filter: Filter
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class NamedEncoder:
+    timm_name: str
+    preprocessing: Preprocessing
+    adapt: Callable[[nn.Module], nn.Module]
+    """Gives a module that is safe to run wholly in half precision."""
+
+
+NAMED_ENCODERS = {
+    "resnet50": NamedEncoder(
+        "resnet50.tv_in1k",
+        Preprocessing(None, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        ResNetToStage3,
+    ),
+}
+
+_CPU_BATCH, _LARGEST_GPU_BATCH = 8, 512
+_GPU_BYTES_PER_INPUT_PIXEL = 1000
+
+
+class Encoder:
+    def __init__(self, settings: EncoderSettings, device: Device, pretrained: bool = True) -> None:
+        """Without `pretrained` the weights are random, which is enough to time it."""
+        named = NAMED_ENCODERS.get(settings.encoder)
+        model = _create(named.timm_name if named else settings.encoder, settings, pretrained).eval()
+        self.name, self.device = settings.encoder, device
+        self.preprocessing = named.preprocessing if named else _timm_preprocessing(model)
+        automatic = "float16" if device.is_cuda else "float32"
+        self.precision = automatic if settings.precision == "auto" else settings.precision
+        self._dtype: torch.dtype = getattr(torch, self.precision)
+        self._weights_hash = _hash(model)
+        if named:
+            model = named.adapt(model)
+
+        # An unknown model may overflow in half precision, so autocast chooses for it, operation by operation.
+        self._autocast = not named and self._dtype != torch.float32
+        stored = torch.float32 if self._autocast else self._dtype
+        self._model = model.to(device.memory, stored, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        mean, std = torch.tensor(self.preprocessing.mean), torch.tensor(self.preprocessing.std)
+        self._scale, self._shift = (value.to(device.memory, stored) for value in (1 / (255 * std), -mean / std))
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides its features, less precision."""
+        return {"name": self.name, "weights_sha256": self._weights_hash, **asdict(self.preprocessing)}
+
+    def batch_size(self, tile_size: int) -> int:
+        """Small enough for the CPU's cache, or a power of two that leaves most of the GPU's memory free."""
+        if not self.device.is_cuda:
+            return _CPU_BATCH
+        memory = torch.cuda.get_device_properties(self.device.memory).total_memory
+        fits = memory // (_GPU_BYTES_PER_INPUT_PIXEL * (self.preprocessing.size or tile_size) ** 2)
+        return min(_LARGEST_GPU_BATCH, 1 << max(0, fits.bit_length() - 1))
+
+    @torch.inference_mode()
+    def __call__(self, images: torch.Tensor, pad_to: int = 0) -> torch.Tensor:
+        """float16 [N, width] for uint8 [N, H, W, 3]. Padding a short batch spares cuDNN a new search."""
+        count = len(images)
+        if self.device.is_cuda and count < pad_to:
+            images = torch.cat([images, images.new_zeros((pad_to - count, *images.shape[1:]))])
+        x = torch.addcmul(self._shift, images, self._scale).permute(0, 3, 1, 2)
+        searching, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+        try:
+            with torch.autocast(self.device.memory.type, self._dtype, enabled=self._autocast):
+                return self._model(x)[:count].half()
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"{len(images)} tiles at once do not fit in the GPU's memory; lower --batch-size"
+            ) from error
+        finally:
+            torch.backends.cudnn.benchmark = searching
+
+
+def _create(name: str, settings: EncoderSettings, pretrained: bool) -> nn.Module:
+    import timm
+
+    if ":" not in name and not timm.is_model(name):
+        similar = difflib.get_close_matches(name, [*NAMED_ENCODERS, *timm.list_models()], 1)
+        raise InputError(f"unknown encoder {name!r}; use {similar[0] if similar else 'resnet50'} or another timm name")
+    if settings.weights is not None and not settings.weights.is_file():
+        raise InputError(f"there is no weights file {settings.weights}; check the path")
+    source = (
+        {"pretrained_cfg_overlay": {"file": str(settings.weights), "custom_load": False}} if settings.weights else {}
+    )
+    try:
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, **source)
+    except Exception as error:  # the hub's, safetensors' and PyTorch's
+        remedy = "check that the file is for this model" if source else "check the network, or give --weights FILE"
+        raise InputError(f"cannot load the weights of {name} ({one_line(error)}); {remedy}") from error
+
+
+def _timm_preprocessing(model: Any) -> Preprocessing:
+    config = model.pretrained_cfg
+    return Preprocessing(config["input_size"][-1], config["interpolation"], tuple(config["mean"]), tuple(config["std"]))
+
+
+def _hash(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,17 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ..options import check_choices, option
+
+Precision = Literal["auto", "float32", "float16", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class EncoderSettings:
+    encoder: str = option("resnet50", "resnet50 (CLAM's, 1024 wide) or any timm model name.")
+    weights: Path | None = option(None, "A weights file to load in place of a download.")
+    precision: Precision = option("auto", "auto is float16 on a GPU and float32 on the CPU.")
+
+    def __post_init__(self) -> None:
+        check_choices(self)

@@ -1,0 +1,15 @@
+"""Errors whose message is one line for the user: the cause, then the remedy."""
+
+
+class InputError(ValueError):
+    """A setting or an input that stops the whole job."""
+
+
+class SlideError(InputError):
+    """One slide cannot be used. A job carries on with the others."""
+
+
+def one_line(error: BaseException) -> str:
+    """The first line of a library's message, for use inside ours."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return next(iter(text.strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""`bench`: the speed of each stage, beside other readers on the same tiles."""

@@ -1,0 +1,80 @@
+"""Slides planned once, whose tiles a benchmark goes through as often as it needs."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import cycle
+
+import numpy as np
+
+from ...errors import InputError
+from ...slides.decode import decode
+from ...slides.tiff_reader import TiffReader
+from ...stream.batches import Batch, batches
+from ...stream.chunks import Part, make_chunk, work_ahead
+from ...stream.plan import Recipe, SlideJob, SlidePlan, start_job
+from ...stream.report import SlideReport
+from ...stream.tile_stream import TileStream
+from ...stream.windows import Windows, requests_for
+
+
+class Workload:
+    """Each stage's method takes a number of tiles, includes the stages before it, and returns how many it made."""
+
+    def __init__(self, stream: TileStream) -> None:
+        self.recipe = replace(stream.recipe, settings=replace(stream.recipe.settings, stain="vahadane"))
+        start_job(0, stream.slides[0], self.recipe)  # compiles what planning needs
+        started = time.perf_counter()
+        jobs = [start_job(index, source, self.recipe) for index, source in enumerate(stream.slides)]
+        self.plans = [job.plan for job in jobs if job.plan and job.planned_tiles]
+        self.failures = [f"{job.report.slide_id}: {job.report.reason}" for job in jobs if job.report.reason]
+        if not self.plans:
+            raise InputError(self.failures[0] if self.failures else "these slides hold no tissue; give others")
+        self.plan_seconds = (time.perf_counter() - started) / len(self.plans)
+        self.tiles = sum(job.planned_tiles for job in jobs)
+        self.decoders = sorted({job.report.decoder for job in jobs if job.planned_tiles})
+        self.is_indexed = all(isinstance(plan.slide.reader, TiffReader) for plan in self.plans)
+
+    def portions(self, tiles: int) -> Iterator[SlidePlan]:
+        """Plans that hold `tiles` tiles in all, with a fair share from each slide."""
+        share = min(1, tiles / self.tiles)
+        for plan in cycle(self.plans):
+            positions = plan.selection.positions
+            count = min(tiles, int(np.ceil(share * len(positions))))
+            rows = slice(first := (len(positions) - count) // 2, first + count)
+            selection = replace(
+                plan.selection, positions=positions[rows], background_limit=plan.selection.background_limit[rows]
+            )
+            yield replace(plan, selection=selection)
+            if (tiles := tiles - count) == 0:
+                return
+
+    def read(self, tiles: int) -> int:
+        def read_bytes(groups: list[Windows]) -> None:
+            for request in requests_for(groups)[0]:
+                assert isinstance(request.slide.reader, TiffReader)
+                request.slide.reader.indexed[request.level].read(request.tiles)
+
+        return self._on_windows(read_bytes, tiles)
+
+    def decode(self, tiles: int) -> int:
+        return self._on_windows(lambda groups: decode(requests_for(groups)[0], self.recipe.device), tiles)
+
+    def batches(self, tiles: int, stain: bool, batch_size: int, recipe: Recipe | None = None) -> Iterator[Batch]:
+        chunks = work_ahead(make_chunk, self._jobs(tiles, stain), recipe or self.recipe)
+        return (event for event in batches(chunks, batch_size) if isinstance(event, Batch))
+
+    def stream(self, tiles: int, stain: bool) -> int:
+        return sum(map(len, self.batches(tiles, stain, batch_size=512)))
+
+    def _jobs(self, tiles: int, stain: bool) -> Iterator[SlideJob]:
+        for index, plan in enumerate(self.portions(tiles)):
+            yield SlideJob(index, SlideReport(plan.slide.id), plan if stain else replace(plan, transform=None))
+
+    def _on_windows(self, work: Callable[[list[Windows]], object], tiles: int) -> int:
+        def on_chunk(parts: list[Part], _: Recipe) -> None:
+            work([part.job.plan.windows(part.rows) for part in parts if part.job.plan])
+
+        for _ in work_ahead(on_chunk, self._jobs(tiles, stain=False), self.recipe):
+            pass
+        return tiles

@@ -1,0 +1,59 @@
+"""A job's progress in the terminal: a bar with tiles/s and time left, and a line for each slide."""
+
+import time
+from collections import Counter
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ..stream.batches import Batch
+from ..stream.report import SlideReport
+from ..stream.tile_stream import TileStream
+
+_COLOURS = {"done": "green", "empty": "yellow", "failed": "red"}
+
+
+class JobProgress:
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(stderr=True, quiet=quiet, soft_wrap=True, markup=False, highlight=False, emoji=False)
+        columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn(), TextColumn("left")
+        hidden = quiet or not self._console.is_terminal
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=hidden)
+        self._task = self._bar.add_task("finding tissue", total=None)
+        self._tiles, self._ended, self._planned, self._dropped = 0, 0, Counter[str](), 0
+        self._started = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def advance(self, stream: TileStream, batch: Batch) -> None:
+        """Slides that are not planned yet count as much as the average one that is."""
+        self._tiles += len(batch)
+        if self._bar.disable:
+            return
+        if self._planned["slides"] != len(stream.planned_tiles):
+            planned = list(stream.planned_tiles.values())
+            self._planned = Counter(slides=len(planned), tiles=sum(planned))
+        total = self._planned["tiles"] * len(stream.slides) / self._planned["slides"] - self._dropped
+        rate = self._tiles / (time.perf_counter() - self._started)
+        description = f"{self._ended}/{len(stream.slides)} slides, {self._tiles:,} tiles, {rate:,.0f} tiles/s"
+        self._bar.update(self._task, completed=self._tiles, total=total, description=description)
+
+    def end_slide(self, report: SlideReport, planned_tiles: int) -> None:
+        self._ended += 1
+        self._dropped += planned_tiles - report.tiles
+        self.say(report)
+
+    def say(self, report: SlideReport) -> None:
+        details = [report.reason or f"{report.tiles:,} tiles"]
+        if report.damaged_tiles and report.status == "done":
+            details.append(f"{report.damaged_tiles} damaged")
+        if report.stain_flag:
+            details.append(f"stain left as it is ({report.stain_flag})")
+        self._console.print(f"{report.status:6} {report.slide_id}: {', '.join(details)}", style=_COLOURS[report.status])

@@ -1,0 +1,78 @@
+"""One slide's files, from its first tile until they are published."""
+
+import shutil
+from dataclasses import asdict
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ..runs.safe_files import unfinished_name
+from ..runs.store import StoreWriter
+from ..runs.writer import RunWriter
+from ..slides.reader import Indices, Pixels
+from ..stream.plan import SlideJob
+from ..threads import in_slices
+from .resume import Standing
+
+_QUALITY = {"png": [], "jpg": [cv2.IMWRITE_JPEG_QUALITY, 95]}
+
+
+class SlideOutput:
+    def __init__(self, writer: RunWriter, standing: Standing) -> None:
+        self._writer, self._standing, run = writer, standing, writer.run
+        self._coords, self._is_finite = [np.empty((0, 2), np.int64)], True
+        empty: dict[str, NDArray[Any]] = {"coords": self._coords[0]}
+        if run.info["encoder"]:
+            empty["features"] = np.empty((0, run.info["encoder"]["width"]), np.float16)
+        self._store = StoreWriter(run.path / "slides", empty)
+        self._image_format = run.info["settings"]["images"]
+        self._images = unfinished_name(run.path / "tiles")
+        if self._image_format:
+            self._images.mkdir(parents=True)
+
+    def add(self, coords: Indices, values: NDArray[Any] | None) -> None:
+        """`values` are the tiles' features or images, if the run keeps either."""
+        self._coords.append(coords.copy())
+        if values is None or self._image_format:
+            self._store.append(coords=coords)
+            if values is not None:
+                self._save_images(coords, values)
+        else:
+            # By its exponent bits, as NumPy is slow at float16.
+            self._is_finite &= bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+            self._store.append(coords=coords, features=values)
+
+    def publish(self, job: SlideJob, precision: str | None) -> None:
+        report, run, standing = job.report, self._writer.run, self._standing
+        if not self._is_finite and report.status != "failed":
+            report.fail("the encoder gave features that are not finite in float16; check its weights and --precision")
+        if report.status == "failed":
+            report.tiles, self._coords = 0, self._coords[:1]
+        record = asdict(report) | {
+            "path": str(standing.source.path.absolute()),
+            "source": standing.fingerprint and asdict(standing.fingerprint),
+            "precision": precision,
+        }
+        folders = {}
+        if report.status != "failed":
+            folders[run.store_path(report.slide_id)] = self._store.finish(record)
+            if self._image_format:
+                folders[run.path / "tiles" / report.slide_id] = self._images
+        picture = job.picture.with_tiles(np.concatenate(self._coords), report.tile_side or 0) if job.picture else None
+        self._writer.publish(record, folders, picture)
+
+    def discard(self) -> None:
+        """Remove whatever was not published."""
+        self._store.discard()
+        shutil.rmtree(self._images, ignore_errors=True)
+
+    def _save_images(self, coords: Indices, images: Pixels) -> None:
+        def save(start: int, stop: int) -> None:
+            for (x, y), image in zip(coords[start:stop], images[start:stop], strict=True):
+                bgr = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+                _, data = cv2.imencode(f".{self._image_format}", bgr, _QUALITY[self._image_format])
+                (self._images / f"{x}_{y}.{self._image_format}").write_bytes(data.data)
+
+        in_slices(len(coords), save)

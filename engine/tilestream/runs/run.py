@@ -1,0 +1,117 @@
+"""Reads a run folder."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError, SlideError, one_line
+from ..slides.files import StrPath
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 1
+
+Record = dict[str, Any]
+
+COLUMNS = (
+    *("slide_id", "status", "reason", "tiles", "decoder", "seconds", "background_tiles", "damaged_tiles"),
+    *("declined_tiles", "width", "height", "slide_mpp", "mpp_source", "level", "mpp", "tile_side", "tissue_mm2"),
+    *("ink_mm2", "dropped_mm2", "stain_flag", "precision", "duplicate_of", "notes", "path"),
+)
+
+
+def open_run(path: StrPath) -> Run:
+    """Open the folder that `embed` or `tile` wrote. It may still be being written."""
+    return Run(Path(path))
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not (path / "run.json").is_file():
+            raise InputError(f"{path} is not a run, as it has no run.json; give the --out folder of embed or tile")
+        self.info = _read_json(path / "run.json")
+        """The format version, settings, encoder and library versions."""
+        if self.info.get("format") != FORMAT:
+            raise InputError(f"{path} has run format {self.info.get('format')}, not {FORMAT}; upgrade tilestream")
+
+    @property
+    def slides(self) -> pd.DataFrame:
+        """One row a slide, as in slides.csv, read afresh."""
+        import pandas as pd
+
+        return pd.DataFrame(self.rows(), columns=list(COLUMNS))
+
+    def coords(self, slide_id: str) -> NDArray[np.int64]:
+        """[N, 2] x and y of each tile's top left, in level-0 pixels."""
+        return self._array(slide_id, "coords")
+
+    def features(self, slide_id: str) -> NDArray[np.float16]:
+        """[N, width], in the order of `coords`."""
+        if self.info["encoder"] is None:
+            raise InputError(f"{self.path} holds tiles but no features; make those with `tilestream embed`")
+        return self._array(slide_id, "features")
+
+    def record(self, slide_id: str) -> Record | None:
+        """All that is known of a slide, or None if it has not ended."""
+        path = self.record_path(slide_id)
+        return _read_json(path) if path.exists() else None
+
+    def records(self) -> list[Record]:
+        return sorted(map(_read_json, (self.path / "slides").glob("*.json")), key=lambda record: record["slide_id"])
+
+    def rows(self) -> list[Record]:
+        rows, first_with = [], dict[str, str]()
+        for record in self.records():
+            source = record["source"] if record["status"] != "failed" else None
+            first = first_with.setdefault(source["content"], record["slide_id"]) if source else record["slide_id"]
+            record["duplicate_of"] = "" if first == record["slide_id"] else first
+            rows.append({column: record.get(column) for column in COLUMNS})
+        return rows
+
+    def record_path(self, slide_id: str) -> Path:
+        return self.path / "slides" / f"{slide_id}.json"
+
+    def store_path(self, slide_id: str) -> Path:
+        return self.path / "slides" / f"{slide_id}.zarr"
+
+    def _array(self, slide_id: str, name: str) -> NDArray[Any]:
+        import zarr
+
+        record = self.record(slide_id)
+        if record is None:
+            raise InputError(f"{self.path} has no slide {slide_id!r}; its slides.csv lists the ids")
+        if record["status"] == "failed":
+            raise SlideError(f"{slide_id} failed: {record['reason']}")
+        if not self.is_whole(record):
+            raise SlideError(f"{self.store_path(slide_id)} is incomplete; run the job again to redo the slide")
+        return np.asarray(zarr.open_array(self.store_path(slide_id) / name, mode="r")[:])
+
+    def is_whole(self, record: Record) -> bool:
+        """Whether a slide's files are all there. zarr reads a missing chunk as zeros."""
+        store = self.store_path(record["slide_id"])
+        row_bytes = {"coords": 16} | ({"features": 2 * self.info["encoder"]["width"]} if self.info["encoder"] else {})
+        try:
+            return all(
+                (store / name / "zarr.json").exists()
+                and (not record["tiles"] or (store / name / "c.0.0").stat().st_size == record["tiles"] * size)
+                for name, size in row_bytes.items()
+            )
+        except FileNotFoundError:
+            return False
+
+    def __repr__(self) -> str:
+        return f"<Run {self.path}>"
+
+
+def _read_json(path: Path) -> Record:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({one_line(error)}); restore or delete it") from error

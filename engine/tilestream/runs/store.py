@@ -1,0 +1,54 @@
+"""Writes a slide's arrays as a zarr 3 group, row by row as they arrive.
+
+Each array is one uncompressed chunk, which is a plain file that can be appended to. The zarr library
+would need the row count first, and is 50 times slower beside a busy thread.
+"""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .safe_files import to_json, unfinished_name, write_synced
+
+
+class StoreWriter:
+    def __init__(self, parent: Path, empty: dict[str, NDArray[Any]]) -> None:
+        """`empty` gives each array's name, type and width by an example with no rows."""
+        self.folder, self.rows, self._empty = unfinished_name(parent), 0, empty
+        for name in empty:
+            self._chunk(name).parent.mkdir(parents=True)
+
+    def append(self, **arrays: NDArray[Any]) -> None:
+        for name, example in self._empty.items():
+            with self._chunk(name).open("ab") as file:
+                file.write(arrays[name].astype(example.dtype.newbyteorder("<"), copy=False).tobytes())
+        self.rows += len(arrays[name])
+
+    def finish(self, attributes: dict[str, Any]) -> Path:
+        for name, example in self._empty.items():
+            if self.rows:
+                with self._chunk(name).open("ab") as file:
+                    os.fsync(file.fileno())
+            array = {
+                "zarr_format": 3,
+                "node_type": "array",
+                "shape": [self.rows, example.shape[1]],
+                "data_type": example.dtype.name,
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [self.rows or 1, example.shape[1]]}},
+                "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+                "fill_value": 0,
+                "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+            }
+            write_synced(self.folder / name / "zarr.json", to_json(array))
+        group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+        write_synced(self.folder / "zarr.json", to_json(group))
+        return self.folder
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _chunk(self, name: str) -> Path:
+        return self.folder / name / "c.0.0"

@@ -1,0 +1,96 @@
+"""Creates or resumes a run folder, and publishes slides in it."""
+
+import csv
+import io
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ..errors import InputError
+from ..options import flag
+from .run import COLUMNS, FORMAT, Record, Run
+from .safe_files import remove_abandoned, replace_file, replace_folder, to_json
+
+_FOLDERS = ("slides", "masks", "tiles")
+_LIBRARIES = ("tilestream", "torch", "timm", "numpy", "tifffile", "imagecodecs", "simplejpeg", "openslide-bin")
+
+
+class RunWriter:
+    """Several jobs with the same settings may write one run at once."""
+
+    def __init__(self, path: Path, settings: dict[str, Any], encoder: dict[str, Any] | None) -> None:
+        self._info = json.loads(to_json({"format": FORMAT, "settings": settings, "encoder": encoder}))
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(path / ".lock")
+        with self._lock:
+            if not (path / "run.json").exists():
+                for name in (*_FOLDERS, "slides.csv"):
+                    if (path / name).exists():
+                        raise InputError(f"{path} is not a run, but has its own {name}; choose another --out")
+            elif differences := self._differences(existing := Run(path)):
+                records = existing.records()
+                if any(record["status"] == "done" for record in records):
+                    raise InputError(f"{path} was made with {differences}; use the same settings, or another --out")
+                # No tiles were made, so nothing is lost by starting afresh.
+                for record in records:
+                    existing.record_path(record["slide_id"]).unlink()
+                (path / "run.json").unlink()
+            if not (path / "run.json").exists():
+                versions = {name: version(name) for name in _LIBRARIES}
+                replace_file(path / "run.json", to_json(self._info | {"versions": versions}))
+        self.run = Run(path)
+        for folder in ("slides", "masks"):
+            (path / folder).mkdir(exist_ok=True)
+        for folder in (".", *_FOLDERS):
+            remove_abandoned(path / folder)
+
+    def publish(self, record: Record, folders: dict[Path, Path], picture: bytes | None) -> None:
+        """Move finished `folders` (final name: unfinished one) into place. The record, written last, vouches for them."""
+        slide_id = record["slide_id"]
+        with self._lock:
+            if differences := self._differences(Run(self.run.path)):
+                raise InputError(f"another job restarted {self.run.path} with {differences}; choose another --out")
+            if folders:
+                self.run.record_path(slide_id).unlink(missing_ok=True)
+            for path, finished in folders.items():
+                replace_folder(path, finished)
+            if picture:
+                replace_file(self.run.path / "masks" / f"{slide_id}.jpg", picture)
+            replace_file(self.run.record_path(slide_id), to_json(record))
+
+    def write_table(self) -> None:
+        text = io.StringIO()
+        table = csv.writer(text)
+        table.writerow(COLUMNS)
+        with self._lock:
+            table.writerows(map(_as_cell, row.values()) for row in self.run.rows())
+            replace_file(self.run.path / "slides.csv", text.getvalue().encode(errors="backslashreplace"))
+
+    def _differences(self, run: Run) -> str:
+        was, now = run.info["encoder"] or {"name": "none"}, self._info["encoder"] or {"name": "none"}
+        found = [
+            f"{flag(name)} {_shown(run.info['settings'].get(name))} (now {_shown(value)})"
+            for name, value in self._info["settings"].items()
+            if run.info["settings"].get(name) != value
+        ]
+        if was["name"] != now["name"]:
+            return ", ".join([*found, f"--encoder {was['name']} (now {now['name']})"])
+        found += [
+            f"encoder {name} {_shown(was.get(name))} (now {_shown(now[name])})"
+            for name in now
+            if was.get(name) != now[name]
+        ]
+        return ", ".join(found)
+
+
+def _shown(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= 40 else f"{text[:36]}..."
+
+
+def _as_cell(value: Any) -> Any:
+    """A spreadsheet would run a file name such as "=1+1" as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -1,0 +1,1 @@
+"""From file to pixels: headers, levels, the tile index and the choice of decoder."""

@@ -1,0 +1,76 @@
+"""Picks a reader by what a file holds, whatever its name."""
+
+from pathlib import Path
+from typing import Literal, get_args
+
+from ..errors import InputError, SlideError, one_line
+from .reader import Reader
+
+ReaderName = Literal["auto", "cucim", "openslide"]
+
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_FLAT = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg"}
+# Other vendors' TIFFs overlap their tiles or place several images in one frame.
+_PLAIN_GRIDS = (None, "aperio", "philips", "generic-tiff")
+
+
+def open_reader(path: Path, name: ReaderName) -> Reader:
+    if name not in get_args(ReaderName):
+        raise InputError(f"unknown reader {name!r}; use {', '.join(get_args(ReaderName))}")
+    try:
+        with path.open("rb") as file:
+            magic = file.read(132)
+    except OSError as error:
+        raise SlideError(f"cannot open the file ({one_line(error)}); check the path") from error
+    if not magic:
+        raise SlideError("the file is empty; download or copy it again")
+
+    import openslide
+
+    vendor = openslide.OpenSlide.detect_format(path)
+    if vendor not in _PLAIN_GRIDS or name == "openslide":
+        if name == "cucim":
+            raise SlideError(f"cuCIM does not read {vendor} slides; use --reader auto")
+        from .openslide_reader import OpenSlideReader
+
+        return OpenSlideReader(path)
+    if path.suffix.lower() == ".mrxs":
+        raise SlideError(f"a MIRAX slide needs its folder {path.stem!r}, with Slidedat.ini; copy it beside the file")
+    if magic.startswith(_TIFF):
+        return _open_tiff(path, name)
+    for start, format in _FLAT.items():
+        if magic.startswith(start):
+            from .flat_reader import FlatReader
+
+            return FlatReader(path, format)
+    if magic.endswith(b"DICM"):
+        raise SlideError("this DICOM file is truncated or is not a whole-slide image; check the download")
+    raise SlideError("unknown file format; convert it to a tiled TIFF, or see docs/slides.md for the formats")
+
+
+def _open_tiff(path: Path, name: ReaderName) -> Reader:
+    from tifffile import TiffFile
+
+    from .cucim_reader import CucimReader
+    from .tiff_metadata import pixel_sizes
+    from .tiff_pyramid import TRUNCATED, base_directory, check_samples, directories
+    from .tiff_reader import TiffReader
+
+    try:
+        with TiffFile(path) as tiff:
+            pages = directories(tiff)
+            if tiff.is_ndpi or tiff.is_scn or tiff.is_bif:  # OpenSlide would have recognised a whole one
+                raise SlideError(TRUNCATED)
+            base = base_directory(pages)
+            if base.is_tiled:
+                return (CucimReader if name == "cucim" else TiffReader)(path, tiff, pages, base)
+            from .flat_reader import FlatReader
+
+            check_samples(tiff, base)
+            if max(map(sum, zip(base.dataoffsets, base.databytecounts, strict=True))) > tiff.filehandle.size:
+                raise SlideError(TRUNCATED)
+            return FlatReader(path, "flat-tiff", pages.index(base), pixel_sizes(tiff, base))
+    except SlideError:
+        raise
+    except Exception as error:  # a damaged directory surfaces from tifffile as almost any type
+        raise SlideError(f"the TIFF is truncated or damaged ({one_line(error)}); download or copy it again") from error

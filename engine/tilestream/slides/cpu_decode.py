@@ -1,0 +1,84 @@
+"""Source tiles and regions on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image, ImageCms
+
+from ..threads import in_slices
+from .reader import WHITE, DamagedTileError, Flags, Indices, Level, Pixels
+
+if TYPE_CHECKING:
+    from .slide import Slide
+
+_BAND_PIXELS = 1 << 25
+
+
+def decode_on_cpu(slide: Slide, level: int, tiles: Indices, out: Pixels, repair: bool = False) -> Flags:
+    """Fill `out` with source tiles, and return which are damaged. Those and unscanned ones come out white.
+
+    With `repair`, a damaged tile is drawn from the next finer level.
+    """
+    reader, geometry = slide.reader, slide.levels[level]
+    unscanned, redraw = reader.unscanned(level, tiles), reader.distrusted(level, tiles)
+    stored = np.flatnonzero(~unscanned & ~redraw)
+    damaged = np.zeros(len(tiles), bool)
+    decode = reader.decoder(level, tiles[stored])
+
+    def decode_slice(start: int, stop: int) -> None:
+        for position in range(start, stop):
+            slot = stored[position]
+            try:
+                _place(decode(position), out[slot], geometry, tiles[slot], slide.icc_transform)
+            except DamagedTileError:
+                damaged[slot] = True
+
+    in_slices(len(stored), decode_slice)
+    for slot in np.flatnonzero(redraw | (damaged & (repair and level > 0))):
+        damaged[slot] = _redraw(slide, level, tiles[slot], out[slot], repair)
+    out[unscanned | (damaged & (not repair or level == 0))] = WHITE
+    return damaged
+
+
+def region_bands(geometry: Level, x: int, y: int, width: int, height: int) -> Iterator[tuple[Indices, slice, slice]]:
+    """Split a region within a level into bands of bounded size.
+
+    Yields a band's source tiles [rows, columns], the rows of the region that it fills, and the rows
+    of the joined tiles that fill them.
+    """
+    columns = np.arange(x // geometry.tile_width, (x + width - 1) // geometry.tile_width + 1)
+    rows = np.arange(y // geometry.tile_height, (y + height - 1) // geometry.tile_height + 1)
+    step = max(1, 3 * _BAND_PIXELS // (len(columns) * geometry.tile_bytes))
+    for band in np.split(rows, range(step, len(rows), step)):
+        band_top = int(band[0]) * geometry.tile_height
+        top, bottom = max(y, band_top), min(y + height, band_top + len(band) * geometry.tile_height)
+        yield (
+            band[:, None] * geometry.columns + columns,
+            slice(top - y, bottom - y),
+            slice(top - band_top, bottom - band_top),
+        )
+
+
+def _place(pixels: Pixels, out: Pixels, geometry: Level, tile: int, icc: ImageCms.ImageCmsTransform | None) -> None:
+    if icc is not None:
+        pixels = np.asarray(icc.apply(Image.fromarray(pixels)))
+    if pixels.shape == out.shape:
+        out[...] = pixels
+        return
+    _, _, width, height = geometry.tile_box(tile)
+    if pixels[:height, :width].shape != (height, width, 3):
+        raise DamagedTileError("the tile is smaller than its place")
+    out[:height, :width] = pixels[:height, :width]
+
+
+def _redraw(slide: Slide, level: int, tile: int, out: Pixels, repair: bool) -> bool:
+    """Draw a tile from the next finer level, and return whether that was damaged."""
+    geometry, finer = slide.levels[level], slide.levels[level - 1]
+    box = geometry.tile_box(tile)
+    x, y, width, height = (round(value * geometry.downsample / finer.downsample) for value in box)
+    pixels, damaged = slide.read_level(level - 1, x, y, width, height, repair=repair)
+    out[: box[3], : box[2]] = np.asarray(Image.fromarray(pixels.numpy()).resize(box[2:], Image.Resampling.BOX))
+    return len(damaged) > 0

@@ -1,0 +1,104 @@
+"""Decodes source tiles of any number of slides into one buffer on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tilestream_kernels.jpeg import TILE, Status, decode_jpeg
+from tilestream_kernels.runtime import scratch, upload
+
+from ..devices import Device
+from .byte_ranges import ByteRanges
+from .cpu_decode import decode_on_cpu
+from .reader import Flags, Indices
+
+if TYPE_CHECKING:
+    from .slide import Slide
+
+
+@dataclass
+class TileRequest:
+    """Source tiles of one level. `decode` fills in the last three fields."""
+
+    slide: Slide
+    level: int
+    tiles: Indices
+    starts: Indices = field(init=False)
+    """Where each tile's pixels begin in the buffer."""
+    damaged: Flags = field(init=False)
+    declined: int = field(init=False, default=0)
+    """How many tiles the kernels handed to the CPU."""
+
+
+def decode(requests: Sequence[TileRequest], device: Device, repair: bool = False) -> torch.Tensor:
+    """The tiles as interleaved RGB, one after another. Unscanned and damaged ones are white."""
+    size = 0
+    for request in requests:
+        tile_bytes = request.slide.levels[request.level].tile_bytes
+        request.starts = size + tile_bytes * np.arange(len(request.tiles))
+        request.damaged = np.zeros(len(request.tiles), bool)
+        size += tile_bytes * len(request.tiles)
+    # NumPy asks for huge pages, which halves the cost of touching new memory.
+    pixels = scratch(size, device.memory) if device.is_cuda else torch.from_numpy(np.empty(size, np.uint8))
+
+    left = [np.ones(len(request.tiles), bool) for request in requests]
+    if device.kernels:
+        _decode_in_kernels(requests, left, pixels, device)
+    for request, wanted in zip(requests, left, strict=True):
+        if wanted.any():
+            _decode_rest(request, np.flatnonzero(wanted), pixels, device, repair)
+    return pixels
+
+
+def _decode_in_kernels(
+    requests: Sequence[TileRequest], left: list[Flags], pixels: torch.Tensor, device: Device
+) -> None:
+    """One launch for the JPEG tiles of all requests. Clears `left` for those it decodes."""
+    jobs, size = [], 0
+    for request, wanted in zip(requests, left, strict=True):
+        indexed = request.slide.kernel_level(request.level)
+        if indexed is not None:
+            stored = ~indexed.missing[request.tiles] & ~request.slide.reader.distrusted(request.level, request.tiles)
+            slots = np.flatnonzero(stored)
+            ranges = ByteRanges(indexed.offsets[request.tiles[slots], 0], indexed.counts[request.tiles[slots], 0])
+            jobs.append((request, wanted, indexed, slots, ranges, size))
+            size += len(indexed.jpeg_tables) + ranges.size
+    if not size:
+        return
+
+    data = scratch(size, torch.device("cpu"), pinned=device.is_cuda)
+    buffer, tables = data.numpy(), list[NDArray[np.void]]()
+    for request, _, indexed, slots, ranges, start in jobs:
+        tables_end = start + len(indexed.jpeg_tables)
+        buffer[start:tables_end] = np.frombuffer(indexed.jpeg_tables, np.uint8)
+        indexed.file.read(ranges, buffer[tables_end:])
+        table = np.empty(len(slots), TILE)
+        table["start"] = tables_end + ranges.starts
+        table["end"] = table["start"] + indexed.counts[request.tiles[slots], 0]
+        table["tables_start"], table["tables_end"] = start, tables_end
+        table["width"], table["height"] = indexed.level.tile_width, indexed.level.tile_height
+        table["ycbcr"], table["pixels"] = indexed.is_ycbcr, request.starts[slots]
+        tables.append(table)
+
+    statuses = decode_jpeg(data.to(device.memory, non_blocking=True), np.concatenate(tables), pixels)
+    decoded = np.split(statuses.cpu().numpy() == Status.DECODED, np.cumsum([len(table) for table in tables]))
+    for (request, wanted, _, slots, _, _), done in zip(jobs, decoded, strict=False):
+        wanted[slots[done]] = False
+        request.declined = int((~done).sum())
+
+
+def _decode_rest(request: TileRequest, slots: Indices, pixels: torch.Tensor, device: Device, repair: bool) -> None:
+    geometry = request.slide.levels[request.level]
+    first = int(request.starts[0])
+    own = pixels[first : first + geometry.tile_bytes * len(request.tiles)].view(-1, *geometry.tile_shape)
+    in_place = not device.kernels
+    out = own if in_place else torch.empty((len(slots), *geometry.tile_shape), dtype=torch.uint8)
+    request.damaged[slots] = decode_on_cpu(request.slide, request.level, request.tiles[slots], out.numpy(), repair)
+    if not in_place:
+        own[upload(slots, device.memory)] = out.to(device.memory)

@@ -1,0 +1,99 @@
+"""JPEG tiles on the CPU, and the colour space that TIFF tags and JPEG markers give together."""
+
+import struct
+from dataclasses import dataclass, field
+
+import numpy as np
+import simplejpeg
+
+from .reader import DamagedTileError, Pixels
+
+_SOI, _EOI = b"\xff\xd8", b"\xff\xd9"
+_SOS, _APP0, _APP14 = 0xDA, 0xE0, 0xEE
+_FRAME_MARKERS = {0xC0, 0xC1, 0xC2, 0xC9, 0xCA}
+_ADOBE = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
+
+
+@dataclass
+class JpegStream:
+    """A tile's stream with its shared tables spliced in, and its application segments taken out."""
+
+    segments: list[bytes] = field(default_factory=list)
+    frame: bytes = b""
+    has_jfif: bool = False
+    adobe_transform: int | None = None
+
+    @classmethod
+    def parse(cls, tile: bytes, tables: bytes) -> "JpegStream":
+        stream = cls()
+        if tables:
+            stream._add(tables)
+        stream._add(tile)
+        if len(stream.frame) < 9:
+            raise DamagedTileError("no JPEG frame header")
+        return stream
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return struct.unpack_from(">HH", self.frame, 1)
+
+    @property
+    def stated_ycbcr(self) -> bool | None:
+        """Whether the stream is YCbCr, where it leaves no doubt. `read_layout` in jpeg.cu has the same rule."""
+        if self.adobe_transform is not None:
+            return self.adobe_transform != 0
+        if self.frame[6::3] == b"RGB":
+            return False
+        return True if len(set(self.frame[7::3])) > 1 else None
+
+    def decode(self, is_ycbcr: bool) -> Pixels:
+        """Decode with libjpeg-turbo. Unlike most bindings, simplejpeg reports a damaged scan."""
+        data = b"".join([_SOI, _ADOBE, bytes([is_ycbcr]), *self.segments])
+        try:
+            try:
+                return simplejpeg.decode_jpeg(data)
+            except ValueError as error:
+                # Zeros between the scan and its end marker are an encoder's padding.
+                if "bytes before marker 0xd9" in str(error) and data.rstrip(b"\0").endswith(bytes(4) + _EOI):
+                    return simplejpeg.decode_jpeg(data, strict=False)
+                raise
+        except ValueError as error:
+            raise DamagedTileError(str(error)) from error
+
+    def looks_like_ycbcr(self) -> bool:
+        """Judge by content: chroma stays near 128, while green and blue follow red."""
+        samples = self.decode(is_ycbcr=False).astype(np.int16)
+        return bool(np.abs(samples[..., 1:] - 128).mean() < np.abs(samples[..., 1:] - samples[..., :1]).mean())
+
+    def _add(self, data: bytes) -> None:
+        if not data.startswith(_SOI):
+            raise DamagedTileError("no JPEG start marker")
+        at = 2
+        while at + 4 <= len(data) and data[at] == 0xFF:
+            marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
+            if marker == 0xFF:  # a fill byte
+                at += 1
+                continue
+            if marker == _SOS:
+                self.segments.append(data[at:])
+                return
+            if marker == _EOI[1]:
+                return
+            if marker & 0xF0 != _APP0:
+                self.segments.append(data[at:end])
+                if marker in _FRAME_MARKERS and not self.frame:
+                    self.frame = data[at + 4 : end]
+            elif marker == _APP14 and data.startswith(b"Ad", at + 4) and at + 16 <= end <= len(data):
+                self.adobe_transform = data[at + 15]
+            elif marker == _APP0 and data.startswith(b"JFIF", at + 4):
+                self.has_jfif = True
+            at = end
+
+
+def decode_tile(tile: bytes, tables: bytes, level_is_ycbcr: bool, largest: tuple[int, int]) -> Pixels:
+    stream = JpegStream.parse(tile, tables)
+    height, width = stream.shape
+    if height > largest[0] or width > largest[1]:
+        raise DamagedTileError(f"a {width} x {height} JPEG is larger than its tile")
+    stated = stream.stated_ycbcr
+    return stream.decode(level_is_ycbcr if stated is None else stated)

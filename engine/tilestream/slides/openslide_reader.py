@@ -1,0 +1,69 @@
+"""The other vendors, through OpenSlide: NDPI, MIRAX, Leica, Ventana, DICOM."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import openslide
+
+from ..errors import SlideError, one_line
+from .pixel_size import RESOLUTION_TAG, PixelSize, parse_number
+from .reader import VIRTUAL_TILE, DamagedTileError, Header, Indices, Level, Pixels, Reader, to_rgb
+
+
+class OpenSlideReader(Reader):
+    name = "openslide"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._slide = slide = self._open()
+
+        def number(key: str) -> float | None:
+            return parse_number(slide.properties.get(f"openslide.{key}"))
+
+        def tile_side(level: int, side: str) -> int:
+            stored = int(number(f"level[{level}].tile-{side}") or 0)
+            return stored if 128 <= stored <= 1024 else VIRTUAL_TILE
+
+        vendor, x, y = slide.properties["openslide.vendor"], number("mpp-x"), number("mpp-y")
+        source = RESOLUTION_TAG if vendor == "generic-tiff" else f"{vendor} metadata"
+        self.header = Header(
+            format=vendor,
+            codec="",
+            levels=tuple(
+                Level(*size, slide.level_downsamples[level], tile_side(level, "width"), tile_side(level, "height"))
+                for level, size in enumerate(slide.level_dimensions)
+            ),
+            pixel_sizes=[] if x is None else [PixelSize(x, y or x, source)],
+            objective=number("objective-power"),
+            origin=(int(number("bounds-x") or 0), int(number("bounds-y") or 0)),
+            icc_profile=slide.color_profile.tobytes() if slide.color_profile else None,
+        )
+
+    def decoder(self, level: int, tiles: Indices) -> Callable[[int], Pixels]:
+        return lambda position: self._read(level, tiles[position])
+
+    def close(self) -> None:
+        self._slide.close()
+
+    def _open(self) -> openslide.OpenSlide:
+        try:
+            return openslide.OpenSlide(self.path)
+        except openslide.OpenSlideError as error:
+            raise SlideError(f"OpenSlide cannot open it ({one_line(error)}); check that it is complete") from error
+
+    def _read(self, level: int, tile: int) -> Pixels:
+        geometry = self.header.levels[level]
+        x, y, width, height = geometry.tile_box(tile)
+        region = (round(x * geometry.downsample), round(y * geometry.downsample)), level, (width, height)
+        try:
+            return to_rgb(np.asarray(self._slide.read_region(*region)))
+        except openslide.OpenSlideError:
+            # One bad tile spoils a handle for good, and it may have been another thread's.
+            slide = self._open()
+        try:
+            image = slide.read_region(*region)
+        except openslide.OpenSlideError as error:
+            raise DamagedTileError(one_line(error)) from error
+        self._slide = slide
+        return to_rgb(np.asarray(image))

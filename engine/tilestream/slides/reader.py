@@ -1,0 +1,104 @@
+"""What every reader offers: levels, each a grid of source tiles that can be decoded one by one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .pixel_size import PixelSize
+
+Pixels = NDArray[np.uint8]
+Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+WHITE = 255
+VIRTUAL_TILE = 512
+"""The grid laid over a level that has none we can use."""
+
+
+class DamagedTileError(Exception):
+    """A source tile's bytes do not decode cleanly."""
+
+
+@dataclass(frozen=True)
+class Level:
+    width: int
+    height: int
+    downsample: float
+    """Level-0 pixels to one of this level's."""
+    tile_width: int
+    tile_height: int
+
+    @property
+    def columns(self) -> int:
+        return -(-self.width // self.tile_width)
+
+    @property
+    def rows(self) -> int:
+        return -(-self.height // self.tile_height)
+
+    @property
+    def tile_shape(self) -> tuple[int, int, int]:
+        return self.tile_height, self.tile_width, 3
+
+    @property
+    def tile_bytes(self) -> int:
+        return 3 * self.tile_width * self.tile_height
+
+    def tile_box(self, tile: int) -> tuple[int, int, int, int]:
+        """x, y, width and height of the part of a source tile that lies within the level."""
+        row, column = divmod(int(tile), self.columns)
+        x, y = column * self.tile_width, row * self.tile_height
+        return x, y, min(self.tile_width, self.width - x), min(self.tile_height, self.height - y)
+
+
+@dataclass
+class Header:
+    format: str
+    codec: str
+    levels: tuple[Level, ...]
+    pixel_sizes: list[PixelSize]
+    """Those that the file states, most trusted first."""
+    objective: float | None = None
+    origin: tuple[int, int] = (0, 0)
+    """The top left of the scanned area, where the vendor gives one."""
+    icc_profile: bytes | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Reader(ABC):
+    """Source tiles are numbered in row order. Methods may be called from many threads at once."""
+
+    name: str
+    path: Path
+    header: Header
+
+    @abstractmethod
+    def decoder(self, level: int, tiles: Indices) -> Callable[[int], Pixels]:
+        """A function from a position in `tiles` to that tile's RGB pixels, or `DamagedTileError`.
+
+        The result covers at least the tile's box.
+        """
+
+    def unscanned(self, level: int, tiles: Indices) -> Flags:
+        """Tiles with no pixels in the file, at this level or a finer one."""
+        return np.zeros(len(tiles), bool)
+
+    def distrusted(self, level: int, tiles: Indices) -> Flags:
+        """Tiles to draw from the next finer level instead."""
+        return np.zeros(len(tiles), bool)
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the reader holds."""
+
+
+def to_rgb(samples: Pixels) -> Pixels:
+    """[H, W, grey or RGB, then perhaps alpha] to RGB over white."""
+    if samples.shape[2] in (2, 4):
+        samples, alpha = samples[..., :-1], samples[..., -1:]
+        if alpha.min() < WHITE:
+            samples = (WHITE - ((WHITE - samples) * alpha.astype(np.uint16) + 127) // WHITE).astype(np.uint8)
+    return np.broadcast_to(samples, (*samples.shape[:2], 3))

@@ -1,0 +1,164 @@
+"""A slide: its levels, its pixel size, and regions of it."""
+
+from __future__ import annotations
+
+import io
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from ..errors import InputError, SlideError, one_line
+from .choose_reader import ReaderName, open_reader
+from .files import StrPath, slide_id
+from .pixel_size import PixelSize
+from .reader import WHITE, Indices, Level
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.ImageCms import ImageCmsTransform
+
+    from ..devices import DeviceLike
+    from .tiff_level import TiffLevel
+
+GIVEN, FILLED_IN = "given", "--slide-mpp"
+
+
+def open_slide(
+    path: StrPath,
+    mpp: float | None = None,
+    *,
+    slide_mpp: float | None = None,
+    reader: ReaderName = "auto",
+    icc: bool = False,
+) -> Slide:
+    """Open a slide, or raise `SlideError`. Only its headers are read.
+
+    `mpp` overrides the file's pixel size, in µm/px; `slide_mpp` stands in only for a missing or absurd
+    one. With `icc`, pixels are converted from the slide's colour profile to sRGB.
+    """
+    return Slide(Path(path), mpp, slide_mpp, reader, icc)
+
+
+class Slide:
+    """Made by `open_slide`. Safe to read from many threads."""
+
+    def __init__(self, path: Path, mpp: float | None, slide_mpp: float | None, reader: ReaderName, icc: bool) -> None:
+        self._arguments = path, mpp, slide_mpp, reader, icc
+        self.path, self.id, self.given_mpp = path, slide_id(path), mpp
+        self.reader = open_reader(path, reader)
+        header = self.reader.header
+        self.format, self.codec, self.notes = header.format, header.codec, list(header.notes)
+        self.levels: tuple[Level, ...] = header.levels
+        self.width, self.height = self.levels[0].width, self.levels[0].height
+        self.icc_transform = _to_srgb(header.icc_profile) if icc and header.icc_profile else None
+
+        given, filled_in = (
+            [] if value is None else [PixelSize(value, value, source)]
+            for value, source in ((mpp, GIVEN), (slide_mpp, FILLED_IN))
+        )
+        candidates = given or header.pixel_sizes + filled_in
+        faults = [candidate.fault(max(self.width, self.height)) for candidate in candidates]
+        size = next((size for size, fault in zip(candidates, faults, strict=True) if not fault), None)
+        self.mpp: float | None = size.mpp if size else None
+        """µm/px at level 0, or None where the file has no believable one."""
+        self.mpp_source = size.source if size else None
+        self.mpp_fault = None if size else faults[-1] if faults else "no pixel size in the file"
+        # An objective of 20x gives about 0.5 µm/px on most scanners, and half that on some.
+        if size and header.objective and not 7 < size.mpp * header.objective < 14:
+            self.notes.append(f"{size.mpp:.4g} µm/px is unusual for {header.objective:g}x; following the pixel size")
+
+    def require_mpp(self) -> float:
+        if self.mpp is None:
+            remedy = (
+                "correct it" if self.given_mpp is not None else "give it in µm/px with --slide-mpp or an mpp column"
+            )
+            raise SlideError(f"{self.mpp_fault}; {remedy}")
+        return self.mpp
+
+    def read(self, x: int, y: int, width: int, height: int, level: int = 0, device: DeviceLike = "cpu") -> torch.Tensor:
+        """A region as uint8 [height, width, 3].
+
+        `x` and `y` are its top left in level-0 pixels; `width` and `height` are in the level's pixels.
+        Whatever is unscanned or outside the slide is white. A damaged source tile raises `SlideError`.
+        """
+        if not 0 <= level < len(self.levels):
+            raise InputError(f"there is no level {level}; {self.id} has levels 0 to {len(self.levels) - 1}")
+        if width < 0 or height < 0:
+            raise InputError(f"a region cannot be {width} by {height} pixels")
+        geometry = self.levels[level]
+        left, top = (math.floor((value + 0.5) / geometry.downsample) for value in (x, y))
+        pixels, damaged = self.read_level(level, left, top, int(width), int(height), device)
+        if len(damaged):
+            at = geometry.tile_box(damaged[0])[:2]
+            raise SlideError(f"the tile at {at} of level {level} is damaged; download or copy the file again")
+        return pixels
+
+    def read_level(
+        self, level: int, x: int, y: int, width: int, height: int, device: DeviceLike = "cpu", repair: bool = False
+    ) -> tuple[torch.Tensor, Indices]:
+        """A region in the level's own pixels, and the numbers of the damaged source tiles in it."""
+        import torch
+
+        from ..devices import resolve_device
+        from .cpu_decode import region_bands
+        from .decode import TileRequest, decode
+
+        target, geometry = resolve_device(device), self.levels[level]
+        left, top = max(x, 0), max(y, 0)
+        right, bottom = min(x + width, geometry.width), min(y + height, geometry.height)
+        region = torch.empty((height, width, 3), dtype=torch.uint8, device=target.memory)
+        if (right - left, bottom - top) != (width, height):
+            region.fill_(WHITE)
+        damaged = [np.empty(0, np.int64)]
+        if left < right and top < bottom:
+            inside, skip = region[top - y : bottom - y, left - x : right - x], left % geometry.tile_width
+            for tiles, rows, band_rows in region_bands(geometry, left, top, right - left, bottom - top):
+                request = TileRequest(self, level, tiles.ravel())
+                pixels = decode([request], target, repair).view(*tiles.shape, *geometry.tile_shape)
+                joined = pixels.transpose(1, 2).reshape(len(tiles) * geometry.tile_height, -1, 3)
+                inside[rows] = joined[band_rows, skip : skip + right - left]
+                damaged.append(request.tiles[request.damaged])
+        return region, np.concatenate(damaged)
+
+    def kernel_level(self, level: int) -> TiffLevel | None:
+        """The level's tile index, if the GPU kernels can decode it."""
+        from .tiff_reader import TiffReader
+
+        if type(self.reader) is not TiffReader or self.icc_transform is not None:
+            return None
+        indexed = self.reader.indexed[level]
+        return indexed if indexed.is_colour_jpeg else None
+
+    def decoder(self, level: int, on_gpu: bool) -> str:
+        """The name of what decodes a level."""
+        if on_gpu and self.kernel_level(level):
+            return "gpu-jpeg"
+        return f"cpu-{self.codec}" if self.reader.name == "tiff" else self.reader.name
+
+    def close(self) -> None:
+        self.reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slide, self._arguments
+
+    def __repr__(self) -> str:
+        return f"<Slide {self.id}: {self.format}, {self.width} x {self.height} px, mpp={self.mpp}>"
+
+
+def _to_srgb(profile: bytes) -> ImageCmsTransform:
+    from PIL import ImageCms
+
+    try:
+        return ImageCms.buildTransform(
+            ImageCms.getOpenProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB"), "RGB", "RGB"
+        )
+    except ImageCms.PyCMSError as error:
+        raise SlideError(f"its ICC profile cannot be applied ({one_line(error)}); leave out --icc") from error

@@ -1,0 +1,106 @@
+"""One level of a tiled TIFF: where each tile's bytes are, and how they decode on the CPU."""
+
+import imagecodecs
+import numpy as np
+from PIL import Image
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TiffPage
+
+from ..errors import SlideError, one_line
+from .byte_ranges import ByteRanges, IndexedFile
+from .jpeg import JpegStream, decode_tile
+from .reader import DamagedTileError, Indices, Level, Pixels, to_rgb
+from .tiff_pyramid import TRUNCATED
+
+JPEG_2000 = {COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG2000}
+
+_COLOUR_PROBES = 5
+
+
+class TiffLevel:
+    def __init__(self, file: IndexedFile, page: TiffPage, level: Level) -> None:
+        self.file, self.level, self.compression = file, level, page.compression
+        self.offsets, self.counts = _tile_index(page, level, file.size)
+        """[tiles, planes]"""
+        self.missing = (self.counts == 0).any(axis=1)
+        self.jpeg_tables = page.jpegtables or b""
+        self.is_colour_jpeg = page.compression == COMPRESSION.JPEG and page.shaped[-1] == 3
+        self.is_ycbcr = page.photometric == PHOTOMETRIC.YCBCR
+        self.colour_conflict = False
+        self._decode_segment = page.decode
+        if self.is_colour_jpeg:
+            self._settle_colour()
+
+    @property
+    def codec(self) -> str:
+        if self.compression in JPEG_2000:
+            return "jpeg2000"
+        return COMPRESSION(self.compression).name.lower().removeprefix("adobe_")
+
+    def read(self, tiles: Indices) -> tuple[Pixels, Indices, Indices]:
+        """A buffer, and [tiles, planes] where their bytes start and end in it."""
+        counts = self.counts[tiles]
+        ranges = ByteRanges(self.offsets[tiles].ravel(), counts.ravel())
+        buffer = np.empty(ranges.size, np.uint8)
+        self.file.read(ranges, buffer)
+        starts = ranges.starts.reshape(counts.shape)
+        return buffer, starts, starts + counts
+
+    def decode(self, planes: list[bytes]) -> Pixels:
+        if self.is_colour_jpeg:
+            return decode_tile(planes[0], self.jpeg_tables, self.is_ycbcr, self.level.tile_shape[:2])
+        try:
+            samples = np.dstack([self._decode_plane(plane) for plane in planes])
+        except (RuntimeError, ValueError) as error:  # imagecodecs and tifffile
+            raise DamagedTileError(one_line(error)) from error
+        if self._is_still_ycbcr(planes):
+            samples = np.asarray(Image.frombytes("YCbCr", samples.shape[1::-1], samples.tobytes()).convert("RGB"))
+        return to_rgb(samples)
+
+    def _decode_plane(self, data: bytes) -> Pixels:
+        if self.compression == COMPRESSION.JPEG:
+            return decode_tile(data, self.jpeg_tables, False, self.level.tile_shape[:2])[..., 0]
+        if self.compression in JPEG_2000:
+            return imagecodecs.jpeg2k_decode(data, numthreads=1)
+        return np.asarray(self._decode_segment(data, 0)[0])[0]
+
+    def _is_still_ycbcr(self, planes: list[bytes]) -> bool:
+        if self.compression not in JPEG_2000:
+            return self.is_ycbcr
+        # imagecodecs converts a stream only when its chroma is subsampled. SIZ gives that at a fixed place.
+        return self.compression == COMPRESSION.APERIO_JP2000_YCBC and planes[0][46] == 1
+
+    def _settle_colour(self) -> None:
+        """Decide for the tiles whose streams leave doubt, from the largest few: those hold tissue."""
+        tagged_ycbcr = self.is_ycbcr
+        tiles = np.flatnonzero(~self.missing)
+        buffer, starts, ends = self.read(tiles[np.argsort(-self.counts[tiles, 0], kind="stable")[:_COLOUR_PROBES]])
+        found = []
+        for start, end in zip(starts[:, 0], ends[:, 0], strict=True):
+            try:
+                stream = JpegStream.parse(buffer[start:end].tobytes(), self.jpeg_tables)
+                if stream.stated_ycbcr is not None:
+                    self.colour_conflict |= stream.stated_ycbcr != tagged_ycbcr
+                elif stream.has_jfif and not tagged_ycbcr and stream.shape <= self.level.tile_shape[:2]:
+                    found.append(stream.looks_like_ycbcr())
+            except DamagedTileError:
+                continue
+        if found:
+            self.colour_conflict, self.is_ycbcr = True, 2 * sum(found) > len(found)
+
+
+def _tile_index(page: TiffPage, level: Level, file_size: int) -> tuple[Indices, Indices]:
+    planes = page.samplesperpixel if page.planarconfig == PLANARCONFIG.SEPARATE else 1
+    stored = (planes, -(-page.imagelength // page.tilelength), -(-page.imagewidth // page.tilewidth))
+    index = [np.array(values, np.uint64) for values in (page.dataoffsets, page.databytecounts)]
+    if any(values.size != np.prod(stored) for values in index):
+        raise SlideError("the tile index is truncated or damaged; download or copy the file again")
+    offsets, counts = (
+        np.minimum(values, file_size + 1).astype(np.int64).reshape(stored)[:, : level.rows, : level.columns]
+        for values in index
+    )
+    counts = np.where(offsets == 0, 0, counts)
+    if ((offsets + counts > file_size) & (counts > 0)).any():
+        raise SlideError(TRUNCATED)
+    # No codec grows a tile this much, and a wrong count must not decide how much is read.
+    counts = np.minimum(counts, 4 * level.tile_bytes + (1 << 21))
+    return offsets.reshape(planes, -1).T, counts.reshape(planes, -1).T

@@ -1,0 +1,127 @@
+"""Which directories of a TIFF are levels of the slide, and how much each is reduced."""
+
+import re
+import struct
+
+from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffFile, TiffPage, TiffPages
+
+from ..errors import SlideError
+from .reader import Level
+from .tiff_metadata import ome_pixels, philips_level_spacings
+
+TRUNCATED = "the file is truncated; download or copy it again"
+MAX_TILE_SIDE = 8192
+
+_NOT_A_LEVEL = re.compile(r"\b(label|macro|thumbnail)\b", re.IGNORECASE)
+_MASK_OR_MACRO = 4 | 8
+_COLOUR_MODELS = {PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR}
+# Writers disagree on what these mean.
+_AMBIGUOUS_CODECS = {33004, 33007}
+
+
+def directories(tiff: TiffFile) -> list[TiffPage]:
+    """The top-level directories, once it is clear that the file holds all that they point to."""
+    pages = [page for page in tiff.pages if isinstance(page, TiffPage)]
+    file = tiff.filehandle
+    if not pages or tiff.pages.next_page_offset is None:
+        raise SlideError(TRUNCATED)
+    file.seek(tiff.pages.next_page_offset)
+    link = file.read(tiff.tiff.offsetsize)
+    if len(link) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, link)[0] >= file.size:
+        raise SlideError(TRUNCATED)
+    return pages
+
+
+def base_directory(pages: list[TiffPage]) -> TiffPage:
+    """The largest image; of several focal planes, the first."""
+    return max(
+        pages, key=lambda page: (page is pages[0] or not _is_associated(page), page.imagewidth * page.imagelength)
+    )
+
+
+def check_samples(tiff: TiffFile, page: TiffPage) -> None:
+    """Refuse by name what is not 8-bit grey or colour in a codec that we know."""
+    remedy = "convert the slide to 8-bit RGB"
+    pixels = ome_pixels(tiff, page)
+    channels = max(page.samplesperpixel, 0 if pixels is None else int(pixels.get("SizeC", 0)))
+    if page.bitspersample != 8 or page.sampleformat != 1:
+        raise SlideError(f"{page.bitspersample}-bit {page.dtype} samples are not supported; {remedy}")
+    if channels > page.samplesperpixel or channels > (2 if page.photometric == PHOTOMETRIC.MINISBLACK else 4):
+        raise SlideError(f"images of {channels} separate channels are not supported; {remedy}")
+    if page.is_tiled and page.photometric not in _COLOUR_MODELS:
+        raise SlideError(f"the colour model {_name(page.photometric)} is not supported; {remedy}")
+    if page.compression in _AMBIGUOUS_CODECS or page.compression not in TIFF.DECOMPRESSORS:
+        raise SlideError(f"TIFF compression {int(page.compression)} is not supported; convert the slide to JPEG tiles")
+    if page.compression == COMPRESSION.OJPEG and page.is_tiled:
+        raise SlideError("old-style JPEG (TIFF compression 6) is not supported; convert the slide to JPEG tiles")
+
+
+def pyramid(tiff: TiffFile, pages: list[TiffPage], base: TiffPage, notes: list[str]) -> list[tuple[TiffPage, Level]]:
+    """Levels from finest to coarsest."""
+    if any(offset >= tiff.filehandle.size for offset in base.subifds or ()):
+        raise SlideError(TRUNCATED)
+    # In OME-TIFF the other top-level directories are other planes and images.
+    others = [*(TiffPages(base) if base.subifds else ()), *([] if tiff.is_ome else pages)]
+    tiled = [
+        page
+        for page in others
+        if isinstance(page, TiffPage) and page is not base and page.is_tiled and not _is_associated(page)
+    ]
+    if (planes := sum(page.shape == base.shape for page in pages)) > 1 and not tiff.is_philips:
+        notes.append(f"reading the first of {planes} planes")
+
+    stated = _philips_downsamples(tiff, len(tiled)) if tiff.is_philips else None
+    levels = [(base, _level(base, base.imagewidth, base.imagelength, 1.0))]
+    for position, page in enumerate(sorted(tiled, key=lambda page: -page.imagewidth)):
+        level = _unpadded(base, page, stated[position]) if stated else _reduced(base, page)
+        if level and level.downsample > levels[-1][1].downsample and min(level.width, level.height) > 0:
+            levels.append((page, level))
+    return levels
+
+
+def _name(value: int) -> str:
+    return getattr(value, "name", str(value))
+
+
+def _is_associated(page: TiffPage) -> bool:
+    heading = page.description.partition("|")[0][:120]
+    return bool(page.subfiletype & _MASK_OR_MACRO or _NOT_A_LEVEL.search(heading))
+
+
+def _philips_downsamples(tiff: TiffFile, count: int) -> list[int]:
+    spacings = philips_level_spacings(tiff.pages.first.description)
+    if len(spacings) != count + 1:
+        raise SlideError("the Philips metadata does not list the file's levels; export the slide again")
+    return [round(spacing.mpp / spacings[0].mpp) for spacing in spacings[1:]]
+
+
+def _reduced(base: TiffPage, page: TiffPage) -> Level | None:
+    """`page` as a level, if its shape makes it one."""
+    sides = [(base.imagewidth, page.imagewidth, page.tilewidth), (base.imagelength, page.imagelength, page.tilelength)]
+    ratios = [full / side for full, side, _ in sides]
+    mean = sum(ratios) / 2
+    powers = [2**exponent for exponent in range(1, 16)]
+    # Sides are rounded, so 4.0003 means 4.
+    for whole in (*powers, max(1, round(mean))):
+        if all(abs(full / whole - side) <= 1 for full, side, _ in sides):
+            return _level(page, page.imagewidth, page.imagelength, whole)
+    for whole in powers:
+        if mean > 1 and all(-(-full // (whole * tile)) * tile == side for full, side, tile in sides):
+            # A single tile fits many reductions.
+            fits_one_tile = all(side == tile for _, side, tile in sides)
+            return None if fits_one_tile else _unpadded(base, page, whole)
+    if abs(ratios[0] - ratios[1]) <= mean * (1 / page.imagewidth + 1 / page.imagelength):
+        return _level(page, page.imagewidth, page.imagelength, mean)
+    return None
+
+
+def _unpadded(base: TiffPage, page: TiffPage, downsample: int) -> Level:
+    """A level whose stored size was rounded up to whole tiles."""
+    width, height = base.imagewidth // downsample, base.imagelength // downsample
+    return _level(page, min(width, page.imagewidth), min(height, page.imagelength), downsample)
+
+
+def _level(page: TiffPage, width: int, height: int, downsample: float) -> Level:
+    if max(page.tilewidth, page.tilelength) > MAX_TILE_SIDE:
+        raise SlideError(f"its tiles are over {MAX_TILE_SIDE} px a side; save the slide with smaller tiles")
+    return Level(width, height, float(downsample), page.tilewidth, page.tilelength)

@@ -1,0 +1,74 @@
+"""Tiled TIFF through its tile index: Aperio, Philips, OME and generic, classic or BigTIFF."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from tifffile import TiffFile, TiffPage
+
+from .byte_ranges import IndexedFile
+from .reader import Flags, Header, Indices, Level, Pixels, Reader
+from .tiff_level import TiffLevel
+from .tiff_metadata import aperio_number, pixel_sizes, tiff_format
+from .tiff_pyramid import check_samples, pyramid
+
+
+class TiffReader(Reader):
+    name = "tiff"
+
+    def __init__(self, path: Path, tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> None:
+        self.path, notes, file = path, list[str](), IndexedFile(path)
+        self.indexed: list[TiffLevel] = []
+        for page, level in pyramid(tiff, pages, base, notes):
+            check_samples(tiff, page)
+            self.indexed.append(TiffLevel(file, page, level))
+        if any(level.colour_conflict for level in self.indexed):
+            notes.append("the TIFF tags and the JPEG tiles disagree on colour; following the tiles")
+        self.header = Header(
+            format=tiff_format(tiff),
+            codec=self.indexed[0].codec,
+            levels=tuple(level.level for level in self.indexed),
+            pixel_sizes=pixel_sizes(tiff, base),
+            objective=aperio_number(base.description, "AppMag"),
+            icc_profile=base.iccprofile,
+            notes=notes,
+        )
+        self._find_gaps()
+
+    def decoder(self, level: int, tiles: Indices) -> Callable[[int], Pixels]:
+        indexed = self.indexed[level]
+        buffer, starts, ends = indexed.read(tiles)
+        spans = np.stack([starts, ends], axis=-1).tolist()
+        return lambda position: indexed.decode([buffer[start:end].tobytes() for start, end in spans[position]])
+
+    def unscanned(self, level: int, tiles: Indices) -> Flags:
+        return self._unscanned[level][tiles]
+
+    def distrusted(self, level: int, tiles: Indices) -> Flags:
+        return self._distrusted[level][tiles]
+
+    def _find_gaps(self) -> None:
+        self._unscanned, self._distrusted = [self.indexed[0].missing], [np.zeros_like(self.indexed[0].missing)]
+        for finer, coarser in zip(self.indexed, self.indexed[1:], strict=False):
+            suspect = coarser.missing
+            if self.header.format == "aperio":
+                # Aperio's encoder leaves scrambled pixels in the tiles above one that it lost.
+                suspect = suspect | _covering(self._unscanned[-1] | self._distrusted[-1], finer.level, coarser.level)
+            has_pixels = _covering(~self._unscanned[-1], finer.level, coarser.level) if suspect.any() else suspect
+            self._unscanned.append(suspect & ~has_pixels)
+            self._distrusted.append(suspect & has_pixels)
+
+
+def _covering(marked: Flags, finer: Level, coarser: Level) -> Flags:
+    """The coarser level's tiles that overlap a marked tile of the finer level."""
+    scale = finer.downsample / coarser.downsample
+
+    def overlaps(fine_count: int, fine_side: int, coarse_count: int, coarse_side: int) -> Flags:
+        fine, coarse = np.arange(fine_count + 1) * fine_side * scale, np.arange(coarse_count + 1)[:, None] * coarse_side
+        return (fine[:-1] < coarse[1:]) & (fine[1:] > coarse[:-1])
+
+    grid = marked.reshape(finer.rows, finer.columns)
+    rows = overlaps(finer.rows, finer.tile_height, coarser.rows, coarser.tile_height)
+    columns = overlaps(finer.columns, finer.tile_width, coarser.columns, coarser.tile_width)
+    by_row = np.stack([grid[row].any(axis=0) for row in rows])
+    return np.stack([by_row[:, column].any(axis=1) for column in columns], axis=1).ravel()

@@ -1,0 +1,1 @@
+"""Vahadane stain normalisation, on arrays alone."""

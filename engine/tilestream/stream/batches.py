@@ -1,0 +1,98 @@
+"""Regroups the parts of chunks into batches, and closes each slide's report."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .chunks import Part
+from .plan import SlideJob
+
+MOST_DAMAGED = 0.01
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: torch.Tensor
+    """uint8 [N, H, W, 3], on the stream's device."""
+    slide: torch.Tensor
+    """int64 [N], positions in the stream's `slides`, on the CPU."""
+    coords: torch.Tensor
+    """int64 [N, 2], x and y of each tile's top left in level-0 pixels, on the CPU."""
+
+    def __len__(self) -> int:
+        return len(self.slide)
+
+
+def batches(chunks: Iterable[list[Part]], batch_size: int) -> Iterator[Batch | SlideJob]:
+    """Full batches, then a short one. A slide's job follows the batch that holds its last tile."""
+    pieces: list[Batch] = []
+    ended: list[SlideJob] = []
+    room, since = batch_size, time.perf_counter()
+    for parts in chunks:
+        for part in parts:
+            job, images, coords = part.job, part.images, torch.from_numpy(part.coords)
+            _count(part)
+            if images.is_cuda:
+                # Made on another stream, whose allocator must not reuse it while this one reads it.
+                images.record_stream(torch.cuda.current_stream(images.device))
+            while len(coords) and job.report.status != "failed":
+                piece = Batch(images[:room], torch.full((len(coords[:room]),), job.index), coords[:room])
+                images, coords, room = images[room:], coords[room:], room - len(piece)
+                # A view would keep its whole chunk alive for as long as the batch takes to fill.
+                pieces.append(Batch(piece.images.clone(), piece.slide, piece.coords) if room else piece)
+                if not room:
+                    yield _join(pieces)
+                    yield from ended
+                    pieces, ended, room = [], [], batch_size
+            if part.is_last:
+                now = time.perf_counter()
+                job.report.seconds, since = round(now - since, 3), now
+                _close(job)
+                if pieces and job.report.tiles:
+                    ended.append(job)
+                else:
+                    yield job
+    if pieces:
+        yield _join(pieces)
+    yield from ended
+
+
+def _join(pieces: list[Batch]) -> Batch:
+    if len(pieces) == 1:
+        return pieces[0]
+    return Batch(*(torch.cat([getattr(piece, name) for piece in pieces]) for name in ("images", "slide", "coords")))
+
+
+def _count(part: Part) -> None:
+    report, plan = part.job.report, part.job.plan
+    if report.status == "failed" or plan is None:
+        return
+    report.source_tiles += part.source_tiles
+    report.declined_tiles += part.declined_tiles
+    report.damaged_tiles += len(part.damaged_coords)
+    report.damaged_coords += part.damaged_coords.tolist()
+    chosen = len(plan.selection.positions)
+    if part.error:
+        report.fail(part.error)
+    elif report.damaged_tiles > MOST_DAMAGED * chosen:
+        report.fail(f"over 1% of its tiles are damaged ({report.damaged_tiles} of {chosen}); download or copy it again")
+    else:
+        report.tiles += len(part.coords)
+
+
+def _close(job: SlideJob) -> None:
+    report, plan, job.plan = job.report, job.plan, None
+    if plan is None or report.status == "failed":
+        return
+    selection = plan.selection
+    report.background_tiles = selection.grid_tiles - report.tiles - report.damaged_tiles
+    step_um = selection.geometry.stride * selection.geometry.downsample * plan.slide.require_mpp()
+    report.dropped_mm2 = round(report.background_tiles * step_um**2 / 1e6, 4)
+    if not report.tiles:
+        report.status = "empty"
+        if not selection.grid_tiles:
+            report.reason = "the slide is smaller than one tile; lower --size or --mpp"
+        else:
+            report.reason = "no tile holds enough tissue; check the mask, or raise --max-background"

@@ -1,0 +1,1 @@
+"""Which tiles: a grid at a physical size, restricted to tissue."""

@@ -1,0 +1,57 @@
+"""From a tile's physical size to a level, a window on it, and a grid of such windows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import SlideError
+from ..slides.reader import Indices, Level
+from ..slides.slide import Slide
+from .settings import TileSettings
+
+SLACK = 0.05
+MAX_SPAN = 16384
+
+# Tiles go down strips about this wide, so that any run of them is compact and shares its source tiles.
+_STRIP_PIXELS = 8192
+
+
+@dataclass(frozen=True)
+class Geometry:
+    level: int
+    downsample: float
+    span: int
+    """The level's pixels along a tile's side."""
+    stride: int
+    mpp: float
+    """The true pixel size of the tiles."""
+
+    def to_level0(self, positions: Indices) -> Indices:
+        return np.rint(positions * self.downsample).astype(np.int64)
+
+
+def choose_geometry(slide: Slide, settings: TileSettings) -> Geometry:
+    base_mpp, wanted, size = slide.require_mpp(), settings.mpp, int(settings.size)
+    fine_enough = [n for n, level in enumerate(slide.levels) if base_mpp * level.downsample <= wanted * (1 + SLACK)]
+    if not fine_enough and not settings.upsample:
+        raise SlideError(
+            f"its pixels ({base_mpp:.4g} µm) are coarser than --mpp {wanted:g}; raise --mpp, or allow --upsample"
+        )
+    level = max(fine_enough, default=0)
+    downsample = slide.levels[level].downsample
+    scale = wanted / (base_mpp * downsample)
+    span = max(1, round(size * next((whole for whole in (1, 2) if abs(whole / scale - 1) <= SLACK), scale)))
+    if span > MAX_SPAN:
+        raise SlideError(f"a tile would span {span} stored pixels, over {MAX_SPAN}; lower --size or --mpp")
+    stride = max(1, round(span * (1 - settings.overlap)))
+    return Geometry(level, downsample, span, stride, base_mpp * downsample * span / size)
+
+
+def grid_positions(level: Level, geometry: Geometry) -> Indices:
+    """[N, 2] x and y, in the level's pixels, of every tile that lies wholly within it."""
+    xs, ys = (np.arange(0, side - geometry.span + 1, geometry.stride) for side in (level.width, level.height))
+    most = max(1, _STRIP_PIXELS // geometry.stride)
+    # A strip that ends where a source tile does shares none with the next.
+    columns = next((n for n in range(most, most // 2, -1) if n * geometry.stride % level.tile_width == 0), most)
+    strips = np.split(xs, range(columns, len(xs), columns) if len(xs) > most else [])
+    return np.concatenate([np.stack(np.meshgrid(strip, ys), axis=-1).reshape(-1, 2) for strip in strips])

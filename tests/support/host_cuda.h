@@ -1,0 +1,101 @@
+// Enough of CUDA to run our kernels on the host. Blocks run one after another. The threads of a block
+// that uses barriers are fibers, resumed in alternating order so that a missing barrier shows.
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <type_traits>
+#include <utility>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __constant__ const
+#define __shared__ static
+#define __logf logf
+#define __expf expf
+using std::max;
+using std::min;
+
+struct alignas(16) int4 { int x, y, z, w; };
+inline int4 make_int4(int x, int y, int z, int w) { return {x, y, z, w}; }
+inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
+static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+
+namespace host {
+const int MAX_THREADS = 256, STACK_BYTES = 1 << 16;
+static ucontext_t scheduler, fibers[MAX_THREADS];
+static bool finished[MAX_THREADS];
+static int votes, counted_votes;
+static void (*body)();
+static long long* words;
+
+static void run_fiber() {
+  for (;;) {
+    body();
+    finished[threadIdx.x] = true;
+    swapcontext(&fibers[threadIdx.x], &scheduler);
+  }
+}
+
+static void make_fibers() {
+  for (ucontext_t& fiber : fibers) {
+    getcontext(&fiber);
+    fiber.uc_stack.ss_sp = malloc(STACK_BYTES), fiber.uc_stack.ss_size = STACK_BYTES;
+    makecontext(&fiber, run_fiber, 0);
+  }
+}
+
+static void run_block() {
+  unsigned threads = blockDim.x;
+  std::fill_n(finished, threads, false);
+  threadIdx.x = votes = 0;
+  swapcontext(&scheduler, &fibers[0]);
+  if (finished[0]) {  // no barrier: the other threads need no fibers
+    for (threadIdx.x = 1; threadIdx.x < threads; threadIdx.x++) body();
+    return;
+  }
+  for (unsigned round = 0;; round++) {
+    for (unsigned n = round ? 0 : 1; n < threads; n++) {
+      threadIdx.x = round && (round + blockIdx.x) % 2 ? threads - 1 - n : n;
+      swapcontext(&scheduler, &fibers[threadIdx.x]);
+    }
+    unsigned done = std::count(finished, finished + threads, true);
+    if (done == threads) return;
+    if (done) abort();  // some threads left while others wait at a barrier
+    counted_votes = std::exchange(votes, 0);
+  }
+}
+
+template <class... A, std::size_t... I>
+void call(void (*kernel)(A...), std::index_sequence<I...>) {
+  static_assert(((std::is_pointer_v<A> || std::is_same_v<A, long long>) && ...), "launchers pass pointers and i64");
+  kernel((A)words[I]...);
+}
+
+template <class... A>
+constexpr std::size_t arity(void (*)(A...)) { return sizeof...(A); }
+
+template <auto kernel>
+int launch(int blocks, int threads, long long* arguments, int count) {
+  if (count != arity(kernel) || threads > MAX_THREADS) return 1;
+  if (!body) make_fibers();
+  words = arguments, blockDim.x = threads;
+  body = [] { call(kernel, std::make_index_sequence<arity(kernel)>{}); };
+  for (blockIdx.x = 0; blockIdx.x < (unsigned)blocks; blockIdx.x++) run_block();
+  return 0;
+}
+}  // namespace host
+
+inline int __syncthreads_count(int vote) {
+  host::votes += vote != 0;
+  swapcontext(&host::fibers[threadIdx.x], &host::scheduler);
+  return host::counted_votes;
+}
+inline void __syncthreads() { __syncthreads_count(0); }
+
+#define EXPORT(kernel)                                                                     \
+  extern "C" int launch_##kernel(int blocks, int threads, long long* words, int count) {   \
+    return host::launch<kernel>(blocks, threads, words, count);                            \
+  }
