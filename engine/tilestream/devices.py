@@ -1,5 +1,6 @@
 """Where pixels are made: in our CUDA kernels or on the CPU."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,10 @@ from importlib.util import find_spec
 
 import torch
 
+from tilestream_kernels.runtime import scratch
+
 from .errors import InputError
+from .host_memory import host_bytes
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,11 @@ class Device:
     @property
     def is_cuda(self) -> bool:
         return self.memory.type == "cuda"
+
+    def empty(self, *shape: int) -> torch.Tensor:
+        """Uninitialised bytes."""
+        size = math.prod(shape)
+        return (scratch(size, self.memory) if self.is_cuda else host_bytes(size)).view(shape)
 
     @contextmanager
     def side_stream(self, lane: int) -> Iterator[None]:

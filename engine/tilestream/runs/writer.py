@@ -26,19 +26,7 @@ class RunWriter:
         path.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(path / ".lock")
         with self._lock:
-            if not (path / "run.json").exists():
-                for name in (*_FOLDERS, "slides.csv"):
-                    if (path / name).exists():
-                        raise InputError(f"{path} is not a run, but has its own {name}; choose another --out")
-            elif differences := self._differences(existing := Run(path)):
-                records = existing.records()
-                if any(record["status"] == "done" for record in records):
-                    raise InputError(f"{path} was made with {differences}; use the same settings, or another --out")
-                # No tiles were made, so nothing is lost by starting afresh.
-                for record in records:
-                    existing.record_path(record["slide_id"]).unlink()
-                (path / "run.json").unlink()
-            if not (path / "run.json").exists():
+            if self._is_new(path):
                 versions = {name: version(name) for name in _LIBRARIES}
                 replace_file(path / "run.json", to_json(self._info | {"versions": versions}))
         self.run = Run(path)
@@ -68,6 +56,23 @@ class RunWriter:
         with self._lock:
             table.writerows(map(_as_cell, row.values()) for row in self.run.rows())
             replace_file(self.run.path / "slides.csv", text.getvalue().encode(errors="backslashreplace"))
+
+    def _is_new(self, path: Path) -> bool:
+        """Whether to start a run here rather than resume one. Raises if neither is safe."""
+        if not (path / "run.json").exists():
+            if taken := [name for name in (*_FOLDERS, "slides.csv") if (path / name).exists()]:
+                raise InputError(f"{path} is not a run, but has its own {taken[0]}; choose another --out")
+            return True
+        existing = Run(path)
+        if not (differences := self._differences(existing)):
+            return False
+        records = existing.records()
+        if any(record["status"] == "done" for record in records):
+            raise InputError(f"{path} was made with {differences}; use the same settings, or another --out")
+        # It holds no tiles, so nothing is lost by starting afresh.
+        for record in records:
+            existing.record_path(record["slide_id"]).unlink()
+        return True
 
     def _differences(self, run: Run) -> str:
         was, now = run.info["encoder"] or {"name": "none"}, self._info["encoder"] or {"name": "none"}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tilestream_kernels.jpeg import TILE, Status, decode_jpeg
 from tilestream_kernels.runtime import scratch, upload
 
-from ..devices import Device
+from ..devices import CPU, Device
 from .byte_ranges import ByteRanges
 from .cpu_decode import decode_on_cpu
 from .reader import Flags, Indices
@@ -44,8 +44,7 @@ def decode(requests: Sequence[TileRequest], device: Device, repair: bool = False
         request.starts = size + tile_bytes * np.arange(len(request.tiles))
         request.damaged = np.zeros(len(request.tiles), bool)
         size += tile_bytes * len(request.tiles)
-    # NumPy asks for huge pages, which halves the cost of touching new memory.
-    pixels = scratch(size, device.memory) if device.is_cuda else torch.from_numpy(np.empty(size, np.uint8))
+    pixels = device.empty(size)
 
     left = [np.ones(len(request.tiles), bool) for request in requests]
     if device.kernels:
@@ -98,7 +97,7 @@ def _decode_rest(request: TileRequest, slots: Indices, pixels: torch.Tensor, dev
     first = int(request.starts[0])
     own = pixels[first : first + geometry.tile_bytes * len(request.tiles)].view(-1, *geometry.tile_shape)
     in_place = not device.kernels
-    out = own if in_place else torch.empty((len(slots), *geometry.tile_shape), dtype=torch.uint8)
+    out = own if in_place else CPU.empty(len(slots), *geometry.tile_shape)
     request.damaged[slots] = decode_on_cpu(request.slide, request.level, request.tiles[slots], out.numpy(), repair)
     if not in_place:
         own[upload(slots, device.memory)] = out.to(device.memory)

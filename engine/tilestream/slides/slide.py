@@ -99,8 +99,6 @@ class Slide:
         self, level: int, x: int, y: int, width: int, height: int, device: DeviceLike = "cpu", repair: bool = False
     ) -> tuple[torch.Tensor, Indices]:
         """A region in the level's own pixels, and the numbers of the damaged source tiles in it."""
-        import torch
-
         from ..devices import resolve_device
         from .cpu_decode import region_bands
         from .decode import TileRequest, decode
@@ -108,7 +106,7 @@ class Slide:
         target, geometry = resolve_device(device), self.levels[level]
         left, top = max(x, 0), max(y, 0)
         right, bottom = min(x + width, geometry.width), min(y + height, geometry.height)
-        region = torch.empty((height, width, 3), dtype=torch.uint8, device=target.memory)
+        region = target.empty(height, width, 3)
         if (right - left, bottom - top) != (width, height):
             region.fill_(WHITE)
         damaged = [np.empty(0, np.int64)]
@@ -117,8 +115,8 @@ class Slide:
             for tiles, rows, band_rows in region_bands(geometry, left, top, right - left, bottom - top):
                 request = TileRequest(self, level, tiles.ravel())
                 pixels = decode([request], target, repair).view(*tiles.shape, *geometry.tile_shape)
-                joined = pixels.transpose(1, 2).reshape(len(tiles) * geometry.tile_height, -1, 3)
-                inside[rows] = joined[band_rows, skip : skip + right - left]
+                joined = target.empty(*pixels.transpose(1, 2).shape).copy_(pixels.transpose(1, 2))
+                inside[rows] = joined.flatten(2, 3).flatten(0, 1)[band_rows, skip : skip + right - left]
                 damaged.append(request.tiles[request.damaged])
         return region, np.concatenate(damaged)
 

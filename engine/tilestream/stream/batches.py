@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from ..devices import Device
 from .chunks import Part
 from .plan import SlideJob
 
@@ -25,7 +26,7 @@ class Batch:
         return len(self.slide)
 
 
-def batches(chunks: Iterable[list[Part]], batch_size: int) -> Iterator[Batch | SlideJob]:
+def batches(chunks: Iterable[list[Part]], batch_size: int, device: Device) -> Iterator[Batch | SlideJob]:
     """Full batches, then a short one. A slide's job follows the batch that holds its last tile."""
     pieces: list[Batch] = []
     ended: list[SlideJob] = []
@@ -40,10 +41,12 @@ def batches(chunks: Iterable[list[Part]], batch_size: int) -> Iterator[Batch | S
             while len(coords) and job.report.status != "failed":
                 piece = Batch(images[:room], torch.full((len(coords[:room]),), job.index), coords[:room])
                 images, coords, room = images[room:], coords[room:], room - len(piece)
-                # A view would keep its whole chunk alive for as long as the batch takes to fill.
-                pieces.append(Batch(piece.images.clone(), piece.slide, piece.coords) if room else piece)
+                # A view keeps its whole chunk alive for as long as the batch takes to fill.
+                if room and 16 * piece.images.nbytes < images.untyped_storage().nbytes():
+                    piece = replace(piece, images=piece.images.clone())
+                pieces.append(piece)
                 if not room:
-                    yield _join(pieces)
+                    yield _join(pieces, device)
                     yield from ended
                     pieces, ended, room = [], [], batch_size
             if part.is_last:
@@ -55,14 +58,16 @@ def batches(chunks: Iterable[list[Part]], batch_size: int) -> Iterator[Batch | S
                 else:
                     yield job
     if pieces:
-        yield _join(pieces)
+        yield _join(pieces, device)
     yield from ended
 
 
-def _join(pieces: list[Batch]) -> Batch:
+def _join(pieces: list[Batch], device: Device) -> Batch:
     if len(pieces) == 1:
         return pieces[0]
-    return Batch(*(torch.cat([getattr(piece, name) for piece in pieces]) for name in ("images", "slide", "coords")))
+    slide, coords = torch.cat([piece.slide for piece in pieces]), torch.cat([piece.coords for piece in pieces])
+    images = device.empty(len(slide), *pieces[0].images.shape[1:])
+    return Batch(torch.cat([piece.images for piece in pieces], out=images), slide, coords)
 
 
 def _count(part: Part) -> None:

@@ -24,7 +24,7 @@ from .windows import render, source_tiles
 T = TypeVar("T")
 
 _AHEAD_ON_CPU, _AHEAD_ON_GPU = 2, 4
-_CPU_PIXELS, _GPU_PIXELS = 48 << 20, 176 << 20
+_CPU_PIXELS, _GPU_PIXELS = 42 << 20, 176 << 20
 # A chunk's pixel takes 9 bytes while it is decoded, and four chunks may be: leave most of a small card to the model.
 _GPU_BYTES_PER_PIXEL = 200
 # A slide may hold a file or a cache until its chunk is used up.

@@ -8,17 +8,23 @@ from numpy.typing import NDArray
 from tilestream_kernels.cut import Cuts
 from tilestream_kernels.resample import WEIGHT_BITS
 
+from ..devices import CPU
 from ..slides.reader import Indices, Pixels
 from ..stain.transform import recolour_pixels
 from ..threads import in_slices
 
+Taps = NDArray[np.int32]
+
 _HALF = 1 << (WEIGHT_BITS - 1)
+# When halving, outputs further than this from the edge all have the same weights.
+_RIM = 3
 
 
 def cut(pixels: torch.Tensor, cuts: Cuts) -> tuple[torch.Tensor, torch.Tensor]:
     cuts.check_ranges(pixels.numel())
     count, size, buffer = len(cuts.windows), cuts.size, pixels.numpy()
-    images, background = np.empty((count, size, 3 * size), np.uint8), np.empty(count, np.int32)
+    result, background = CPU.empty(count, size, size, 3), np.empty(count, np.int32)
+    images = result.numpy().reshape(count, size, 3 * size)
 
     def cut_slice(start: int, stop: int) -> None:
         rows = slice(start, stop)
@@ -28,7 +34,7 @@ def cut(pixels: torch.Tensor, cuts: Cuts) -> tuple[torch.Tensor, torch.Tensor]:
                 recolour_pixels(images[image].reshape(-1), cuts.stains[image])
 
     in_slices(count, cut_slice)
-    return torch.from_numpy(images).view(count, size, size, 3), torch.from_numpy(background)
+    return result, torch.from_numpy(background)
 
 
 @numba.njit(nogil=True, cache=True)
@@ -36,7 +42,7 @@ def _cut(
     pixels: Pixels,
     sources: Indices,
     windows: NDArray[np.void],
-    taps: NDArray[np.int32],
+    taps: Taps,
     images: Pixels,
     background: NDArray[np.int32],
 ) -> None:
@@ -49,11 +55,10 @@ def _cut(
                 _copy_row(pixels, sources, window, y, image[y])
         else:
             table = taps[window["taps"] : window["taps"] + size * window["tap_stride"]].reshape(size, -1)
-            row, narrowed = np.empty(3 * span, np.uint8), np.empty((span, 3 * size), np.uint8)
-            for y in range(span):
-                _copy_row(pixels, sources, window, y, row)
-                _resize_row(row, table, narrowed[y])
-            _resize_columns(narrowed, table, image)
+            if span == 2 * size and size > 2 * _RIM:
+                _halve(pixels, sources, window, table, image)
+            else:
+                _resize(pixels, sources, window, table, image)
         background[i] = _count_background(image.reshape(-1), window["cutoff"])
 
 
@@ -72,31 +77,63 @@ def _copy_row(pixels: Pixels, sources: Indices, window: np.void, y: int, out: Pi
 
 
 @numba.njit(nogil=True, cache=True)
-def _resize_row(row: Pixels, table: NDArray[np.int32], out: Pixels) -> None:
+def _resize(pixels: Pixels, sources: Indices, window: np.void, table: Taps, image: Pixels) -> None:
+    span, size = window["span"], len(table)
+    row, narrowed, sums = (
+        np.empty(3 * span, np.uint8),
+        np.empty((span, 3 * size), np.uint8),
+        np.empty(3 * size, np.int32),
+    )
+    for y in range(span):
+        _copy_row(pixels, sources, window, y, row)
+        _resize_row(row, table, 0, size, narrowed[y], 1)
+    for y in range(size):
+        _weigh(narrowed.reshape(-1)[3 * size * table[y, 0] :], 3 * size, table[y], sums, image[y])
+
+
+@numba.njit(nogil=True, cache=True)
+def _halve(pixels: Pixels, sources: Indices, window: np.void, table: Taps, image: Pixels) -> None:
+    """`_resize` for 40x slides. Filtering at every pixel and keeping every other one vectorises, and is faster."""
+    size, width = len(table), 6 * len(table)
+    row, filtered, sums = np.empty(width, np.uint8), np.zeros((2 * size, width), np.uint8), np.empty(width, np.int32)
+    for y in range(2 * size):
+        _copy_row(pixels, sources, window, y, row)
+        _weigh(row[3 * table[_RIM, 0] :], 3, table[_RIM], sums, filtered[y, 6 * _RIM : width - 6 * _RIM - 3])
+        _resize_row(row, table, 0, _RIM, filtered[y], 2)
+        _resize_row(row, table, size - _RIM, size, filtered[y], 2)
+    for y in range(size):
+        _weigh(filtered.reshape(-1)[width * table[y, 0] :], width, table[y], sums, row)
+        out = image[y]
+        for x in range(size):
+            out[3 * x], out[3 * x + 1], out[3 * x + 2] = row[6 * x], row[6 * x + 1], row[6 * x + 2]
+
+
+@numba.njit(nogil=True, cache=True, inline="always")
+def _resize_row(row: Pixels, table: Taps, start: int, stop: int, out: Pixels, spacing: int) -> None:
     # Unsigned indices spare Numba's test for negative ones.
     one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
-    for x in range(np.uint64(len(table))):
+    for x in range(np.uint64(start), np.uint64(stop)):
         red = green = blue = _HALF
         at = three * np.uint64(table[x, 0])
         for tap in range(np.uint64(table[x, 1])):
             weight = table[x, two + tap]
             red, green, blue = red + row[at] * weight, green + row[at + one] * weight, blue + row[at + two] * weight
             at += three
-        out[three * x], out[three * x + one], out[three * x + two] = _to_byte(red), _to_byte(green), _to_byte(blue)
+        at = three * np.uint64(spacing) * np.uint64(x)
+        out[at], out[at + one], out[at + two] = _to_byte(red), _to_byte(green), _to_byte(blue)
 
 
-@numba.njit(nogil=True, cache=True)
-def _resize_columns(rows: Pixels, table: NDArray[np.int32], image: Pixels) -> None:
-    sums = np.empty(image.shape[1], np.int32)
-    for y in range(len(table)):
-        sums[:] = _HALF
-        for tap in range(table[y, 1]):
-            row, weight = rows[table[y, 0] + tap], table[y, 2 + tap]
-            for at in range(len(sums)):
-                sums[at] += row[at] * weight
-        out = image[y]
-        for at in range(len(sums)):
-            out[at] = _to_byte(sums[at])
+@numba.njit(nogil=True, cache=True, inline="always")
+def _weigh(values: Pixels, step: int, taps: Taps, sums: Taps, out: Pixels) -> None:
+    """Fill `out` with the weighted sum of runs of `values` that start `step` apart."""
+    for at in range(len(out)):
+        sums[at] = _HALF
+    for tap in range(taps[1]):
+        run, weight = values[tap * step :], taps[2 + tap]
+        for at in range(len(out)):
+            sums[at] += run[at] * weight
+    for at in range(len(out)):
+        out[at] = _to_byte(sums[at])
 
 
 @numba.njit(nogil=True, cache=True)

@@ -85,7 +85,7 @@ class TileStream:
 
         jobs = prefetch(plan, self.slides, ahead=min(4, max(2, core_count() // 2)))
         with closing(work_ahead(make_chunk, jobs, self.recipe)) as chunks:
-            for event in batches(chunks, self.batch_size):
+            for event in batches(chunks, self.batch_size, self.recipe.device):
                 if isinstance(event, SlideJob):
                     self.reports[event.index] = event.report
                 yield event

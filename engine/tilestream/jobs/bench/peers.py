@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import count
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -46,6 +47,8 @@ def peers(on_gpu: bool) -> list[Peer]:
 class Regions:
     """Neighbouring regions of one slide, and the tiles in each."""
 
+    visit: int
+    """Each visit opens the slide afresh: a cache left from the last would spare the peer its decoding."""
     path: str
     level: int
     span: int
@@ -58,7 +61,7 @@ class Regions:
 
 class PeerPool:
     def __init__(self, peer: Peer, size: int) -> None:
-        self._peer, self._size = peer, size
+        self._peer, self._size, self._visits = peer, size, count()
         self._workers = core_count() if peer.mode == "processes" else 1
         self._pool = ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn"))
 
@@ -74,7 +77,7 @@ class PeerPool:
         return sum(self._pool.map(_serve, [self._peer] * len(tasks), tasks))
 
     def _split(self, plan: SlidePlan) -> Iterable[Regions]:
-        geometry, positions = plan.selection.geometry, plan.selection.positions
+        geometry, positions, visit = plan.selection.geometry, plan.selection.positions, next(self._visits)
         step = self._peer.block * geometry.stride
         cells, cell_of = np.unique(positions[:, ::-1] // step, axis=0, return_inverse=True)
         corners = cells[:, ::-1] * step
@@ -86,6 +89,7 @@ class PeerPool:
         ):
             level0 = geometry.to_level0(corners[rows]).tolist()
             yield Regions(
+                visit,
                 str(plan.slide.path),
                 geometry.level,
                 geometry.span,
@@ -97,7 +101,7 @@ class PeerPool:
 
 
 def _serve(peer: Peer, regions: Regions) -> int:
-    slide, shape, span = _open(peer, regions.path), (regions.side, regions.side), regions.span
+    slide, shape, span = _open(peer, regions.path, regions.visit), (regions.side, regions.side), regions.span
     if peer.mode == "processes":
         images = (slide.read_region(corner, level=regions.level, size=shape) for corner in regions.corners)
     else:
@@ -120,7 +124,7 @@ def _serve(peer: Peer, regions: Regions) -> int:
 
 
 @lru_cache(maxsize=1)
-def _open(peer: Peer, path: str) -> Any:
+def _open(peer: Peer, path: str, visit: int) -> Any:
     if peer.library == "OpenSlide":
         import openslide
 

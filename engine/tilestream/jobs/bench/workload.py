@@ -62,7 +62,7 @@ class Workload:
 
     def batches(self, tiles: int, stain: bool, batch_size: int, recipe: Recipe | None = None) -> Iterator[Batch]:
         chunks = work_ahead(make_chunk, self._jobs(tiles, stain), recipe or self.recipe)
-        return (event for event in batches(chunks, batch_size) if isinstance(event, Batch))
+        return (event for event in batches(chunks, batch_size, self.recipe.device) if isinstance(event, Batch))
 
     def stream(self, tiles: int, stain: bool) -> int:
         return sum(map(len, self.batches(tiles, stain, batch_size=512)))
