@@ -36,7 +36,7 @@ class RunWriter:
             remove_abandoned(path / folder)
 
     def publish(self, record: Record, folders: dict[Path, Path], picture: bytes | None) -> None:
-        """Move finished `folders` (final name: unfinished one) into place. The record, written last, vouches for them."""
+        """Move `folders` (final name: unfinished one) into place. The record, written last, vouches for them."""
         slide_id = record["slide_id"]
         with self._lock:
             if differences := self._differences(Run(self.run.path)):

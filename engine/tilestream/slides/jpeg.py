@@ -61,9 +61,10 @@ class JpegStream:
             raise DamagedTileError(str(error)) from error
 
     def looks_like_ycbcr(self) -> bool:
-        """Judge by content: chroma stays near 128, while green and blue follow red."""
-        samples = self.decode(is_ycbcr=False).astype(np.int16)
-        return bool(np.abs(samples[..., 1:] - 128).mean() < np.abs(samples[..., 1:] - samples[..., :1]).mean())
+        """Judge by content: green rises and falls with red, while Cb stays near 128 whatever luma does."""
+        first, second = self.decode(is_ycbcr=False).reshape(-1, 3).T[:2].astype(np.float64)
+        (variance, covariance), _ = np.cov(first, second)
+        return bool(abs(second.mean() - 128) < 50 and covariance <= variance / 4)
 
     def _add(self, data: bytes) -> None:
         if not data.startswith(_SOI):

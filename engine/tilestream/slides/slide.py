@@ -106,17 +106,22 @@ class Slide:
         target, geometry = resolve_device(device), self.levels[level]
         left, top = max(x, 0), max(y, 0)
         right, bottom = min(x + width, geometry.width), min(y + height, geometry.height)
+
+        def as_array(tensor: torch.Tensor) -> Any:
+            # PyTorch's own threads hang in a forked process.
+            return tensor if tensor.is_cuda else tensor.numpy()
+
         region = target.empty(height, width, 3)
         if (right - left, bottom - top) != (width, height):
-            region.fill_(WHITE)
+            as_array(region)[...] = WHITE
         damaged = [np.empty(0, np.int64)]
         if left < right and top < bottom:
-            inside, skip = region[top - y : bottom - y, left - x : right - x], left % geometry.tile_width
+            inside, skip = as_array(region)[top - y : bottom - y, left - x : right - x], left % geometry.tile_width
             for tiles, rows, band_rows in region_bands(geometry, left, top, right - left, bottom - top):
                 request = TileRequest(self, level, tiles.ravel())
-                pixels = decode([request], target, repair).view(*tiles.shape, *geometry.tile_shape)
-                joined = target.empty(*pixels.transpose(1, 2).shape).copy_(pixels.transpose(1, 2))
-                inside[rows] = joined.flatten(2, 3).flatten(0, 1)[band_rows, skip : skip + right - left]
+                pixels = as_array(decode([request], target, repair).view(*tiles.shape, *geometry.tile_shape))
+                joined = pixels.swapaxes(1, 2).reshape(len(tiles) * geometry.tile_height, -1, 3)
+                inside[rows] = joined[band_rows, skip : skip + right - left]
                 damaged.append(request.tiles[request.damaged])
         return region, np.concatenate(damaged)
 

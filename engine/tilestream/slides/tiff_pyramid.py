@@ -2,6 +2,7 @@
 
 import re
 import struct
+from itertools import islice
 
 from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffFile, TiffPage, TiffPages
 
@@ -21,8 +22,12 @@ _AMBIGUOUS_CODECS = {33004, 33007}
 
 def directories(tiff: TiffFile) -> list[TiffPage]:
     """The top-level directories, once it is clear that the file holds all that they point to."""
-    pages = [page for page in tiff.pages if isinstance(page, TiffPage)]
-    file = tiff.filehandle
+    pages, seen, file = list[TiffPage](), set(), tiff.filehandle
+    for page in tiff.pages:
+        if page.offset in seen:  # tifffile would follow the loop for ever
+            return pages
+        seen.add(page.offset)
+        pages.append(page.aspage())
     if not pages or tiff.pages.next_page_offset is None:
         raise SlideError(TRUNCATED)
     file.seek(tiff.pages.next_page_offset)
@@ -61,7 +66,7 @@ def pyramid(tiff: TiffFile, pages: list[TiffPage], base: TiffPage, notes: list[s
     if any(offset >= tiff.filehandle.size for offset in base.subifds or ()):
         raise SlideError(TRUNCATED)
     # In OME-TIFF the other top-level directories are other planes and images.
-    others = [*(TiffPages(base) if base.subifds else ()), *([] if tiff.is_ome else pages)]
+    others = [*(islice(TiffPages(base), len(base.subifds)) if base.subifds else ()), *([] if tiff.is_ome else pages)]
     tiled = [
         page
         for page in others

@@ -32,7 +32,9 @@ def _classify(pixels: Pixels, densities: NDArray[np.float32]) -> Pixels:
         red, green, blue = densities[0, pixels[i, 0]], densities[1, pixels[i, 1]], densities[2, pixels[i, 2]]
         most, mean = max(red, green, blue), (red + green + blue) / 3
         chroma = most - min(red, green, blue)
-        if most < 0.035 or chroma < 0.025 + 0.2 * mean:
+        if most - chroma > 1.9:
+            classes[i] = BLACK
+        elif most < 0.035 or chroma < 0.025 + 0.2 * mean:
             if mean > 0.8:
                 classes[i] = BLACK
             elif mean > 0.08:
@@ -42,7 +44,7 @@ def _classify(pixels: Pixels, densities: NDArray[np.float32]) -> Pixels:
         # Haematoxylin absorbs red about as much as green, and some blue. Blue and green inks do not.
         elif (
             red > 1.3 * green + 0.04
-            or (red > 0.9 * green and green > 0.6 and blue < 0.25 * green)
+            or (red > 0.9 * green and green > 0.6 and blue < (0.33 if green > 1.5 else 0.25) * green)
             or (red > 1.1 * green + 0.04 and blue > 0.75 * green)
         ):
             classes[i] = BLUE_GREEN

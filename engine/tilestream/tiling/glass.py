@@ -37,14 +37,12 @@ def find_glass(overview: Overview) -> Colour | None:
         neutral = candidates & ~white & (pinkness <= _NEUTRAL)
         if neutral.sum() >= max(enough, 0.1 * white.sum()):
             return _commonest(small[neutral])
+        # A pink tint is pale tissue beside white glass, unless it keeps the white away from the tissue.
+        tinted = candidates & ~white
+        if candidates is beside_tissue and tinted.sum() >= max(enough, 4 * white.sum()):
+            return _commonest(small[tinted])
         if white.sum() >= enough:
-            tinted = candidates & ~white
-            # Tinted glass keeps the fill away from the tissue.
-            return (
-                _commonest(small[tinted])
-                if candidates is beside_tissue and tinted.sum() > 4 * white.sum()
-                else (WHITE,) * 3
-            )
+            return WHITE, WHITE, WHITE
     if plain.sum() >= enough:
         return _commonest(small[plain])
     return None

@@ -63,10 +63,11 @@ def find_tissue(overview: Overview) -> Tissue:
         mask = shapes.bridge(pixels.max(axis=2) > _SIGNAL, _CELL_UM)
         return Tissue(overview, None, mask, nothing, nothing)
 
-    classes = classify(pixels, glass or (WHITE,) * 3)
+    clear = glass or (WHITE, WHITE, WHITE)
+    classes = classify(pixels, clear)
     green = np.ascontiguousarray(pixels[..., 1])
     contrast = local_range(green)
-    ink, own_blue = find_ink(classes, contrast, shapes)
+    ink, own_blue = find_ink(pixels, clear, classes, contrast, shapes)
     is_fill = cv2.inRange(pixels, (PURE_WHITE,) * 3, (WHITE,) * 3) > 0
     if glass is None:
         return Tissue(overview, None, ~ink & ~is_fill, nothing, ink)

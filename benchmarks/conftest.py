@@ -1,0 +1,44 @@
+"""Generated slides for the benchmarks, and the closing table of targets."""
+
+import pytest
+import torch
+
+from tilestream.demo.slides import write_large_slide
+
+_results = []
+
+
+@pytest.fixture(scope="session")
+def at_20x(tmp_path_factory):
+    """22,500 tiles of tissue; 0.7 GB."""
+    return write_large_slide(tmp_path_factory.mktemp("slides") / "20x.svs", 46_000, 0.5)
+
+
+@pytest.fixture(scope="session")
+def at_40x(tmp_path_factory):
+    """A 100,000 px square: 35,000 tiles of tissue at 0.5 µm/px; 2.7 GB."""
+    return write_large_slide(tmp_path_factory.mktemp("slides") / "40x.svs", 100_000, 0.25)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return request.param
+
+
+@pytest.fixture
+def report(request, benchmark):
+    """Record a figure beside its target. A missed target fails nothing."""
+
+    def record(name, value, target=""):
+        benchmark.extra_info[name] = value
+        _results.append(f"{request.node.name:42}{name:34}{value:12,.{0 if value > 99 else 2}f}   {target}")
+
+    return record
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.section("measured, and the target")
+    for line in _results:
+        terminalreporter.line(line)

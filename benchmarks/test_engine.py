@@ -1,0 +1,92 @@
+"""The engine's targets. Those for a GPU are an H100's. Files are in the page cache."""
+
+import json
+import subprocess
+import sys
+from itertools import count
+
+import pytest
+import timm
+from safetensors.torch import save_file
+
+import tilestream as ts
+from benchmarks.peer_embed import PeerEmbedder
+from tilestream.demo.slides import write_large_slide
+from tilestream.devices import resolve_device
+from tilestream.encoders.encoder import Encoder
+from tilestream.encoders.settings import EncoderSettings
+from tilestream.jobs.bench.bench import encoder_stages, fastest_peer
+from tilestream.jobs.bench.timing import tiles_per_second
+from tilestream.jobs.bench.workload import Workload
+from tilestream.jobs.extract import embed, stream_for
+from tilestream.jobs.settings import ComputeSettings
+from tilestream.stream.plan import start_job
+from tilestream.tiling.settings import TileSettings
+
+
+def rate(benchmark, work, rounds=3):
+    return benchmark.pedantic(work, rounds=rounds, warmup_rounds=1) / benchmark.stats["median"]
+
+
+def cohort(slide, folder, slides):
+    paths = [folder / f"{number}.svs" for number in range(slides)]
+    for path in paths:
+        path.symlink_to(slide)
+    return paths
+
+
+@pytest.mark.parametrize("stain", [None, "vahadane"])
+@pytest.mark.parametrize("scan", ["at_20x", "at_40x"])
+def test_stream(benchmark, report, request, tmp_path, device, scan, stain):
+    """Whole slides through the public interface, masks and stain fits included."""
+    paths = cohort(request.getfixturevalue(scan), tmp_path, 1 if device == "cpu" else 24)
+    stream = ts.TileStream(paths, stain=stain, device=device)
+    ours = rate(benchmark, lambda: sum(map(len, stream)), rounds=1 if device == "cpu" else 3)
+    report("tiles/s", ours, {"at_20x": "250,000", "at_40x": "60,000"}[scan] if device == "cuda" and stain else "")
+    if not stain:
+        load = Workload(ts.TileStream(paths[0], device=device))
+        targets = {"OpenSlide": "2.5x"} if device == "cpu" else {"cuCIM": "10x"}
+        for library in ("OpenSlide", "cuCIM"):
+            if peer := fastest_peer(library, load, seconds=4).tiles_per_second:
+                report(f"{library} tiles/s", peer)
+                report(f"times {library}", ours / peer, targets.get(library, ""))
+
+
+def test_mask_and_stain_fit(benchmark, report, tmp_path, device):
+    stream = ts.TileStream(write_large_slide(tmp_path / "1gb.svs", 65_000, 0.25), stain="vahadane", device=device)
+    benchmark.pedantic(start_job, (0, stream.slides[0], stream.recipe), rounds=5, warmup_rounds=1)
+    report("seconds", benchmark.stats["median"], "under 0.5")
+
+
+def test_embed(benchmark, report, tmp_path, at_20x, device):
+    """The whole job, from loading the model to the last file written."""
+    slide = at_20x if device == "cuda" else write_large_slide(tmp_path / "small.svs", 3000, margin=0)
+    paths, runs = cohort(slide, tmp_path, 16 if device == "cuda" else 3), count()
+    save_file(timm.create_model("resnet50").state_dict(), tmp_path / "random.safetensors")
+    settings = TileSettings(), EncoderSettings(weights=tmp_path / "random.safetensors"), ComputeSettings(device)
+    ours = rate(benchmark, lambda: embed(paths, tmp_path / f"run{next(runs)}", *settings, quiet=True).tiles, rounds=1)
+
+    encoder = Encoder(settings[1], resolve_device(device))
+    stream = stream_for(encoder, slide, settings[0], settings[2])
+    alone = tiles_per_second(encoder_stages(Workload(stream), encoder, stream)["encoder alone"], seconds=5)
+    peer_loop = PeerEmbedder(slide, ts.open_run(tmp_path / "run0").coords("0"), device)
+    peer = tiles_per_second(lambda _: peer_loop(), seconds=0)
+    report("tiles/s", ours, "22,000" if device == "cuda" else "")
+    report("share of the encoder alone", ours / alone, "0.9")
+    report("times OpenSlide + timm", ours / peer, "2x" if device == "cuda" else "")
+
+
+MEMORY = """
+import json, sys, torch, tilestream as ts
+for batch in ts.TileStream(sys.argv[1], stain="vahadane", device=sys.argv[2]): pass
+host = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+print(json.dumps([host, torch.cuda.max_memory_reserved() if sys.argv[2] == "cuda" else 0]))
+"""
+
+
+def test_memory(benchmark, report, at_40x, device):
+    output = benchmark.pedantic(subprocess.check_output, ([sys.executable, "-c", MEMORY, at_40x, device],))
+    host, gpu = json.loads(output)
+    report("host GB", host / 1e9, "under 4")
+    if device == "cuda":
+        report("GPU GB", gpu / 1e9, "under 12")

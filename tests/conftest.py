@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import host_kernels
+from tilestream.demo.paint import paint_tissue, section
+from tilestream.demo.slides import write_slide
+from tilestream.devices import CPU, Device
+from tilestream_kernels import runtime
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+def _device(name):
+    if name == "cpu":
+        return CPU
+    if name == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+        return Device(torch.device("cuda", 0), kernels=True)
+    if not host_kernels.COMPILER:
+        pytest.skip("no C++ compiler")
+    return Device(torch.device("cpu"), kernels=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_run_on_the_host_too():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runtime, "run", host_kernels.run)
+        yield
+
+
+@pytest.fixture(scope="session", params=["cpu", "hosted", "cuda"])
+def device(request):
+    """The CPU's own code, the kernels compiled for the host, and the kernels on a GPU."""
+    return _device(request.param)
+
+
+@pytest.fixture(scope="session", params=["hosted", "cuda"])
+def kernel_device(request):
+    return _device(request.param)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not SHARED.is_dir():
+        pytest.skip("no folder of real files at ../shared/data")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tissue():
+    """1000 x 700 px of tissue from edge to edge, at 0.5 µm/px."""
+    return paint_tissue(1000, 700)
+
+
+@pytest.fixture(scope="session")
+def scene():
+    """A piece of tissue on glass, 1600 x 1300 px at 0.5 µm/px."""
+    return paint_tissue(1600, 1300, cover=section(1600, 1300))
+
+
+@pytest.fixture(scope="session")
+def slide_file(tmp_path_factory, scene):
+    return write_slide(tmp_path_factory.mktemp("slide") / "scene.svs", scene, 0.5)
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    """Seeded weights for timm's `test_resnet`, which takes 160 px."""
+    import timm
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
+    save_file(timm.create_model("test_resnet").state_dict(), path)
+    return path

@@ -1,0 +1,56 @@
+"""Both forms of the cut against Pillow and NumPy."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from PIL import Image
+
+from tilestream.stream import cpu_cut
+from tilestream_kernels import cut as kernels
+
+FILTERS = {name: Image.Resampling[name.upper()] for name in ("bilinear", "bicubic", "lanczos")}
+CUTOFF = (90, 60, 120)
+
+
+def cut_one(device, tile_shape, corner, span, size, filter):
+    """A window on noise whose source tiles are stored in shuffled order."""
+    rng = np.random.default_rng(span)
+    (x, y), (width, height) = (corner[0] % tile_shape[0], corner[1] % tile_shape[1]), tile_shape
+    columns, rows = -(-(x + span) // width), -(-(y + span) // height)
+    image = rng.integers(0, 256, (rows * height, columns * width, 3), np.uint8)
+    tiles = image.reshape(rows, height, columns, width, 3).swapaxes(1, 2).reshape(rows * columns, -1)
+    order = rng.permutation(len(tiles))
+    windows = np.array([(x, y, span, width, height, 0, columns, 0, 0, CUTOFF)] * 2, kernels.WINDOW)
+    cuts = kernels.Cuts.of(windows, np.argsort(order) * tiles.shape[1], size, filter)
+    pixels = torch.tensor(tiles[order].ravel(), device=device.memory)
+    images, background = (kernels.cut if device.kernels else cpu_cut.cut)(pixels, cuts)
+    return image[y : y + span, x : x + span], images.cpu().numpy(), background.tolist()
+
+
+pairs = st.tuples(st.integers(3, 70), st.integers(3, 70))
+
+
+@given(
+    pairs,
+    pairs,
+    st.integers(1, 70),
+    st.sampled_from([1, 2, 2, 0.4, 0.9, 1.14, 3.43, 9]),
+    st.sampled_from(list(FILTERS)),
+)
+@example((240, 240), (16, 224), 64, 2, "lanczos")
+@example((16, 16), (0, 0), 7, 2, "lanczos")
+def test_windows_equal_pillows_crop_and_resize(device, tile_shape, corner, size, scale, filter):
+    window, images, background = cut_one(device, tile_shape, corner, max(1, round(size * scale)), size, filter)
+    expected = np.asarray(Image.fromarray(window).resize((size, size), FILTERS[filter]))
+    np.testing.assert_array_equal(images, [expected] * 2)
+    assert background == [(expected >= CUTOFF).all(axis=2).sum()] * 2
+
+
+@pytest.mark.parametrize(("field", "value"), [("x", 1), ("y", 1), ("x", -1), ("sources", 1), ("tile_height", 9)])
+def test_a_window_outside_its_buffers_is_refused(field, value):
+    windows = np.array([(0, 0, 8, 8, 8, 0, 1, 0, 0, CUTOFF)], kernels.WINDOW)
+    windows[field] = value
+    with pytest.raises(ValueError, match="outside"):
+        kernels.cut(torch.zeros(192, dtype=torch.uint8), kernels.Cuts.of(windows, np.zeros(1, np.int64), 8, "bilinear"))

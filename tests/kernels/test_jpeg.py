@@ -1,0 +1,125 @@
+"""The JPEG kernels against libjpeg-turbo, through Pillow."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.support.files import jpeg, unjpeg
+from tilestream.demo.paint import paint_tissue
+from tilestream.slides.jpeg import JpegStream, decode_tile
+from tilestream_kernels.jpeg import TILE, Status, decode_jpeg
+
+TISSUE = paint_tissue(96, 96)
+UNTOUCHED = 77
+
+
+def decode(device, streams, shapes, tables=b""):
+    """Buffers are of exactly the size needed, so that a sanitizer sees any step outside them."""
+    ends = len(tables) + np.cumsum([len(stream) for stream in streams])
+    sizes = np.array([3 * height * width for height, width in shapes])
+    tiles = np.zeros(len(streams), TILE)
+    tiles["start"], tiles["end"], tiles["tables_end"] = [len(tables), *ends[:-1]], ends, len(tables)
+    tiles["height"], tiles["width"] = np.transpose(shapes)
+    tiles["ycbcr"], tiles["pixels"] = 1, np.cumsum(sizes) - sizes
+    data = torch.tensor(np.frombuffer(tables + b"".join(streams), np.uint8), device=device.memory)
+    pixels = torch.full((sizes.sum(),), UNTOUCHED, dtype=torch.uint8, device=device.memory)
+    statuses = decode_jpeg(data, tiles, pixels).tolist()
+    images = np.split(pixels.cpu().numpy(), np.cumsum(sizes)[:-1])
+    return statuses, [image.reshape(*shape, 3) for image, shape in zip(images, shapes, strict=True)]
+
+
+@st.composite
+def encoded(draw, largest=70):
+    height, width = draw(st.integers(1, largest)), draw(st.integers(5, largest))
+    noise = np.random.default_rng(draw(st.integers(0, 99))).integers(0, 256, (height, width, 3), np.uint8)
+    pixels = noise if draw(st.booleans()) else TISSUE[:height, :width]
+    options = {
+        "quality": draw(st.sampled_from([5, 30, 70, 92, 100])),
+        "optimize": draw(st.booleans()),
+        "restart_marker_blocks": draw(st.sampled_from([0, 0, 1, 3, 500])),
+    }
+    return jpeg(pixels, draw(st.sampled_from(["rgb", "444", "422", "420"])), **options), (height, width)
+
+
+@given(st.lists(encoded(), min_size=1, max_size=8))
+def test_any_mix_of_tiles_is_bit_exact(kernel_device, tiles):
+    streams, shapes = zip(*tiles, strict=True)
+    statuses, images = decode(kernel_device, streams, shapes)
+    assert statuses == [Status.DECODED] * len(tiles)
+    for image, stream in zip(images, streams, strict=True):
+        np.testing.assert_array_equal(image, unjpeg(stream))
+
+
+@pytest.mark.parametrize("sampling", ["422", "420"])
+def test_thin_lines_get_interpolated_chroma(kernel_device, sampling):
+    pixels = np.full((48, 48, 3), (240, 170, 200), np.uint8)
+    pixels[::5] = pixels[:, ::7] = (70, 30, 140)
+    stream = jpeg(pixels, sampling)
+    np.testing.assert_array_equal(decode(kernel_device, [stream], [(48, 48)])[1][0], unjpeg(stream))
+
+
+def test_shared_tables_serve_bare_tiles_and_yield_to_a_tiles_own(kernel_device):
+    pixels = TISSUE[:32, :32]
+    tables, bare = (jpeg(pixels, "420", quality=30, streamtype=kind) for kind in (1, 2))
+    own = jpeg(pixels, "420", quality=92, optimize=True)
+    _, images = decode(kernel_device, [bare, own], [(32, 32)] * 2, tables)
+    np.testing.assert_array_equal(images, [unjpeg(jpeg(pixels, "420", quality=30)), unjpeg(own)])
+    assert decode(kernel_device, [bare], [(32, 32)])[0] == [Status.BAD_HEADER]
+
+
+def test_odd_tiles_are_declined_one_by_one(kernel_device):
+    pixels = TISSUE[:32, :32]
+    good = jpeg(pixels)
+    odd = {
+        0: (b"", Status.BAD_HEADER),
+        5: (jpeg(pixels, progressive=True), Status.UNSUPPORTED),
+        9: (jpeg(np.asarray(Image.fromarray(pixels).convert("L"))), Status.UNSUPPORTED),
+        77: (jpeg(TISSUE[:64, :64]), Status.UNSUPPORTED),
+        128: (good[:-200], Status.BAD_SCAN),
+        129: (good[:-200] + b"\xff\xd9", Status.BAD_SCAN),
+        255: (bytes(4) + good[4:], Status.BAD_HEADER),
+    }
+    streams, expected = zip(*(odd.get(n, (good, Status.DECODED)) for n in range(260)), strict=True)
+    statuses, images = decode(kernel_device, streams, [(32, 32)] * 260)
+    assert statuses == list(expected)
+    for n, image in enumerate(images):
+        np.testing.assert_array_equal(image, UNTOUCHED if n in odd else unjpeg(good))
+
+
+@settings(max_examples=150)
+@given(encoded(largest=33), st.integers(0, 2**32))
+def test_what_the_kernels_accept_of_damaged_streams_the_cpu_accepts_too(kernel_device, tile, seed):
+    (stream, shape), rng = tile, np.random.default_rng(seed)
+    streams = []
+    for _ in range(40):
+        damaged = bytearray(stream)
+        for at in rng.integers(0, len(stream), rng.integers(1, 4)):
+            damaged[at] = rng.choice([0, 255, rng.integers(256), damaged[at] ^ 1 << rng.integers(8)])
+        streams.append(bytes(damaged[: rng.integers(len(stream))] if rng.random() < 0.2 else damaged))
+    statuses, images = decode(kernel_device, [*streams, stream], [shape] * 41)
+    np.testing.assert_array_equal(images[-1], unjpeg(stream))
+    for damaged, status, image in zip(streams, statuses, images, strict=False):
+        if status == Status.DECODED:
+            assert decode_tile(damaged, b"", True, shape).shape == image.shape
+            assert JpegStream.parse(damaged, b"").shape == shape
+        else:
+            assert (image == UNTOUCHED).all()
+
+
+@given(st.lists(st.binary(max_size=300), min_size=1, max_size=20), st.binary(max_size=100))
+def test_arbitrary_bytes_are_declined(kernel_device, bodies, tables):
+    streams = [b"\xff\xd8\xff" + body for body in bodies]
+    assert Status.DECODED not in decode(kernel_device, streams, [(16, 16)] * len(streams), tables)[0]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("end", 11), ("start", -1), ("pixels", 1), ("width", 0), ("tables_end", 99)]
+)
+def test_a_table_that_points_outside_the_buffers_is_refused(field, value):
+    tiles = np.array([(0, 10, 0, 0, 8, 8, 0, 0)], TILE)
+    tiles[field] = value
+    with pytest.raises(ValueError, match="outside"):
+        decode_jpeg(torch.zeros(10, dtype=torch.uint8), tiles, torch.zeros(192, dtype=torch.uint8))

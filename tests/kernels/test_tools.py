@@ -1,0 +1,57 @@
+"""The kernels under NVIDIA's compiler and under sanitizers."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import host_kernels
+from tilestream_kernels import runtime
+
+MODULES = sorted(path.name[:-3] for path in files("tilestream_kernels").iterdir() if path.name.endswith(".cu"))
+KERNEL_TESTS = [str(Path(__file__).with_name(f"test_{module}.py")) for module in MODULES]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", *KERNEL_TESTS, "-k"]
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("module", MODULES)
+def test_nvrtc_compiles_every_kernel_without_warnings(module, architecture):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    source = runtime.source(module)
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{module}.cu".encode(), 0, [], [])
+    (result,) = nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={architecture}".encode()])
+    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    assert (result, log.strip(b"\0 \n")) == (nvrtc.nvrtcResult.NVRTC_SUCCESS, b"")
+    binary = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+    nvrtc.nvrtcGetCUBIN(program, binary)
+    assert all(f".text.{name}".encode() in binary for name in re.findall(r"__global__ void (\w+)", source))
+
+
+@pytest.mark.skipif(not host_kernels.COMPILER or sys.platform != "linux", reason="needs g++ on Linux")
+def test_no_kernel_leaves_its_buffers_under_asan():
+    libraries = [
+        subprocess.check_output([host_kernels.COMPILER, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    if not Path(libraries[0]).exists():
+        pytest.skip("g++ has no AddressSanitizer here")
+    environment = {host_kernels.SANITIZE: "1", "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    result = subprocess.run([*PYTEST, "hosted"], env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+@pytest.mark.skipif(not (torch.cuda.is_available() and shutil.which("compute-sanitizer")), reason="no GPU to check")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    # PyTorch's allocator would hide a step from one tensor into the next.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", *PYTEST, "cuda"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]
