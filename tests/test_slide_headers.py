@@ -148,7 +148,8 @@ def test_a_ventana_file_without_its_joints_is_refused_and_not_read_as_a_grid(tmp
 def test_a_leica_file_opens_through_openslide_with_its_origin(tmp_path, tissue):
     description = (
         '<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01"><collection sizeX="700000" sizeY="500000">'
-        '<image><device model="Leica SCN400" version="1"/><pixels><dimension sizeX="1000" sizeY="700" ifd="0"/></pixels>'
+        '<image><device model="Leica SCN400" version="1"/>'
+        '<pixels><dimension sizeX="1000" sizeY="700" ifd="0"/></pixels>'
         '<view sizeX="500000" sizeY="350000" offsetX="100000" offsetY="50000"/><scanSettings>'
         "<objectiveSettings><objective>20</objective></objectiveSettings><illuminationSettings>"
         "<illuminationSource>brightfield</illuminationSource></illuminationSettings></scanSettings></image>"

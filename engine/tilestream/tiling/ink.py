@@ -43,7 +43,7 @@ def _follow(stroke: Flags, pixels: Pixels, glass: Colour, classes: Pixels, shape
     ink, tissue = (np.log(glass / np.maximum(np.median(part, axis=0), 1)) for part in (pixels[stroke], stained))
     if ink.max() < _DARK:
         return stroke
-    brightest = glass * np.exp(-0.8 * ink - 0.4 * tissue)
+    brightest = glass * np.exp(-0.8 * ink - 0.4 * tissue * (ink == ink.max()))
     as_dark = cv2.inRange(pixels, np.zeros(3), brightest) > 0
     pieces = Pieces(shapes.wider_than(as_dark, _NARROWEST_UM) | shapes.grow(stroke, _HALO_UM))
     return as_dark & pieces.where(pieces.count(stroke) > 0)
