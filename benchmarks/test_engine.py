@@ -18,7 +18,7 @@ from tilestream.encoders.settings import EncoderSettings
 from tilestream.jobs.bench.bench import encoder_stages, fastest_peer
 from tilestream.jobs.bench.timing import tiles_per_second
 from tilestream.jobs.bench.workload import Workload
-from tilestream.jobs.extract import embed, stream_for
+from tilestream.jobs.extract import embed, open_stream, suit
 from tilestream.jobs.settings import ComputeSettings
 from tilestream.stream.plan import start_job
 from tilestream.tiling.settings import TileSettings
@@ -67,7 +67,8 @@ def test_embed(benchmark, report, tmp_path, at_20x, device):
     ours = rate(benchmark, lambda: embed(paths, tmp_path / f"run{next(runs)}", *settings, quiet=True).tiles, rounds=1)
 
     encoder = Encoder(settings[1], resolve_device(device))
-    stream = stream_for(encoder, slide, settings[0], settings[2])
+    stream = open_stream(slide, settings[0], settings[2])
+    suit(stream, encoder, settings[2])
     alone = tiles_per_second(encoder_stages(Workload(stream), encoder, stream)["encoder alone"], seconds=5)
     peer_loop = PeerEmbedder(slide, ts.open_run(tmp_path / "run0").coords("0"), device)
     peer = tiles_per_second(lambda _: peer_loop(), seconds=0)

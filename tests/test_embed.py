@@ -267,3 +267,19 @@ def test_a_newer_run_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(ts.InputError, match="upgrade tilestream"):
         ts.open_run(tmp_path)
+
+
+def test_a_runs_table_can_be_given_back_as_its_slides(tmp_path, embed, scene):
+    embed(write_slide(tmp_path / "40x.svs", scene, 0.25))
+    assert "1 already in the run" in embed(shutil.copy(tmp_path / "run/slides.csv", tmp_path / "again.csv")).out
+
+
+def test_a_withdrawn_pixel_size_is_undone(tmp_path, slide_file, embed):
+    (tmp_path / "sizes.csv").write_text(f"path,mpp\n{slide_file},0.25\n")
+    embed(tmp_path / "sizes.csv")
+    embed(slide_file)
+    assert table(tmp_path / "run")["scene"]["slide_mpp"] == "0.5"
+
+
+def test_a_run_may_live_in_its_slides_folder(cohort, embed):
+    assert [embed(cohort, out="cohort").status for _ in range(2)] == [0, 0]

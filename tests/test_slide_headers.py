@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import tilestream as ts
-from tests.support.files import read_all, reduced, set_tags, write_tiff
+from tests.support.files import leica_description, read_all, reduced, set_tags, write_tiff
 from tilestream.demo.slides import write_slide
 from tilestream.slides.byte_ranges import ByteRanges, IndexedFile
 
@@ -145,20 +145,11 @@ def test_a_ventana_file_without_its_joints_is_refused_and_not_read_as_a_grid(tmp
         ts.open_slide(path)
 
 
-def test_a_leica_file_opens_through_openslide_with_its_origin(tmp_path, tissue):
-    description = (
-        '<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01"><collection sizeX="700000" sizeY="500000">'
-        '<image><device model="Leica SCN400" version="1"/>'
-        '<pixels><dimension sizeX="1000" sizeY="700" ifd="0"/></pixels>'
-        '<view sizeX="500000" sizeY="350000" offsetX="100000" offsetY="50000"/><scanSettings>'
-        "<objectiveSettings><objective>20</objective></objectiveSettings><illuminationSettings>"
-        "<illuminationSource>brightfield</illuminationSource></illuminationSettings></scanSettings></image>"
-        "</collection></scn>"
-    )
-    path = write_tiff(tmp_path / "a.scn", tissue, description=description)
+def test_a_leica_file_opens_through_openslide_with_its_bounds(tmp_path, tissue):
+    path = write_tiff(tmp_path / "a.scn", tissue, description=leica_description())
     slide, expected = ts.open_slide(path), np.full((1000, 1400, 3), 255, np.uint8)
     expected[100:800, 200:1200] = tissue
-    assert (slide.format, slide.reader.header.origin) == ("leica", (200, 100))
+    assert (slide.format, slide.reader.header.bounds) == ("leica", (200, 100, 1000, 700))
     np.testing.assert_array_equal(read_all(path), expected)
 
 

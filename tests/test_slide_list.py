@@ -56,9 +56,9 @@ def test_tables_as_people_save_them(tmp_path, text):
     ("text", "message"),
     [
         ("file\na.svs\n", "no 'path' column"),
-        ("path,mpp\na.svs,40x\n", "line 2.*'40x' is not a number"),
-        ("path,mpp\na.svs,0,25\n", "line 2.*more cells"),
-        ("path,mpp\na.svs,\n,0.5\n", "line 3.*no path"),
+        ("path,mpp\na.svs,40x\n", "'mpp', row 2.*'40x' is not a number"),
+        ("path,mpp\na.svs,0,25\n", "row 2.*more cells"),
+        ("path,mpp\na.svs,\n,0.5\n", "'path', row 3 is empty"),
         ("path\n", "no slides"),
     ],
 )

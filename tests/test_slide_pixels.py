@@ -205,14 +205,19 @@ def test_an_icc_profile_is_applied_only_when_asked(device, tmp_path, tissue):
     assert difference(plain, expected) > 50
 
 
-def test_a_slide_survives_pickling_and_forking(slide_file):
-    slide = ts.open_slide(slide_file, mpp=0.3)
-    expected = slide.read(700, 600, 8, 8).numpy().tobytes()
-    assert pickle.loads(pickle.dumps(slide)).mpp == 0.3
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_slide_survives_pickling_and_forking(tmp_path, slide_file, scene, is_flat):
+    Image.fromarray(scene).save(tmp_path / "flat.jpg")
+    slide = ts.open_slide(tmp_path / "flat.jpg" if is_flat else slide_file, mpp=0.3)
+    expected, copy = slide.read(700, 600, 8, 8).numpy().tobytes(), pickle.loads(pickle.dumps(slide))
     context = multiprocessing.get_context("fork")
     results = context.Queue()
-    context.Process(target=lambda: results.put(slide.read(700, 600, 8, 8).numpy().tobytes()), daemon=True).start()
-    assert results.get(timeout=30) == expected
+
+    def read_both():
+        results.put([each.read(700, 600, 8, 8).numpy().tobytes() for each in (slide, copy)])
+
+    context.Process(target=read_both, daemon=True).start()
+    assert (results.get(timeout=30), copy.mpp) == ([expected] * 2, 0.3)
 
 
 def test_a_file_replaced_after_opening_is_not_read_with_the_old_index(tmp_path, tissue):

@@ -239,3 +239,9 @@ def test_a_flat_image_is_not_held_in_memory(tmp_path):
 def test_bad_settings_are_refused_by_name(slide_file, options, message):
     with pytest.raises(ts.InputError, match=message):
         ts.TileStream(slide_file, **options)
+
+
+def test_an_open_slide_keeps_its_options(tmp_path, tissue):
+    slide = ts.open_slide(write_tiff(tmp_path / "a.tif", tissue, mpp=None), slide_mpp=0.5, reader="openslide")
+    report = collect(slide)[2]
+    assert (report.slide_mpp, report.decoder) == (0.5, "openslide")

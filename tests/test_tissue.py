@@ -185,3 +185,18 @@ def test_real_slides_keep_their_tissue_and_no_blank_tile(real_data, name, fewest
     images, _, report = collect(real_data / "slides" / name, slide_mpp=0.5)
     assert fewest <= report.tiles <= most
     assert (images.min(axis=3) < 225).mean(axis=(1, 2)).min() > 0.05
+
+
+@pytest.mark.parametrize("background", [glass(), glass(255, noise=0)], ids=["grey", "white"])
+@pytest.mark.parametrize("pale", [PALE, (239, 230, 237)])
+def test_pale_tissue_around_a_dark_spot_is_not_taken_for_glass(kept, background, pale):
+    disc = np.hypot(*(np.indices((1280, 1280)) - 640)) < 520
+    scene = np.where(disc[..., None], glass(pale), background)
+    put(scene, (9, 9, 11, 11), DARK)
+    assert cells(5, 5, 15, 15) <= kept(scene) <= cells(1, 1, 19, 19)
+
+
+def test_glass_whose_tint_changes_gradually_is_still_glass(kept):
+    tint = np.linspace((236, 226, 236), (241, 236, 241), 1280)
+    scene = glass(tint)
+    assert put(scene, (2, 6, 7, 14), DARK) == kept(scene)

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 from .errors import InputError, SlideError
 
 if TYPE_CHECKING:
+    from .cohorts.cohort import Cohort, load_cohort
+    from .cohorts.split_files import load_splits
+    from .cohorts.splits import Split
     from .runs.run import Run, open_run
     from .slides.slide import Slide, open_slide
     from .stain.vahadane import Vahadane
@@ -14,15 +17,33 @@ if TYPE_CHECKING:
 
     __version__: str
 
-__all__ = ["Batch", "InputError", "Run", "Slide", "SlideError", "TileStream", "Vahadane", "open_run", "open_slide"]
+__all__ = [
+    "Batch",
+    "Cohort",
+    "InputError",
+    "Run",
+    "Slide",
+    "SlideError",
+    "Split",
+    "TileStream",
+    "Vahadane",
+    "load_cohort",
+    "load_splits",
+    "open_run",
+    "open_slide",
+]
 
 # Imported on first use, so that `tilestream --help` does not wait for PyTorch.
 _HOMES = {
     "Batch": ".stream.batches",
+    "Cohort": ".cohorts.cohort",
     "Run": ".runs.run",
     "Slide": ".slides.slide",
+    "Split": ".cohorts.splits",
     "TileStream": ".stream.tile_stream",
     "Vahadane": ".stain.vahadane",
+    "load_cohort": ".cohorts.cohort",
+    "load_splits": ".cohorts.split_files",
     "open_run": ".runs.run",
     "open_slide": ".slides.slide",
 }

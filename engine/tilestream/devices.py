@@ -25,6 +25,10 @@ class Device:
     def is_cuda(self) -> bool:
         return self.memory.type == "cuda"
 
+    def usable_bytes(self) -> int:
+        """The GPU's memory, less what other processes hold."""
+        return torch.cuda.mem_get_info(self.memory)[0] + torch.cuda.memory_reserved(self.memory)
+
     def empty(self, *shape: int) -> torch.Tensor:
         """Uninitialised bytes."""
         size = math.prod(shape)

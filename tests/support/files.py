@@ -108,3 +108,16 @@ def collect(slides, **options):
 def difference(a, b):
     assert np.shape(a) == np.shape(b)
     return np.abs(np.asarray(a, int) - np.asarray(b, int)).max()
+
+
+def leica_description():
+    """A scan of 1000 x 700 px, at (200, 100) on a slide of 1400 x 1000."""
+    return (
+        '<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01"><collection sizeX="700000" sizeY="500000">'
+        '<image><device model="Leica SCN400" version="1"/>'
+        '<pixels><dimension sizeX="1000" sizeY="700" ifd="0"/></pixels>'
+        '<view sizeX="500000" sizeY="350000" offsetX="100000" offsetY="50000"/><scanSettings>'
+        "<objectiveSettings><objective>20</objective></objectiveSettings><illuminationSettings>"
+        "<illuminationSource>brightfield</illuminationSource></illuminationSettings></scanSettings></image>"
+        "</collection></scn>"
+    )

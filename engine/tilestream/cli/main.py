@@ -9,21 +9,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..cohorts.settings import CohortSettings, SplitSettings
 from ..encoders.settings import EncoderSettings
 from ..errors import InputError, one_line
-from ..jobs.settings import ComputeSettings, ImageSettings
-from ..tiling.settings import TileSettings
+from ..jobs.presets import Tool, settle_model, settle_tiles
+from ..jobs.settings import ComputeSettings, ImageSettings, ImportSettings
+from ..tiling.settings import RegionSettings, TileSettings
 from . import show
 from .flags import with_settings
 
 if TYPE_CHECKING:
-    from ..jobs.extract import Summary
+    from ..jobs.progress import Summary
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _SLIDES_HELP = "Files, folders, or a table with a path column."
 Slides = Annotated[list[Path], typer.Argument(help=_SLIDES_HELP, show_default=False, readable=False)]
 Out = Annotated[Path, typer.Option(help="The run folder. A second call resumes it.", show_default=False)]
+RunFolder = Annotated[Path, typer.Argument(help="A run folder.")]
+Preset = Annotated[Tool | None, typer.Option(help="Use this tool's tile geometry and pooling.")]
+CoordsFrom = Annotated[Path | None, typer.Option(help="Reuse the tiles of a run, or of another tool's output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -44,20 +49,95 @@ def tilestream(
 
 @app.command()
 @with_settings
-def embed(slides: Slides, out: Out, tiles: TileSettings, model: EncoderSettings, compute: ComputeSettings) -> None:
+def embed(
+    slides: Slides,
+    out: Out,
+    tiles: TileSettings,
+    model: EncoderSettings,
+    compute: ComputeSettings,
+    given: set[str],
+    preset: Preset = None,
+    coords_from: CoordsFrom = None,
+) -> None:
     """Turn slides into one row of features for each tissue tile."""
     from ..jobs import extract
 
-    _finish(extract.embed(slides, out, tiles, model, compute), out)
+    tiles, model = settle_tiles(tiles, given, preset, coords_from), settle_model(model, preset)
+    _finish(extract.embed(slides, out, tiles, model, compute, coords_from), out / "slides.csv")
 
 
 @app.command()
 @with_settings
-def tile(slides: Slides, out: Out, tiles: TileSettings, output: ImageSettings, compute: ComputeSettings) -> None:
+def tile(
+    slides: Slides,
+    out: Out,
+    tiles: TileSettings,
+    output: ImageSettings,
+    compute: ComputeSettings,
+    given: set[str],
+    preset: Preset = None,
+    coords_from: CoordsFrom = None,
+) -> None:
     """Find the tissue tiles of slides, and save their positions or images."""
     from ..jobs import extract
 
-    _finish(extract.tile(slides, out, tiles, output, compute), out)
+    tiles = settle_tiles(tiles, given, preset, coords_from)
+    _finish(extract.tile(slides, out, tiles, output, compute, coords_from), out / "slides.csv")
+
+
+@app.command()
+@with_settings
+def select(run: RunFolder, out: Annotated[Path, typer.Option(help="The new run.")], regions: RegionSettings) -> None:
+    """Make a run of some of another's tiles, without embedding again."""
+    from ..jobs import exchange
+
+    _finish(exchange.select(run, out, regions), out / "slides.csv")
+
+
+@app.command("import")
+@with_settings
+def import_features(
+    folder: Annotated[Path, typer.Argument(help="Trident's, CLAM's or STAMP's output.")],
+    out: Annotated[Path, typer.Option(help="The run folder.")],
+    geometry: ImportSettings,
+    slides: Annotated[
+        list[Path] | None, typer.Option(help="The slides, for their exact pixel size and extent.")
+    ] = None,
+) -> None:
+    """Make a run from another tool's feature files."""
+    from ..jobs import exchange
+
+    _finish(exchange.import_features(folder, out, slides, geometry), out / "slides.csv")
+
+
+@app.command()
+@with_settings
+def export(
+    run: RunFolder,
+    format: Annotated[Tool, typer.Option(help="Whose layout to write.")],
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    regions: RegionSettings,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist and differ.")] = False,
+) -> None:
+    """Write a run's tiles and features as another tool's files."""
+    from ..jobs import exchange
+
+    _finish(exchange.export(run, out, format, regions, overwrite), out)
+
+
+@app.command()
+@with_settings
+def split(
+    tables: Annotated[list[Path], typer.Argument(help="CSV, TSV or Excel tables of patients, slides or both.")],
+    out: Annotated[Path, typer.Option(help="The split file: .json or .csv.")],
+    splits: SplitSettings,
+    cohort: CohortSettings,
+    slides: Annotated[list[Path] | None, typer.Option(help="The slides at hand, or a run. May be repeated.")] = None,
+) -> None:
+    """Split patients into stratified folds, keeping each site on one side."""
+    from ..jobs.split import exclusions_path, split
+
+    print(show.split_lines(*split(tables, out, slides, cohort, splits), exclusions_path(out)))
 
 
 @app.command()
@@ -121,7 +201,7 @@ def demo(
     from ..jobs import extract
 
     slides, out = write_demo_slides(folder / "slides"), folder / "run"
-    _finish(extract.embed(slides, out, TileSettings(), model, compute), out)
+    _finish(extract.embed(slides, out, TileSettings(), model, compute), out / "slides.csv")
 
 
 def _finish(summary: "Summary", out: Path) -> None:
@@ -136,6 +216,11 @@ def main() -> None:
         app(prog_name="tilestream")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):  # PyTorch's own class would need PyTorch imported
+            raise
+        print("error: the GPU is out of memory; lower --batch-size, or free the card", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
         print(

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..cohorts.cohort import Cohort
+    from ..cohorts.splits import Design
     from ..jobs.bench.bench import Results
-    from ..jobs.extract import Summary
+    from ..jobs.progress import Summary
 
 
 def summary_line(summary: Summary, out: Path) -> str:
     counts = ", ".join(f"{summary.statuses[status]} {status}" for status in ("done", "empty", "failed"))
     resumed = f" ({summary.resumed} already in the run)" if summary.resumed else ""
     speed = f"{summary.tiles:,} tiles in {summary.seconds:.1f} s ({summary.tiles / summary.seconds:,.0f} tiles/s)"
-    return f"{counts}{resumed}; {speed}; see {out / 'slides.csv'}"
+    return f"{counts}{resumed}; {speed}; see {out}"
 
 
 def slide_lines(facts: dict[str, Any]) -> str:
@@ -36,6 +39,19 @@ def slide_lines(facts: dict[str, Any]) -> str:
 
 def _downsamples(facts: dict[str, Any]) -> list[float]:
     return [round(level["downsample"], 2) for level in facts["levels"]]
+
+
+def split_lines(cohort: Cohort, design: Design, exclusions: Path) -> str:
+    slides = sum(bool(member.slide_id) for member in cohort.members)
+    lines = [f"{len(design.classes):,} patients, {slides:,} slides", "split   train     val    test"]
+    for number, split in enumerate(design.splits):
+        classes = sorted(Counter(design.classes[patient] for patient in split.patients["test"]).items())
+        balance = f"   test {design.label}: " + ", ".join(f"{name} {count}" for name, count in classes[:8])
+        counts = "".join(f"{len(patients):8,}" for patients in split.patients.values())
+        lines.append(f"{number:5}{counts}{balance if design.label else ''}")
+    lines += [f"note: {note}" for note in design.notes]
+    lines += [f"left out {count:,}: {reason}" for reason, count in cohort.reasons().items()]
+    return "\n".join([*lines, *([f"each is listed in {exclusions}"] if cohort.exclusions else [])])
 
 
 def bench_lines(results: Results) -> str:

@@ -11,9 +11,7 @@ from ..slides.choose_reader import ReaderName
 from ..slides.files import EXTENSIONS, StrPath, dicom_series, slide_id
 from ..slides.pixel_size import parse_number
 from ..slides.slide import Slide, open_slide
-from .tables import TABLE_EXTENSIONS, read_table
-
-_BLANKS = {"", "na", "n/a", "nan", "none", "null", "-"}
+from .tables import TABLE_EXTENSIONS, is_missing, read_table
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,8 @@ class SlideSource:
     """Overrides the file's pixel size."""
     clash: str = ""
     """Why this slide cannot be told from another in the list."""
+    opened_with: tuple[float | None, ReaderName, bool] = (None, "auto", False)
+    """The `slide_mpp`, `reader` and `icc` of a slide that was given open. They win over a stream's."""
 
     @property
     def id(self) -> str:
@@ -31,7 +31,9 @@ class SlideSource:
     def open(self, slide_mpp: float | None = None, reader: ReaderName = "auto", icc: bool = False) -> Slide:
         if self.clash:
             raise SlideError(self.clash)
-        return open_slide(self.path, self.mpp, slide_mpp=slide_mpp, reader=reader, icc=icc)
+        own_mpp, own_reader, own_icc = self.opened_with
+        reader = reader if own_reader == "auto" else own_reader
+        return open_slide(self.path, self.mpp, slide_mpp=own_mpp or slide_mpp, reader=reader, icc=own_icc or icc)
 
 
 SlideLike = StrPath | Slide | SlideSource
@@ -59,7 +61,7 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
     if isinstance(item, SlideSource):
         return [item]
     if isinstance(item, Slide):
-        return [SlideSource(item.path, item.given_mpp)]
+        return [SlideSource(item.path, item.given_mpp, opened_with=item.opened_with)]
     path = Path(item).expanduser()
     if path.is_dir():
         return map(SlideSource, _walk(path))
@@ -71,11 +73,14 @@ def _walk(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path
     if real in parents:  # a link back up the tree
         return
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    own_output = ("masks", "tiles") if (folder / "run.json").exists() else ()
     series_seen = set()
     for entry in entries:
         if entry.is_dir():
             # A run's pictures and a MIRAX slide's parts are not slides.
-            if not (entry / "run.json").exists() and not (entry / "Slidedat.ini").exists():
+            if entry.name not in own_output and not any(
+                (entry / name).exists() for name in ("run.json", "Slidedat.ini")
+            ):
                 yield from _walk(entry, parents | {real})
         elif entry.name.lower().endswith(EXTENSIONS):
             series = dicom_series(entry) if entry.suffix.lower() == ".dcm" else None
@@ -84,16 +89,17 @@ def _walk(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path
             series_seen.add(series)
 
 
-def _from_table(table: Path) -> Iterator[SlideSource]:
-    for row in read_table(table, "path"):
-        name, stated = row.cells["path"], row.cells.get("mpp", "")
-        mpp = None if stated.lower() in _BLANKS else parse_number(stated)
+def _from_table(file: Path) -> Iterator[SlideSource]:
+    table = read_table(file, ["path"])
+    for row, name in enumerate(table.columns["path"]):
+        stated = table.columns["mpp"][row] if "mpp" in table.columns else ""
+        mpp = None if is_missing(stated) else parse_number(stated)
         if not name:
-            raise InputError(f"{table}, line {row.line} has no path; fill it in or remove the row")
-        if mpp is None and stated.lower() not in _BLANKS:
-            raise InputError(f"{table}, line {row.line}: the mpp {stated!r} is not a number; write it as 0.25")
+            raise InputError(f"{table.place('path', [row])} is empty; fill it in or remove the row")
+        if mpp is None and not is_missing(stated):
+            raise InputError(f"{table.place('mpp', [row])}: {stated!r} is not a number; write it as 0.25")
         path = Path(name).expanduser()
-        beside_table = table.parent / path
+        beside_table = file.parent / path
         yield SlideSource(path if path.exists() and not beside_table.exists() else beside_table, mpp)
 
 

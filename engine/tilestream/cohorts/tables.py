@@ -1,59 +1,172 @@
-"""Tables as people save them, with every cell kept as text."""
+"""Tables as people save them (CSV, TSV, Excel), with every cell kept as text."""
 
 import csv
 import io
 import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime, time
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError, one_line
 
-TABLE_EXTENSIONS = (".csv", ".tsv", ".txt")
+TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls")
 
 _SEPARATORS = "\t;,|"
+_HEADER_WITHIN = 100
+_NO_ID = re.compile(r"|'?--|\[(not .*|unknown|discrepancy|pending)\]|#n/a|cde_id:.*", re.IGNORECASE)
+_NO_VALUE = {"na", "n/a", "nan", "null", "-", "not reported", "#value!", "#div/0!", "#ref!"}
+
+Rows = list[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
-class Row:
-    line: int
-    cells: dict[str, str]
+class Table:
+    path: Path
+    lines: list[int]
+    """Each row's number, as an editor or a spreadsheet shows it."""
+    columns: dict[str, list[str]]
+    """By `column_key`."""
+    titles: dict[str, str]
+    """Each column's name as the file spells it."""
+
+    def first_of(self, keys: Iterable[str]) -> str | None:
+        return next((key for key in keys if key in self.columns), None)
+
+    def place(self, key: str, rows: Sequence[int]) -> str:
+        """File, column and rows, for a message."""
+        lines = ", ".join(str(self.lines[row]) for row in rows[:8]) + (", ..." if len(rows) > 8 else "")
+        return f"{self.path}, column {self.titles[key]!r}, row{'s' * (len(rows) > 1)} {lines}"
 
 
-def read_table(path: Path, required: str) -> list[Row]:
-    """The rows below the header, which is the first row that names the `required` column.
+def column_key(name: str) -> str:
+    """Column names match whatever their letter case, and whether spaces, dots or hyphens join their words."""
+    return re.sub(r"[\s._-]+", "_", name.strip().lstrip("#").strip().casefold())
 
-    Column names come back in lower case, with `_` for spaces and hyphens.
-    """
+
+def is_no_id(cell: str) -> bool:
+    """An id may be "NA"."""
+    return _NO_ID.fullmatch(cell) is not None
+
+
+def is_missing(cell: str) -> bool:
+    return is_no_id(cell) or cell.casefold() in _NO_VALUE
+
+
+def read_table(path: Path, any_of: Collection[str], remedy: str = "add a header row that names it") -> Table:
+    """The header is the first row that has a column among `any_of`. In a workbook, the first sheet with one is read."""
     try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
+        for rows in _sheets(path) if path.suffix.lower().startswith(".xls") else _splits_of_text(path):
+            if (header := _find_header(rows, any_of)) is not None:
+                return _table(path, rows[header][1], rows[header + 1 :])
     except OSError as error:
         raise InputError(f"cannot read {path} ({one_line(error)}); check the path") from error
-    for separator in _SEPARATORS:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    raise InputError(f"{path} has no {' or '.join(map(repr, list(any_of)[:3]))} column; {remedy}")
+
+
+def to_csv(rows: Iterable[Iterable[Any]]) -> bytes:
+    """Text that a spreadsheet would run as a formula, such as a file named "=1+1", gets a leading apostrophe."""
+    text = io.StringIO()
+    csv.writer(text).writerows([f"'{cell}" if _is_formula(cell) else cell for cell in row] for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _is_formula(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+
+
+def _splits_of_text(path: Path) -> Iterator[Rows]:
+    from charset_normalizer import from_path
+
+    text = from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.1).best()
+    if text is None:
+        raise InputError(f"{path} is not text; save it as CSV UTF-8")
+    lines = list(io.StringIO(str(text).lstrip("\ufeff"), newline=None))
+
+    def most_cells(separator: str) -> int:
+        """The separator is the one that most rows have equally many of."""
+        counts = Counter(re.sub(r'"[^"]*"', "", line).count(separator) for line in lines[: 2 * _HEADER_WITHIN])
+        return max((rows for count, rows in counts.items() if count), default=0)
+
+    for separator in sorted(_SEPARATORS, key=most_cells, reverse=True):
+        reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), Rows()
         try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        for position, (_, cells) in enumerate(rows):
-            if required in (names := [_column_name(cell) for cell in cells]):
-                return _rows(path, names, rows[position + 1 :])
-    raise InputError(f"{path} has no {required!r} column, or has an unclosed quote; add a header row that names it")
+            for cells in reader:
+                if any(cell.count("\n") > 1 and cell.count(separator) >= 2 * len(cells) for cell in cells) or (
+                    cells and cells[-1].endswith("\n") and reader.line_num == len(lines)
+                ):
+                    raise csv.Error
+                rows.append((reader.line_num, [_text(cell) for cell in cells]))
+        except csv.Error as error:
+            row = rows[-1][0] + 1 if rows else 1
+            raise InputError(f"{path}, row {row} has a quote that is never closed; close or remove it") from error
+        yield rows
 
 
-def _column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.lower())
+def _text(cell: str) -> str:
+    cell = cell.strip()
+    if len(cell) > 3 and cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
+        return cell[2:-1]
+    return cell[1:] if cell.startswith("'") and cell != "'--" and _is_formula(cell[1:]) else cell
 
 
-def _rows(path: Path, names: list[str], rows: list[tuple[int, list[str]]]) -> list[Row]:
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"{path} has two columns named {repeated[0]!r}; rename one")
-    for line, cells in rows:
-        if any(cells[len(names) :]):
-            raise InputError(f"{path}, line {line} has more cells than the header; put quotes around {cells[-2:]}")
-    return [
-        Row(line, dict(zip(names, cells + [""] * len(names), strict=False)))
-        for line, cells in rows
-        if any(cells) and [_column_name(cell) for cell in cells] != names
+def _sheets(path: Path) -> Iterator[Rows]:
+    import openpyxl
+
+    with path.open("rb") as file:
+        try:
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()
+                yield [(line, [_shown(cell) for cell in row]) for line, row in enumerate(sheet.iter_rows(), 1)]
+        except Exception as error:  # zipfile's, XML's and openpyxl's
+            raise InputError(
+                f"{path} is not a readable workbook ({one_line(error)}); save it as .xlsx or CSV"
+            ) from error
+
+
+def _shown(cell: Any) -> str:
+    """A cell as Excel shows it: 7 and not 7.0, or 007 where its format says so."""
+    value = cell.value
+    if isinstance(value, datetime) and value.time() == time():
+        value = value.date()
+    if type(value) in (int, float) and value == int(value):
+        return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
+    return "" if value is None else str(value).strip()
+
+
+def _find_header(rows: Rows, any_of: Collection[str]) -> int | None:
+    found = [
+        n for n, (_, cells) in enumerate(rows[:_HEADER_WITHIN]) if any(column_key(cell) in any_of for cell in cells)
     ]
+
+    def is_title(row: int) -> bool:
+        """A comment, or a lone word above a wider row that could be the header too."""
+        cells = [cell for cell in rows[row][1] if cell]
+        return cells[0].startswith("#") or (len(cells) == 1 and sum(map(bool, rows[found[-1]][1])) > 1)
+
+    return next((row for row in found if not is_title(row)), found[0] if found else None)
+
+
+def _table(path: Path, header: list[str], body: Rows) -> Table:
+    keys = [column_key(cell) for cell in header]
+    rows = []
+    for line, cells in body:
+        is_comment = bool(cells) and cells[0].startswith("# ") and not any(cells[1:])
+        is_header = bool(cells) and column_key(cells[0]) == keys[0] and [column_key(cell) for cell in cells] == keys
+        if not any(cells) or is_comment or is_header:
+            continue
+        if any(cells[len(keys) :]):
+            raise InputError(
+                f"{path}, row {line} has more cells than the header; put quotes around text and decimal commas"
+            )
+        rows.append((line, cells + [""] * (len(keys) - len(cells))))
+
+    columns, titles = dict[str, list[str]](), dict[str, str]()
+    for position, key in enumerate(keys):
+        values = [cells[position] for _, cells in rows]
+        if (key or not position) and columns.setdefault(key, values) != values:
+            raise InputError(f"{path} has two different columns named {titles[key]!r}; rename one")
+        titles.setdefault(key, header[position])
+    return Table(path, [line for line, _ in rows], columns, titles)

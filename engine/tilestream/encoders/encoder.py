@@ -14,7 +14,7 @@ from tilestream_kernels.resample import Filter
 from ..devices import Device
 from ..errors import InputError, one_line
 from .resnet import ResNetToStage3
-from .settings import EncoderSettings
+from .settings import EncoderSettings, Pooling
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,11 @@ class Encoder:
         self.precision = automatic if settings.precision == "auto" else settings.precision
         self._dtype: torch.dtype = getattr(torch, self.precision)
         self._weights_hash = _hash(model)
+        self.pooling = _pooling(model, settings)
         if named:
             model = named.adapt(model)
+        elif self.pooling != "auto":
+            model = _TokenPooling(model, self.pooling)
 
         # An unknown model may overflow in half precision, so autocast chooses for it, operation by operation.
         self._autocast = not named and self._dtype != torch.float32
@@ -69,13 +72,18 @@ class Encoder:
 
     def describe(self) -> dict[str, Any]:
         """All that decides its features, less precision."""
-        return {"name": self.name, "weights_sha256": self._weights_hash, **asdict(self.preprocessing)}
+        return {
+            "name": self.name,
+            "weights_sha256": self._weights_hash,
+            "pooling": self.pooling,
+            **asdict(self.preprocessing),
+        }
 
     def batch_size(self, tile_size: int) -> int:
         """Small enough for the CPU's cache, or a power of two that leaves most of the GPU's memory free."""
         if not self.device.is_cuda:
             return _CPU_BATCH
-        memory = torch.cuda.get_device_properties(self.device.memory).total_memory
+        memory = self.device.usable_bytes()
         fits = memory // (_GPU_BYTES_PER_INPUT_PIXEL * (self.preprocessing.size or tile_size) ** 2)
         return min(_LARGEST_GPU_BATCH, 1 << max(0, fits.bit_length() - 1))
 
@@ -90,12 +98,27 @@ class Encoder:
         try:
             with torch.autocast(self.device.memory.type, self._dtype, enabled=self._autocast):
                 return self._model(x)[:count].half()
-        except torch.OutOfMemoryError as error:
-            raise InputError(
-                f"{len(images)} tiles at once do not fit in the GPU's memory; lower --batch-size"
-            ) from error
         finally:
             torch.backends.cudnn.benchmark = searching
+
+
+class _TokenPooling(nn.Module):
+    def __init__(self, model: Any, pooling: Pooling) -> None:
+        super().__init__()
+        self.model, self.pooling = model, pooling
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        tokens = self.model.forward_features(x)
+        parts = {"cls": tokens[:, 0], "mean": tokens[:, self.model.num_prefix_tokens :].mean(dim=1)}
+        return torch.cat([parts[name] for name in self.pooling.split("+")], dim=1)
+
+
+def _pooling(model: nn.Module, settings: EncoderSettings) -> Pooling:
+    if getattr(model, "cls_token", None) is not None and hasattr(model, "num_prefix_tokens"):
+        return settings.token_pooling if settings.pooling == "auto" else settings.pooling
+    if "cls" in settings.pooling:
+        raise InputError(f"{settings.encoder} has no class token; leave out --pooling")
+    return "auto"
 
 
 def _create(name: str, settings: EncoderSettings, pretrained: bool) -> nn.Module:

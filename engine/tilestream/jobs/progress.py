@@ -1,17 +1,35 @@
 """A job's progress in the terminal: a bar with tiles/s and time left, and a line for each slide."""
 
+from __future__ import annotations
+
 import time
 from collections import Counter
-from typing import Self
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ..stream.batches import Batch
 from ..stream.report import SlideReport
-from ..stream.tile_stream import TileStream
+
+if TYPE_CHECKING:
+    from ..stream.batches import Batch
+    from ..stream.tile_stream import TileStream
 
 _COLOURS = {"done": "green", "empty": "yellow", "failed": "red"}
+
+
+@dataclass
+class Summary:
+    statuses: Counter[str] = field(default_factory=Counter)
+    resumed: int = 0
+    """Slides that the run held already. They count in `statuses` too."""
+    tiles: int = 0
+    seconds: float = 0.0
+
+    def add(self, report: SlideReport) -> None:
+        self.statuses[report.status] += 1
+        self.tiles += report.tiles
 
 
 class JobProgress:
@@ -56,4 +74,7 @@ class JobProgress:
             details.append(f"{report.damaged_tiles} damaged")
         if report.stain_flag:
             details.append(f"stain left as it is ({report.stain_flag})")
-        self._console.print(f"{report.status:6} {report.slide_id}: {', '.join(details)}", style=_COLOURS[report.status])
+        notes = f" [{report.notes}]" if report.notes else ""
+        self._console.print(
+            f"{report.status:6} {report.slide_id}: {', '.join(details)}{notes}", style=_COLOURS[report.status]
+        )

@@ -1,45 +1,66 @@
 """Decides, for each slide given to a job, whether the run already holds it."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..cohorts.slide_list import SlideSource
+from ..errors import SlideError, one_line
 from ..runs.run import Record, Run
 from ..slides.files import Fingerprint
-from ..slides.slide import FILLED_IN
+from ..slides.slide import FILLED_IN, GIVEN
 
 
 @dataclass(frozen=True)
 class Standing:
     source: SlideSource
     fingerprint: Fingerprint | None
+    selection: str
+    """A fingerprint of its masks, annotations and tile lists."""
     record: Record | None = None
     """What the run holds under this id, if that is to stay."""
     refusal: str = ""
     """Why the slide is turned away although `record` stays."""
 
 
-def standing(source: SlideSource, run: Run, slide_mpp: float | None) -> Standing:
+def standing(source: SlideSource, run: Run, slide_mpp: float | None, selection_of: Callable[[str], str]) -> Standing:
     try:
         fingerprint = Fingerprint.of(source.path)
     except OSError:
         fingerprint = None
+    try:
+        selection, lacking = selection_of(source.id), ""
+    except (SlideError, OSError) as error:
+        selection, lacking = "", one_line(error)
     record = run.record(source.id)
     if record is None or record["status"] == "failed" or not _has_files(run, record):
-        return Standing(source, fingerprint)
+        return Standing(source, fingerprint, selection)
 
     # Finished work is never given up for a slide that cannot be shown to be its successor.
     earlier = Path(record["path"])
-    if source.clash:
-        return Standing(source, fingerprint, record, source.clash)
+    if source.clash or lacking:
+        return Standing(source, fingerprint, selection, record, source.clash or lacking)
     if fingerprint is None:
-        return Standing(source, None, record, "cannot open the file, so its earlier result stays; check the path")
+        return Standing(
+            source, None, selection, record, "cannot open the file, so its earlier result stays; check the path"
+        )
     if fingerprint.content != record["source"]["content"] and earlier.exists() and not earlier.samefile(source.path):
-        return Standing(source, fingerprint, record, f"the run has this id from {earlier}; rename one of the files")
+        return Standing(
+            source, fingerprint, selection, record, f"the run has this id from {earlier}; rename one of the files"
+        )
 
     stated_mpp = source.mpp or (slide_mpp if record["mpp_source"] == FILLED_IN else None)
-    is_same = asdict(fingerprint) == record["source"] and stated_mpp in (None, record["slide_mpp"])
-    return Standing(source, fingerprint, record if is_same else None)
+    if record["mpp_source"] == GIVEN and source.mpp is None:
+        # The override was withdrawn. Without another pixel size, the result stays.
+        with suppress(SlideError), source.open(slide_mpp) as slide:
+            stated_mpp = slide.mpp
+    is_same = (
+        asdict(fingerprint) == record["source"]
+        and selection == record["selection"]
+        and stated_mpp in (None, record["slide_mpp"])
+    )
+    return Standing(source, fingerprint, selection, record if is_same else None)
 
 
 def _has_files(run: Run, record: Record) -> bool:

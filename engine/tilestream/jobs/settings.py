@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..options import check_choices, option, require
+from ..slides.pixel_size import COARSEST, FINEST
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,20 @@ class ComputeSettings:
 
     def __post_init__(self) -> None:
         require(self, "batch_size", self.batch_size is None or self.batch_size >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class ImportSettings:
+    slide_mpp: float | None = option(None, "The slides' pixel size at level 0, where the files lack it.")
+    mpp: float | None = option(None, "For CLAM's files, the tiles' pixel size, in place of --slide-mpp.")
+    size: int = option(256, "For CLAM's files without their patches folder, pixels a side of each tile.")
+    encoder: str | None = option(None, "The encoder's name, to record where the files lack it.")
+
+    def __post_init__(self) -> None:
+        for name in ("slide_mpp", "mpp"):
+            value = getattr(self, name)
+            require(self, name, value is None or FINEST <= value <= COARSEST, f"from {FINEST} to {COARSEST:g} µm/px")
+        require(self, "size", self.size >= 1, "at least 1")
 
 
 @dataclass(frozen=True)

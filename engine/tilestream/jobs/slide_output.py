@@ -53,6 +53,7 @@ class SlideOutput:
         record = asdict(report) | {
             "path": str(standing.source.path.absolute()),
             "source": standing.fingerprint and asdict(standing.fingerprint),
+            "selection": standing.selection,
             "precision": precision,
         }
         folders = {}
@@ -60,12 +61,15 @@ class SlideOutput:
             folders[run.store_path(report.slide_id)] = self._store.finish(record)
             if self._image_format:
                 folders[run.path / "tiles" / report.slide_id] = self._images
-        picture = job.picture.with_tiles(np.concatenate(self._coords), report.tile_side or 0) if job.picture else None
-        self._writer.publish(record, folders, picture)
+        masks = {}
+        if job.picture and job.outline:
+            masks["jpg"] = job.picture.with_tiles(np.concatenate(self._coords), report.tile_side or 0)
+            masks["geojson"] = job.outline.geojson()
+        self._writer.publish(record, folders, masks)
 
     def discard(self) -> None:
         """Remove whatever was not published."""
-        self._store.discard()
+        self._store.close()
         shutil.rmtree(self._images, ignore_errors=True)
 
     def _save_images(self, coords: Indices, images: Pixels) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,29 +12,37 @@ from numpy.typing import NDArray
 
 from ..errors import InputError, SlideError, one_line
 from ..slides.files import StrPath
+from ..slides.reader import Indices
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from ..tiling.regions import Regions, Tiles
+
 FORMAT = 1
+NO_LEVEL0 = "the tiles' own, as the slide's is unknown"
+"""The `mpp_source` of STAMP's tiles, which are placed in micrometres, when nothing says more."""
 
 Record = dict[str, Any]
 
 COLUMNS = (
-    *("slide_id", "status", "reason", "tiles", "decoder", "seconds", "background_tiles", "damaged_tiles"),
-    *("declined_tiles", "width", "height", "slide_mpp", "mpp_source", "level", "mpp", "tile_side", "tissue_mm2"),
+    *("slide_id", "status", "reason", "tiles", "decoder", "seconds", "background_tiles", "unselected_tiles"),
+    "damaged_tiles",
+    *("declined_tiles", "width", "height", "slide_mpp", "mpp_source", "level", "tile_mpp", "tile_side", "tissue_mm2"),
     *("ink_mm2", "dropped_mm2", "stain_flag", "precision", "duplicate_of", "notes", "path"),
 )
 
 
 def open_run(path: StrPath) -> Run:
-    """Open the folder that `embed` or `tile` wrote. It may still be being written."""
+    """Open the folder that `embed`, `tile`, `import` or `select` wrote. It may still be being written."""
     return Run(Path(path))
 
 
 class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._regions: list[Regions] = []
+        self._last: tuple[str, Indices, Tiles] | None = None
         if not (path / "run.json").is_file():
             raise InputError(f"{path} is not a run, as it has no run.json; give the --out folder of embed or tile")
         self.info = _read_json(path / "run.json")
@@ -50,13 +59,46 @@ class Run:
 
     def coords(self, slide_id: str) -> NDArray[np.int64]:
         """[N, 2] x and y of each tile's top left, in level-0 pixels."""
-        return self._array(slide_id, "coords")
+        return self.selection(slide_id)[1].coords if self._regions else self._array(slide_id, "coords")
 
     def features(self, slide_id: str) -> NDArray[np.float16]:
         """[N, width], in the order of `coords`."""
         if self.info["encoder"] is None:
             raise InputError(f"{self.path} holds tiles but no features; make those with `tilestream embed`")
-        return self._array(slide_id, "features")
+        features = self._array(slide_id, "features")
+        return features[self.selection(slide_id)[0]] if self._regions else features
+
+    def select(self, **options: Any) -> Run:
+        """A view whose `coords` and `features` are only the selected tiles'. Nothing is written.
+
+        `options` are the fields of `RegionSettings`: `masks`, `annotations`, `classes`, `keep` and so on.
+        """
+        from ..tiling.regions import Regions
+        from ..tiling.settings import RegionSettings
+
+        view, settings = copy.copy(self), RegionSettings(**options)
+        if settings.masks or settings.annotations or settings.keep:
+            view._regions, view._last = [*self._regions, Regions(settings)], None
+        return view
+
+    def selection(self, slide_id: str) -> tuple[Indices, Tiles]:
+        """The stored rows that are selected, and those tiles with the notes made on the way."""
+        from ..tiling.regions import Tiles
+
+        if (last := self._last) and last[0] == slide_id:
+            return last[1:]
+        record, coords = self.usable_record(slide_id), self._array(slide_id, "coords")
+        size = (record["width"], record["height"]) if record["width"] else None
+        tiles = Tiles(slide_id, coords, record["tile_side"], size, record["bounds"] and tuple(record["bounds"]))
+        rows = np.arange(len(coords))
+        for regions in self._regions:
+            if regions.has_outlines:
+                require_level0(record)
+            for step in (regions.in_mask, regions.restrict):
+                rows = rows[step(tiles)]
+                tiles.coords = coords[rows]
+        self._last = slide_id, rows, tiles
+        return rows, tiles
 
     def record(self, slide_id: str) -> Record | None:
         """All that is known of a slide, or None if it has not ended."""
@@ -72,6 +114,8 @@ class Run:
             source = record["source"] if record["status"] != "failed" else None
             first = first_with.setdefault(source["content"], record["slide_id"]) if source else record["slide_id"]
             record["duplicate_of"] = "" if first == record["slide_id"] else first
+            # Not "mpp": given back as SLIDES, that column would override the slides' own pixel size.
+            record["tile_mpp"] = record["mpp"]
             rows.append({column: record.get(column) for column in COLUMNS})
         return rows
 
@@ -81,9 +125,8 @@ class Run:
     def store_path(self, slide_id: str) -> Path:
         return self.path / "slides" / f"{slide_id}.zarr"
 
-    def _array(self, slide_id: str, name: str) -> NDArray[Any]:
-        import zarr
-
+    def usable_record(self, slide_id: str) -> Record:
+        """The record of a slide that is done or empty. Raises for any other."""
         record = self.record(slide_id)
         if record is None:
             raise InputError(f"{self.path} has no slide {slide_id!r}; its slides.csv lists the ids")
@@ -91,6 +134,12 @@ class Run:
             raise SlideError(f"{slide_id} failed: {record['reason']}")
         if not self.is_whole(record):
             raise SlideError(f"{self.store_path(slide_id)} is incomplete; run the job again to redo the slide")
+        return record
+
+    def _array(self, slide_id: str, name: str) -> NDArray[Any]:
+        import zarr
+
+        self.usable_record(slide_id)
         return np.asarray(zarr.open_array(self.store_path(slide_id) / name, mode="r")[:])
 
     def is_whole(self, record: Record) -> bool:
@@ -108,6 +157,12 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.path}>"
+
+
+def require_level0(record: Record) -> Record:
+    if record["mpp_source"] == NO_LEVEL0:
+        raise SlideError("its tiles' places on the slide are unknown; import it again with --slides or --slide-mpp")
+    return record
 
 
 def _read_json(path: Path) -> Record:

@@ -15,20 +15,20 @@ from .safe_files import to_json, unfinished_name, write_synced
 
 
 class StoreWriter:
-    def __init__(self, parent: Path, empty: dict[str, NDArray[Any]]) -> None:
-        """`empty` gives each array's name, type and width by an example with no rows."""
-        self.folder, self.rows, self._empty = unfinished_name(parent), 0, empty
-        for name in empty:
+    def __init__(self, parent: Path, examples: dict[str, NDArray[Any]]) -> None:
+        """`examples` give each array's name, type and width by an example."""
+        self.folder, self.rows, self._examples = unfinished_name(parent), 0, examples
+        for name in examples:
             self._chunk(name).parent.mkdir(parents=True)
 
     def append(self, **arrays: NDArray[Any]) -> None:
-        for name, example in self._empty.items():
+        for name, example in self._examples.items():
             with self._chunk(name).open("ab") as file:
                 file.write(arrays[name].astype(example.dtype.newbyteorder("<"), copy=False).tobytes())
         self.rows += len(arrays[name])
 
     def finish(self, attributes: dict[str, Any]) -> Path:
-        for name, example in self._empty.items():
+        for name, example in self._examples.items():
             if self.rows:
                 with self._chunk(name).open("ab") as file:
                     os.fsync(file.fileno())
@@ -47,7 +47,8 @@ class StoreWriter:
         write_synced(self.folder / "zarr.json", to_json(group))
         return self.folder
 
-    def discard(self) -> None:
+    def close(self) -> None:
+        """Remove the store, unless it was moved into place."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _chunk(self, name: str) -> Path:

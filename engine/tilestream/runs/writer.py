@@ -1,20 +1,23 @@
 """Creates or resumes a run folder, and publishes slides in it."""
 
-import csv
-import io
 import json
+from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from numpy.typing import NDArray
 
+from ..cohorts.tables import to_csv
 from ..errors import InputError
 from ..options import flag
 from .run import COLUMNS, FORMAT, Record, Run
 from .safe_files import remove_abandoned, replace_file, replace_folder, to_json
+from .store import StoreWriter
 
 _FOLDERS = ("slides", "masks", "tiles")
+_FLAGS = {"scale": "preset"}
 _LIBRARIES = ("tilestream", "torch", "timm", "numpy", "tifffile", "imagecodecs", "simplejpeg", "openslide-bin")
 
 
@@ -35,7 +38,7 @@ class RunWriter:
         for folder in (".", *_FOLDERS):
             remove_abandoned(path / folder)
 
-    def publish(self, record: Record, folders: dict[Path, Path], picture: bytes | None) -> None:
+    def publish(self, record: Record, folders: dict[Path, Path], masks: dict[str, bytes]) -> None:
         """Move `folders` (final name: unfinished one) into place. The record, written last, vouches for them."""
         slide_id = record["slide_id"]
         with self._lock:
@@ -45,17 +48,22 @@ class RunWriter:
                 self.run.record_path(slide_id).unlink(missing_ok=True)
             for path, finished in folders.items():
                 replace_folder(path, finished)
-            if picture:
-                replace_file(self.run.path / "masks" / f"{slide_id}.jpg", picture)
+            for extension, data in masks.items():
+                replace_file(self.run.path / "masks" / f"{slide_id}.{extension}", data)
             replace_file(self.run.record_path(slide_id), to_json(record))
 
+    def store(self, record: Record, **arrays: NDArray[Any]) -> None:
+        """Publish a slide whose arrays are all at hand. A failed one has none."""
+        if not arrays:
+            self.publish(record, {}, {})
+            return
+        with closing(StoreWriter(self.run.path / "slides", arrays)) as store:
+            store.append(**arrays)
+            self.publish(record, {self.run.store_path(record["slide_id"]): store.finish(record)}, {})
+
     def write_table(self) -> None:
-        text = io.StringIO()
-        table = csv.writer(text)
-        table.writerow(COLUMNS)
         with self._lock:
-            table.writerows(map(_as_cell, row.values()) for row in self.run.rows())
-            replace_file(self.run.path / "slides.csv", text.getvalue().encode(errors="backslashreplace"))
+            replace_file(self.run.path / "slides.csv", to_csv([COLUMNS, *(row.values() for row in self.run.rows())]))
 
     def _is_new(self, path: Path) -> bool:
         """Whether to start a run here rather than resume one. Raises if neither is safe."""
@@ -77,7 +85,7 @@ class RunWriter:
     def _differences(self, run: Run) -> str:
         was, now = run.info["encoder"] or {"name": "none"}, self._info["encoder"] or {"name": "none"}
         found = [
-            f"{flag(name)} {_shown(run.info['settings'].get(name))} (now {_shown(value)})"
+            f"{flag(_FLAGS.get(name, name))} {_shown(run.info['settings'].get(name))} (now {_shown(value)})"
             for name, value in self._info["settings"].items()
             if run.info["settings"].get(name) != value
         ]
@@ -94,8 +102,3 @@ class RunWriter:
 def _shown(value: Any) -> str:
     text = str(value)
     return text if len(text) <= 40 else f"{text[:36]}..."
-
-
-def _as_cell(value: Any) -> Any:
-    """A spreadsheet would run a file name such as "=1+1" as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -32,7 +32,7 @@ def decode_on_cpu(slide: Slide, level: int, tiles: Indices, out: Pixels, repair:
         for position in range(start, stop):
             slot = stored[position]
             try:
-                _place(decode(position), out[slot], geometry, tiles[slot], slide.icc_transform)
+                _place(decode(position, out[slot]), out[slot], geometry, tiles[slot], slide.icc_transform)
             except DamagedTileError:
                 damaged[slot] = True
 
@@ -66,7 +66,7 @@ def _place(pixels: Pixels, out: Pixels, geometry: Level, tile: int, icc: ImageCm
     if icc is not None:
         pixels = np.asarray(icc.apply(Image.fromarray(pixels)))
     if pixels.shape == out.shape:
-        out[...] = pixels
+        out[...] = pixels  # NumPy skips this when they are the same memory
         return
     _, _, width, height = geometry.tile_box(tile)
     if pixels[:height, :width].shape != (height, width, 3):

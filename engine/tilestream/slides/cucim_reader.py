@@ -1,14 +1,13 @@
 """Tiled TIFF decoded by cuCIM on the CPU. Its default GPU decoder gives Aperio slides wrong colours."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from tifffile import TiffFile, TiffPage
 
 from ..errors import SlideError, one_line
-from .reader import DamagedTileError, Indices, Pixels
+from .reader import DamagedTileError, Decoder, Indices, Pixels
 from .tiff_reader import TiffReader
 
 
@@ -35,14 +34,14 @@ class CucimReader(TiffReader):
         if any(level.colour_conflict for level in self.indexed):
             raise SlideError("cuCIM would follow a colour tag that the tiles contradict; use --reader auto")
 
-    def decoder(self, level: int, tiles: Indices) -> Callable[[int], Pixels]:
+    def decoder(self, level: int, tiles: Indices) -> Decoder:
         geometry, indexed = self.header.levels[level], self.indexed[level]
         if (geometry.width, geometry.height) not in self._levels:
             return super().decoder(level, tiles)
         number, downsample = self._levels[geometry.width, geometry.height]
         buffer, starts, ends = indexed.read(tiles if indexed.is_colour_jpeg else tiles[:0])
 
-        def decode(position: int) -> Pixels:
+        def decode(position: int, _out: Pixels) -> Pixels:
             if indexed.is_colour_jpeg:
                 # cuCIM returns made-up pixels for a JPEG tile that has lost either end.
                 data = buffer[starts[position, 0] : ends[position, 0]].tobytes().rstrip(b"\0")

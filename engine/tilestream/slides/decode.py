@@ -16,10 +16,14 @@ from tilestream_kernels.runtime import scratch, upload
 from ..devices import CPU, Device
 from .byte_ranges import ByteRanges
 from .cpu_decode import decode_on_cpu
-from .reader import Flags, Indices
+from .reader import WHITE, Flags, Indices
 
 if TYPE_CHECKING:
     from .slide import Slide
+
+
+OUTSIDE = -1
+"""Stands for any source tile beyond the level."""
 
 
 @dataclass
@@ -29,6 +33,9 @@ class TileRequest:
     slide: Slide
     level: int
     tiles: Indices
+    """Ascending, so `OUTSIDE` can only be first."""
+    overhangs: bool = False
+    """Whether pixels past the level's edge will be used."""
     starts: Indices = field(init=False)
     """Where each tile's pixels begin in the buffer."""
     damaged: Flags = field(init=False)
@@ -46,12 +53,14 @@ def decode(requests: Sequence[TileRequest], device: Device, repair: bool = False
         size += tile_bytes * len(request.tiles)
     pixels = device.empty(size)
 
-    left = [np.ones(len(request.tiles), bool) for request in requests]
+    left = [request.tiles != OUTSIDE for request in requests]
     if device.kernels:
         _decode_in_kernels(requests, left, pixels, device)
     for request, wanted in zip(requests, left, strict=True):
         if wanted.any():
             _decode_rest(request, np.flatnonzero(wanted), pixels, device, repair)
+        if request.overhangs:
+            _whiten_outside(request, pixels)
     return pixels
 
 
@@ -63,8 +72,8 @@ def _decode_in_kernels(
     for request, wanted in zip(requests, left, strict=True):
         indexed = request.slide.kernel_level(request.level)
         if indexed is not None:
-            stored = ~indexed.missing[request.tiles] & ~request.slide.reader.distrusted(request.level, request.tiles)
-            slots = np.flatnonzero(stored)
+            distrusted = request.slide.reader.distrusted(request.level, request.tiles)
+            slots = np.flatnonzero(wanted & ~indexed.missing[request.tiles] & ~distrusted)
             ranges = ByteRanges(indexed.offsets[request.tiles[slots], 0], indexed.counts[request.tiles[slots], 0])
             jobs.append((request, wanted, indexed, slots, ranges, size))
             size += len(indexed.jpeg_tables) + ranges.size
@@ -92,12 +101,26 @@ def _decode_in_kernels(
         request.declined = int((~done).sum())
 
 
+def _own_pixels(request: TileRequest, pixels: torch.Tensor) -> torch.Tensor:
+    geometry, first = request.slide.levels[request.level], int(request.starts[0])
+    return pixels[first : first + geometry.tile_bytes * len(request.tiles)].view(-1, *geometry.tile_shape)
+
+
 def _decode_rest(request: TileRequest, slots: Indices, pixels: torch.Tensor, device: Device, repair: bool) -> None:
-    geometry = request.slide.levels[request.level]
-    first = int(request.starts[0])
-    own = pixels[first : first + geometry.tile_bytes * len(request.tiles)].view(-1, *geometry.tile_shape)
-    in_place = not device.kernels
-    out = own if in_place else CPU.empty(len(slots), *geometry.tile_shape)
+    own = _own_pixels(request, pixels)
+    out = CPU.empty(len(slots), *own.shape[1:]) if device.kernels else own[slots[0] :]
     request.damaged[slots] = decode_on_cpu(request.slide, request.level, request.tiles[slots], out.numpy(), repair)
-    if not in_place:
+    if device.kernels:
         own[upload(slots, device.memory)] = out.to(device.memory)
+
+
+def _whiten_outside(request: TileRequest, pixels: torch.Tensor) -> None:
+    """The padding of the last row and column of source tiles can hold anything."""
+    geometry, own = request.slide.levels[request.level], _own_pixels(request, pixels)
+    _, _, last_width, last_height = geometry.tile_box(geometry.rows * geometry.columns - 1)
+    rows, columns = np.divmod(request.tiles, geometry.columns)
+    outside, right, bottom = (
+        upload(np.flatnonzero(marked), pixels.device)
+        for marked in (request.tiles == OUTSIDE, columns == geometry.columns - 1, rows == geometry.rows - 1)
+    )
+    own[outside] = own[right, :, last_width:] = own[bottom, last_height:] = WHITE

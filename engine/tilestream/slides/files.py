@@ -18,7 +18,12 @@ _SAMPLES, _SAMPLE_BYTES = 8, 16384
 
 def slide_id(path: StrPath) -> str:
     """The file's name less a known extension."""
-    name = Path(path).name
+    return without_extension(Path(path).name)
+
+
+def without_extension(name: str) -> str:
+    if "." not in name:
+        return name
     stem = next((name[: -len(extension)] for extension in EXTENSIONS if name.lower().endswith(extension)), name)
     return stem or name
 

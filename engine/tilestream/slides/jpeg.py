@@ -46,12 +46,12 @@ class JpegStream:
             return False
         return True if len(set(self.frame[7::3])) > 1 else None
 
-    def decode(self, is_ycbcr: bool) -> Pixels:
+    def decode(self, is_ycbcr: bool, out: Pixels | None = None) -> Pixels:
         """Decode with libjpeg-turbo. Unlike most bindings, simplejpeg reports a damaged scan."""
         data = b"".join([_SOI, _ADOBE, bytes([is_ycbcr]), *self.segments])
         try:
             try:
-                return simplejpeg.decode_jpeg(data)
+                return simplejpeg.decode_jpeg(data, buffer=out)
             except ValueError as error:
                 # Zeros between the scan and its end marker are an encoder's padding.
                 if "bytes before marker 0xd9" in str(error) and data.rstrip(b"\0").endswith(bytes(4) + _EOI):
@@ -91,10 +91,12 @@ class JpegStream:
             at = end
 
 
-def decode_tile(tile: bytes, tables: bytes, level_is_ycbcr: bool, largest: tuple[int, int]) -> Pixels:
+def decode_tile(
+    tile: bytes, tables: bytes, level_is_ycbcr: bool, largest: tuple[int, int], out: Pixels | None = None
+) -> Pixels:
     stream = JpegStream.parse(tile, tables)
     height, width = stream.shape
     if height > largest[0] or width > largest[1]:
         raise DamagedTileError(f"a {width} x {height} JPEG is larger than its tile")
     stated = stream.stated_ycbcr
-    return stream.decode(level_is_ycbcr if stated is None else stated)
+    return stream.decode(level_is_ycbcr if stated is None else stated, out if stream.shape == largest else None)

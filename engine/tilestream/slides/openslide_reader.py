@@ -1,6 +1,5 @@
 """The other vendors, through OpenSlide: NDPI, MIRAX, Leica, Ventana, DICOM."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ import openslide
 
 from ..errors import SlideError, one_line
 from .pixel_size import RESOLUTION_TAG, PixelSize, parse_number
-from .reader import VIRTUAL_TILE, DamagedTileError, Header, Indices, Level, Pixels, Reader, to_rgb
+from .reader import VIRTUAL_TILE, DamagedTileError, Decoder, Header, Indices, Level, Pixels, Reader, to_rgb
 
 
 class OpenSlideReader(Reader):
@@ -27,6 +26,7 @@ class OpenSlideReader(Reader):
 
         vendor, x, y = slide.properties["openslide.vendor"], number("mpp-x"), number("mpp-y")
         source = RESOLUTION_TAG if vendor == "generic-tiff" else f"{vendor} metadata"
+        left, top, width, height = (int(number(f"bounds-{name}") or 0) for name in ("x", "y", "width", "height"))
         self.header = Header(
             format=vendor,
             codec="",
@@ -36,12 +36,12 @@ class OpenSlideReader(Reader):
             ),
             pixel_sizes=[] if x is None else [PixelSize(x, y or x, source)],
             objective=number("objective-power"),
-            origin=(int(number("bounds-x") or 0), int(number("bounds-y") or 0)),
+            bounds=(left, top, width, height) if width and height and (width, height) != slide.dimensions else None,
             icc_profile=slide.color_profile.tobytes() if slide.color_profile else None,
         )
 
-    def decoder(self, level: int, tiles: Indices) -> Callable[[int], Pixels]:
-        return lambda position: self._read(level, tiles[position])
+    def decoder(self, level: int, tiles: Indices) -> Decoder:
+        return lambda position, _: self._read(level, tiles[position])
 
     def close(self) -> None:
         self._slide.close()

@@ -13,6 +13,9 @@ from .pixel_size import PixelSize
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+Decoder = Callable[[int, Pixels], Pixels]
+Bounds = tuple[int, int, int, int]
+"""x, y, width and height in level-0 pixels."""
 
 WHITE = 255
 VIRTUAL_TILE = 512
@@ -63,8 +66,8 @@ class Header:
     pixel_sizes: list[PixelSize]
     """Those that the file states, most trusted first."""
     objective: float | None = None
-    origin: tuple[int, int] = (0, 0)
-    """The top left of the scanned area, where the vendor gives one."""
+    bounds: Bounds | None = None
+    """The scanned area, where the vendor gives one that is less than the slide."""
     icc_profile: bytes | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -77,10 +80,11 @@ class Reader(ABC):
     header: Header
 
     @abstractmethod
-    def decoder(self, level: int, tiles: Indices) -> Callable[[int], Pixels]:
+    def decoder(self, level: int, tiles: Indices) -> Decoder:
         """A function from a position in `tiles` to that tile's RGB pixels, or `DamagedTileError`.
 
-        The result covers at least the tile's box.
+        The result covers at least the tile's box. The second argument is room for a whole tile, which
+        the function may fill and return.
         """
 
     def unscanned(self, level: int, tiles: Indices) -> Flags:

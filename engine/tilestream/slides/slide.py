@@ -46,6 +46,7 @@ class Slide:
 
     def __init__(self, path: Path, mpp: float | None, slide_mpp: float | None, reader: ReaderName, icc: bool) -> None:
         self._arguments = path, mpp, slide_mpp, reader, icc
+        self.opened_with = slide_mpp, reader, icc
         self.path, self.id, self.given_mpp = path, slide_id(path), mpp
         self.reader = open_reader(path, reader)
         header = self.reader.header

@@ -45,9 +45,9 @@ class TiffLevel:
         starts = ranges.starts.reshape(counts.shape)
         return buffer, starts, starts + counts
 
-    def decode(self, planes: list[bytes]) -> Pixels:
+    def decode(self, planes: list[bytes], out: Pixels) -> Pixels:
         if self.is_colour_jpeg:
-            return decode_tile(planes[0], self.jpeg_tables, self.is_ycbcr, self.level.tile_shape[:2])
+            return decode_tile(planes[0], self.jpeg_tables, self.is_ycbcr, self.level.tile_shape[:2], out)
         try:
             samples = np.dstack([self._decode_plane(plane) for plane in planes])
         except (RuntimeError, ValueError) as error:  # imagecodecs and tifffile

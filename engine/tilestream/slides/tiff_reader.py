@@ -1,13 +1,12 @@
 """Tiled TIFF through its tile index: Aperio, Philips, OME and generic, classic or BigTIFF."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from tifffile import TiffFile, TiffPage
 
 from .byte_ranges import IndexedFile
-from .reader import Flags, Header, Indices, Level, Pixels, Reader
+from .reader import Decoder, Flags, Header, Indices, Level, Reader
 from .tiff_level import TiffLevel
 from .tiff_metadata import aperio_number, pixel_sizes, tiff_format
 from .tiff_pyramid import check_samples, pyramid
@@ -35,11 +34,13 @@ class TiffReader(Reader):
         )
         self._find_gaps()
 
-    def decoder(self, level: int, tiles: Indices) -> Callable[[int], Pixels]:
+    def decoder(self, level: int, tiles: Indices) -> Decoder:
         indexed = self.indexed[level]
         buffer, starts, ends = indexed.read(tiles)
         spans = np.stack([starts, ends], axis=-1).tolist()
-        return lambda position: indexed.decode([buffer[start:end].tobytes() for start, end in spans[position]])
+        return lambda position, out: indexed.decode(
+            [buffer[start:end].tobytes() for start, end in spans[position]], out
+        )
 
     def unscanned(self, level: int, tiles: Indices) -> Flags:
         return self._unscanned[level][tiles]

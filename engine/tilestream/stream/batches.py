@@ -78,7 +78,7 @@ def _count(part: Part) -> None:
     report.declined_tiles += part.declined_tiles
     report.damaged_tiles += len(part.damaged_coords)
     report.damaged_coords += part.damaged_coords.tolist()
-    chosen = len(plan.selection.positions)
+    chosen = len(plan.selection.coords)
     if part.error:
         report.fail(part.error)
     elif report.damaged_tiles > MOST_DAMAGED * chosen:
@@ -92,12 +92,15 @@ def _close(job: SlideJob) -> None:
     if plan is None or report.status == "failed":
         return
     selection = plan.selection
-    report.background_tiles = selection.grid_tiles - report.tiles - report.damaged_tiles
+    report.unselected_tiles = selection.unselected_tiles
+    report.background_tiles = selection.grid_tiles - report.tiles - report.damaged_tiles - report.unselected_tiles
     step_um = selection.geometry.stride * selection.geometry.downsample * plan.slide.require_mpp()
     report.dropped_mm2 = round(report.background_tiles * step_um**2 / 1e6, 4)
     if not report.tiles:
         report.status = "empty"
-        if not selection.grid_tiles:
+        if job.emptied_by:
+            report.reason = job.emptied_by
+        elif not selection.grid_tiles:
             report.reason = "the slide is smaller than one tile; lower --size or --mpp"
         else:
             report.reason = "no tile holds enough tissue; check the mask, or raise --max-background"

@@ -63,7 +63,7 @@ def work_ahead(
 def chunk_pixels(device: Device) -> int:
     if not device.is_cuda:
         return _CPU_PIXELS
-    return min(_GPU_PIXELS, torch.cuda.get_device_properties(device.memory).total_memory // _GPU_BYTES_PER_PIXEL)
+    return min(_GPU_PIXELS, device.usable_bytes() // _GPU_BYTES_PER_PIXEL)
 
 
 def pack(jobs: Iterable[SlideJob], recipe: Recipe) -> Iterator[list[Part]]:
@@ -98,7 +98,7 @@ def _costs(plan: SlidePlan, start: int, room: int, size: int) -> Indices:
     geometry = plan.selection.geometry
     level = plan.slide.levels[geometry.level]
     most = max(room, 0) // max(size, geometry.stride) ** 2 + 1
-    under = source_tiles(level, plan.selection.positions[start : start + most], geometry.span)
+    under = source_tiles(level, plan.windows(slice(start, start + most)).positions, geometry.span)
     first_needed_by = np.unique(under, return_index=True)[1] // under[0].size
     sources = np.bincount(first_needed_by, minlength=len(under)).cumsum() * level.tile_width * level.tile_height
     return np.maximum(sources, np.arange(1, len(under) + 1) * size**2)
@@ -125,7 +125,7 @@ def _fill(planned: list[tuple[Part, SlidePlan]], recipe: Recipe) -> None:
     stop = 0
     for (part, plan), request in zip(planned, rendered.requests, strict=True):
         selection = plan.selection
-        coords = selection.geometry.to_level0(selection.positions[part.rows])
+        coords = selection.coords[part.rows]
         own = slice(stop, stop := stop + len(coords))
         damaged = rendered.damaged[own]
         kept = ~damaged & (rendered.background[own] <= selection.background_limit[part.rows])

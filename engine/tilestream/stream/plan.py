@@ -1,5 +1,6 @@
 """All that is worked out once for a slide before its tiles flow: selection and stain."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,14 +16,19 @@ from ..stain.fit import Floats, StainFits, fit_stains
 from ..stain.transform import StainTarget, Transforms, transforms
 from ..stain.vahadane import FIT_PIXELS, spread
 from ..tiling.glass import Colour
-from ..tiling.grid import choose_geometry
+from ..tiling.grid import choose_geometry, grid_positions
+from ..tiling.outline import TissueOutline
 from ..tiling.overview import read_overview
 from ..tiling.picture import MaskPicture
-from ..tiling.selection import Selection, select_tiles
-from ..tiling.settings import TileSettings
+from ..tiling.regions import Regions
+from ..tiling.selection import Selection, on_tissue, select_tiles
+from ..tiling.settings import MAX_BACKGROUND, TileSettings
 from ..tiling.tissue import Tissue, find_tissue
 from .report import SlideReport
 from .windows import Windows, render
+
+TilesOf = Callable[[Slide], tuple[Indices, float]]
+"""Gives a slide's tiles in place of a grid: their coordinates and their side, in level-0 pixels."""
 
 _FIT_TILES, _FIT_SOURCE_PIXELS = 48, 1 << 24
 
@@ -37,6 +43,8 @@ class Recipe:
     """Pixels a side of the images, which an encoder may want to differ from the tiles'."""
     filter: Filter
     device: Device
+    regions: Regions
+    tiles_of: TilesOf | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,8 @@ class SlidePlan:
     transform: Transforms | None = None
 
     def windows(self, rows: slice | Indices) -> Windows:
-        geometry, positions = self.selection.geometry, self.selection.positions[rows]
+        geometry = self.selection.geometry
+        positions = geometry.to_level(self.selection.coords[rows])
         return Windows(self.slide, geometry.level, geometry.span, positions, self.background_cutoff, self.transform)
 
 
@@ -62,30 +71,47 @@ class SlideJob:
     plan: SlidePlan | None = None
     """None once the slide has ended, or if it failed before it had one."""
     picture: MaskPicture | None = None
+    outline: TissueOutline | None = None
+    emptied_by: str = ""
 
     @property
     def planned_tiles(self) -> int:
-        return len(self.plan.selection.positions) if self.plan else 0
+        return len(self.plan.selection.coords) if self.plan else 0
 
 
 def start_job(index: int, source: SlideSource, recipe: Recipe) -> SlideJob:
-    report, settings = SlideReport(source.id), recipe.settings
+    job = SlideJob(index, SlideReport(source.id))
     try:
-        slide = source.open(settings.slide_mpp, settings.reader, settings.icc)
-        geometry = choose_geometry(slide, settings)
-        tissue = find_tissue(read_overview(slide))
-        glass = np.array([tissue.glass or (WHITE,) * 3], np.float64)
-        plan = SlidePlan(slide, select_tiles(slide, geometry, tissue, settings), glass, tissue.background_cutoff)
-        _describe(plan, tissue, recipe, report)
-        if settings.stain == "vahadane" and len(plan.selection.positions):
-            fits = _fit_stain(plan, recipe)
-            report.stains, report.stain_peaks = fits.stains[0].tolist(), fits.peaks[0].tolist()
-            report.stain_flag = str(fits.flags[0])
-            plan = replace(plan, transform=transforms(fits, recipe.target))
+        job.plan = _plan(source, recipe, job)
     except (SlideError, MemoryError) as error:
-        report.fail(one_line(error))
-        return SlideJob(index, report)
-    return SlideJob(index, report, plan, MaskPicture.of(tissue))
+        job.report.fail(one_line(error))
+    return job
+
+
+def _plan(source: SlideSource, recipe: Recipe, job: SlideJob) -> SlidePlan:
+    settings, report = recipe.settings, job.report
+    slide = source.open(settings.slide_mpp, settings.reader, settings.icc)
+    given, side = recipe.tiles_of(slide) if recipe.tiles_of else (None, None)
+    geometry = choose_geometry(slide, settings, side)
+    grid = geometry.to_level0(grid_positions(slide.levels[geometry.level], geometry))
+    tissue = find_tissue(read_overview(slide))
+    candidates, likely = on_tissue(grid if given is None else given, geometry, tissue, settings.background_limit)
+    selection, tiles = select_tiles(slide, candidates, likely, recipe.regions, settings)
+    glass = np.array([tissue.glass or (WHITE,) * 3], np.float64)
+    plan = SlidePlan(slide, selection, glass, tissue.background_cutoff)
+
+    _describe(plan, tissue, recipe, report)
+    report.notes = "; ".join(slide.notes + tiles.notes)
+    job.picture, job.outline = MaskPicture.of(tissue), TissueOutline.of(tissue, report.bounds)
+    job.emptied_by = "the tile list has none" if given is not None and not len(given) else tiles.emptied_by
+    if settings.stain != "vahadane" or not len(selection.coords):
+        return plan
+    # On all the tissue, so that a tile looks the same whichever others are selected.
+    everywhere, likely = on_tissue(grid, geometry, tissue, MAX_BACKGROUND)
+    fits = _fit_stain(replace(plan, selection=everywhere.subset(likely)) if likely.any() else plan, recipe)
+    report.stains, report.stain_peaks = fits.stains[0].tolist(), fits.peaks[0].tolist()
+    report.stain_flag = str(fits.flags[0])
+    return replace(plan, transform=transforms(fits, recipe.target))
 
 
 def _fit_stain(plan: SlidePlan, recipe: Recipe) -> StainFits:
@@ -102,9 +128,9 @@ def _fit_stain(plan: SlidePlan, recipe: Recipe) -> StainFits:
 
 def _describe(plan: SlidePlan, tissue: Tissue, recipe: Recipe, report: SlideReport) -> None:
     slide, geometry = plan.slide, plan.selection.geometry
-    report.decoder, report.notes = slide.decoder(geometry.level, recipe.device.kernels), "; ".join(slide.notes)
-    report.width, report.height = slide.width, slide.height
+    report.decoder = slide.decoder(geometry.level, recipe.device.kernels)
+    report.width, report.height, report.bounds = slide.width, slide.height, slide.reader.header.bounds
     report.slide_mpp, report.mpp_source = slide.mpp, slide.mpp_source
-    report.level, report.mpp, report.tile_side = geometry.level, geometry.mpp, geometry.span * geometry.downsample
+    report.level, report.mpp, report.tile_side = geometry.level, geometry.mpp, geometry.side
     report.tissue_mm2, report.ink_mm2 = tissue.area_mm2(tissue.mask), tissue.area_mm2(tissue.ink)
     report.glass = list(tissue.glass) if tissue.glass else None

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..slides.reader import Bounds
+
 Status = Literal["done", "empty", "failed"]
 
 
@@ -17,6 +19,8 @@ class SlideReport:
     """From the end of the slide before it."""
     background_tiles: int = 0
     """Tiles of the grid that were dropped as glass or ink."""
+    unselected_tiles: int = 0
+    """Tiles that annotations or a keep list took away."""
     damaged_tiles: int = 0
     source_tiles: int = 0
     """How many were decoded."""
@@ -24,6 +28,7 @@ class SlideReport:
     """Source tiles that the GPU kernels handed to the CPU."""
     width: int | None = None
     height: int | None = None
+    bounds: Bounds | None = None
     slide_mpp: float | None = None
     mpp_source: str | None = None
     level: int | None = None

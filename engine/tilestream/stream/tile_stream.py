@@ -12,10 +12,11 @@ from ..devices import DeviceLike, resolve_device
 from ..errors import InputError, SlideError
 from ..stain.vahadane import stain_target
 from ..threads import core_count
+from ..tiling.regions import Regions
 from ..tiling.settings import MAX_SIZE, Stain, TileSettings
 from .batches import Batch, batches
 from .chunks import make_chunk, work_ahead
-from .plan import Recipe, SlideJob, start_job
+from .plan import Recipe, SlideJob, TilesOf, start_job
 from .prefetch import prefetch
 from .report import SlideReport
 
@@ -25,7 +26,8 @@ class TileStream:
 
     `slides` is files, folders, tables with a `path` column, or open slides. `sampler=None` walks each
     slide's grid once. `resize_to` delivers the same tiles at another size, in one resize with `filter`.
-    `options` are the other fields of `TileSettings`, such as `overlap` and `max_background`.
+    `tiles_of(slide)` may give coordinates and a side, in level-0 pixels, in place of the grid. `options`
+    are the other fields of `TileSettings`, such as `overlap`, `max_background` and `annotations`.
 
     A slide that fails gives a warning and the rest go on; if all fail, `SlideError` is raised.
     `reports[i]` says what became of `slides[i]`, once it has ended.
@@ -43,6 +45,7 @@ class TileStream:
         *,
         resize_to: int | None = None,
         filter: Filter = "bilinear",
+        tiles_of: TilesOf | None = None,
         **options: Any,
     ) -> None:
         settings = TileSettings(size=size, mpp=mpp, stain=stain or "none", **options)
@@ -55,7 +58,9 @@ class TileStream:
         if resize_to is not None and resize_to not in range(1, MAX_SIZE + 1):
             raise InputError(f"resize_to must be a whole number from 1 to {MAX_SIZE}, not {resize_to}")
         target = stain_target(settings.stain_target)
-        self.recipe = Recipe(settings, target, int(resize_to or size), filter, resolve_device(device))
+        self.recipe = Recipe(
+            settings, target, int(resize_to or size), filter, resolve_device(device), Regions(settings), tiles_of
+        )
         self.slides: list[SlideSource] = list_slides(slides)
         self.batch_size = batch_size
         self.reports: dict[int, SlideReport] = {}

@@ -11,7 +11,7 @@ from tilestream_kernels import cut as kernels
 from tilestream_kernels.resample import Filter
 
 from ..devices import Device
-from ..slides.decode import TileRequest, decode
+from ..slides.decode import OUTSIDE, TileRequest, decode
 from ..slides.reader import Flags, Indices, Level
 from ..slides.slide import Slide
 from ..stain.transform import Transforms, unchanged
@@ -21,7 +21,7 @@ from . import cpu_cut
 
 @dataclass(frozen=True)
 class Windows:
-    """Squares within one level of one slide."""
+    """Squares on one level of one slide. What lies beyond the level is white."""
 
     slide: Slide
     level: int
@@ -49,16 +49,20 @@ def source_tiles(level: Level, positions: Indices, span: int) -> Indices:
     across, down = (last - first).max(axis=0) + 1
     columns = np.minimum(first[:, :1] + np.arange(across), last[:, :1])
     rows = np.minimum(first[:, 1:] + np.arange(down), last[:, 1:])
-    return rows[:, :, None] * level.columns + columns[:, None, :]
+    rows, columns = rows[:, :, None], columns[:, None, :]
+    is_inside = (rows >= 0) & (rows < level.rows) & (columns >= 0) & (columns < level.columns)
+    return np.where(is_inside, rows * level.columns + columns, OUTSIDE)
 
 
 def requests_for(groups: Sequence[Windows]) -> tuple[list[TileRequest], list[Indices]]:
     """Each group's source tiles, once each, and [N, rows, columns] which of them lie under its windows."""
     requests, slots = [], []
     for group in groups:
-        under = source_tiles(group.slide.levels[group.level], group.positions, group.span)
+        level = group.slide.levels[group.level]
+        under = source_tiles(level, group.positions, group.span)
+        overhangs = group.positions.min() < 0 or (group.positions + group.span > (level.width, level.height)).any()
         tiles, slot = np.unique(under, return_inverse=True)
-        requests.append(TileRequest(group.slide, group.level, tiles))
+        requests.append(TileRequest(group.slide, group.level, tiles, bool(overhangs)))
         slots.append(slot.reshape(under.shape))
     return requests, slots
 

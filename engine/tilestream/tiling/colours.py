@@ -34,7 +34,7 @@ def _classify(pixels: Pixels, densities: NDArray[np.float32]) -> Pixels:
         chroma = most - min(red, green, blue)
         if most - chroma > 1.9:
             classes[i] = BLACK
-        elif most < 0.035 or chroma < 0.025 + 0.2 * mean:
+        elif most < 0.035 or chroma < max(0.028, 0.015 + 0.2 * mean):
             if mean > 0.8:
                 classes[i] = BLACK
             elif mean > 0.08:

@@ -14,6 +14,8 @@ MAX_SPAN = 16384
 
 # Tiles go down strips about this wide, so that any run of them is compact and shares its source tiles.
 _STRIP_PIXELS = 8192
+# Trident rounds a slide's pixel size to a magnification: 80x below 0.16 µm, and so on.
+_TRIDENT_BANDS = ((0.16, 80), (0.2, 60), (0.3, 40), (0.6, 20), (1.2, 10), (2.4, 5))
 
 
 @dataclass(frozen=True)
@@ -26,25 +28,51 @@ class Geometry:
     mpp: float
     """The true pixel size of the tiles."""
 
+    @property
+    def side(self) -> float:
+        """In level-0 pixels."""
+        return self.span * self.downsample
+
     def to_level0(self, positions: Indices) -> Indices:
         return np.rint(positions * self.downsample).astype(np.int64)
 
+    def to_level(self, coords: Indices) -> Indices:
+        return np.floor((coords + 0.5) / self.downsample).astype(np.int64)
 
-def choose_geometry(slide: Slide, settings: TileSettings) -> Geometry:
-    base_mpp, wanted, size = slide.require_mpp(), settings.mpp, int(settings.size)
+
+def trident_magnification(mpp: float) -> int | None:
+    return next((magnification for below, magnification in _TRIDENT_BANDS if mpp < below), None)
+
+
+def choose_geometry(slide: Slide, settings: TileSettings, side: float | None = None) -> Geometry:
+    """`side` fixes the tiles' side in level-0 pixels."""
+    base_mpp, size = slide.require_mpp(), int(settings.size)
+    if side is None and settings.scale != "nearest":
+        side = _side_as_other_tool(base_mpp, settings)
+    wanted = settings.mpp if side is None else base_mpp * side / size
     fine_enough = [n for n, level in enumerate(slide.levels) if base_mpp * level.downsample <= wanted * (1 + SLACK)]
     if not fine_enough and not settings.upsample:
+        asked, remedy = ("--mpp", "raise --mpp") if side is None else ("the tiles'", "lower --size")
         raise SlideError(
-            f"its pixels ({base_mpp:.4g} µm) are coarser than --mpp {wanted:g}; raise --mpp, or allow --upsample"
+            f"its pixels ({base_mpp:.4g} µm) are coarser than {asked} {wanted:g}; {remedy}, or allow --upsample"
         )
     level = max(fine_enough, default=0)
     downsample = slide.levels[level].downsample
     scale = wanted / (base_mpp * downsample)
-    span = max(1, round(size * next((whole for whole in (1, 2) if abs(whole / scale - 1) <= SLACK), scale)))
+    near_enough = (whole for whole in (1, 2) if side is None and abs(whole / scale - 1) <= SLACK)
+    span = max(1, round(size * next(near_enough, scale)))
     if span > MAX_SPAN:
         raise SlideError(f"a tile would span {span} stored pixels, over {MAX_SPAN}; lower --size or --mpp")
     stride = max(1, round(span * (1 - settings.overlap)))
     return Geometry(level, downsample, span, stride, base_mpp * downsample * span / size)
+
+
+def _side_as_other_tool(base_mpp: float, settings: TileSettings) -> float:
+    if settings.scale == "level-0":
+        return settings.size
+    if settings.scale == "trident" and (magnification := trident_magnification(base_mpp)):
+        return settings.size * magnification // round(10 / settings.mpp, 6)
+    return settings.size * settings.mpp / base_mpp
 
 
 def grid_positions(level: Level, geometry: Geometry) -> Indices:

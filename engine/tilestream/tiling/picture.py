@@ -35,7 +35,7 @@ class MaskPicture:
         picture = simplejpeg.decode_jpeg(self.jpeg)
         height, width = picture.shape[:2]
         (left, top), (right, bottom) = (
-            np.minimum(np.rint(corner / self.downsample).astype(np.int64), (width, height)).T
+            np.clip(np.rint(corner / self.downsample).astype(np.int64), 0, (width, height)).T
             for corner in (coords, coords + side)
         )
         corners = np.zeros((height + 1, width + 1), np.float32)

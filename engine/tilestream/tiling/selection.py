@@ -1,13 +1,14 @@
 """The tiles of one slide that are worth decoding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..slides.reader import Indices
+from ..slides.reader import Flags, Indices
 from ..slides.slide import Slide
-from .grid import Geometry, grid_positions
+from .grid import Geometry
+from .regions import Regions, Tiles
 from .settings import TileSettings
 from .tissue import Tissue
 
@@ -19,25 +20,41 @@ _MOST_INK = 0.02
 class Selection:
     geometry: Geometry
     grid_tiles: int
-    positions: Indices
-    """[N, 2] in the level's pixels."""
+    coords: Indices
+    """[N, 2] in level-0 pixels."""
     stained: NDArray[np.float64]
     """The share of each tile that the overview shows as stained."""
     background_limit: NDArray[np.float64]
     """The largest share of glass-like pixels with which each tile stays."""
+    unselected_tiles: int = 0
+    """Tiles that annotations or a keep list took away."""
+
+    def subset(self, rows: Flags | slice) -> "Selection":
+        return replace(
+            self, coords=self.coords[rows], stained=self.stained[rows], background_limit=self.background_limit[rows]
+        )
 
 
-def select_tiles(slide: Slide, geometry: Geometry, tissue: Tissue, settings: TileSettings) -> Selection:
-    positions = grid_positions(slide.levels[geometry.level], geometry)
-    coords, side = geometry.to_level0(positions), geometry.span * geometry.downsample
-    covered, enclosed, ink, unknown = (
-        tissue.shares(mask, coords, side)
-        for mask in (tissue.mask, tissue.enclosed, tissue.ink, tissue.overview.damaged)
-    )
+def on_tissue(coords: Indices, geometry: Geometry, tissue: Tissue, max_background: float) -> tuple[Selection, Flags]:
+    """All of `coords`, and which of them the tissue mask suggests."""
+    masks = tissue.mask, tissue.enclosed, tissue.ink, tissue.overview.damaged
+    covered, enclosed, ink, unknown = (tissue.shares(mask, coords, geometry.side) for mask in masks)
     # The mask is coarse: it only spares the decoder, and the tile's own pixels decide.
-    likely = (covered > (1 - settings.max_background) / 2) & (ink <= _MOST_INK)
-    chosen = likely | (unknown > 0) | (settings.max_background == 1)
+    likely = (covered > (1 - max_background) / 2) & (ink <= _MOST_INK)
     stained = np.where(ink > 0, 0, covered - enclosed)
     # Fat is tissue, not background. On the rim of the tissue, what looks enclosed is mostly glass.
-    limit = settings.max_background + np.where(covered >= 0.5, enclosed, 0)
-    return Selection(geometry, len(positions), positions[chosen], stained[chosen], limit[chosen])
+    limit = max_background + np.where(covered >= 0.5, enclosed, 0)
+    return Selection(geometry, len(coords), coords, stained, limit), likely | (unknown > 0)
+
+
+def select_tiles(
+    slide: Slide, candidates: Selection, likely: Flags, regions: Regions, settings: TileSettings
+) -> tuple[Selection, Tiles]:
+    """The tissue mask or the user's, then restricted by annotations and the keep list."""
+    geometry, bounds = candidates.geometry, slide.reader.header.bounds
+    tiles = Tiles(slide.id, candidates.coords, geometry.side, (slide.width, slide.height), bounds)
+    uses_own_mask = settings.masks is None and settings.background_limit < 1
+    masked = candidates.subset(likely if uses_own_mask else regions.in_mask(tiles))
+    tiles.coords = masked.coords
+    kept = regions.restrict(tiles)
+    return replace(masked.subset(kept), unselected_tiles=int((~kept).sum())), tiles

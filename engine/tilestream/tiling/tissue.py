@@ -47,7 +47,7 @@ class Tissue:
         if not mask.any():
             return np.zeros(len(coords))
         limits = np.array(mask.shape[::-1])
-        first = np.minimum(np.rint(coords / self.overview.downsample).astype(np.int64), limits - 1)
+        first = np.clip(np.rint(coords / self.overview.downsample).astype(np.int64), 0, limits - 1)
         stop = np.clip(np.rint((coords + side) / self.overview.downsample).astype(np.int64), first + 1, limits)
         (left, top), (right, bottom) = first.T, stop.T
         sums = cv2.integral(mask.view(np.uint8))

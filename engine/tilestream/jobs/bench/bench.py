@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from ...errors import InputError, one_line
 from ...stream.tile_stream import TileStream
 from ...threads import core_count
 from ...tiling.settings import TileSettings
-from ..extract import stream_for
+from ..extract import open_stream, suit
 from ..settings import ComputeSettings
 from .peers import Peer, PeerPool, peers
 from .timing import tiles_per_second
@@ -68,13 +68,14 @@ def bench(
             announce("generating a slide")
             slides = write_large_slide(Path(folder) / "generated.svs", GENERATED_SIDE)
         announce("planning")
-        stream = TileStream(slides, device=device, **asdict(tiles))
+        stream = open_stream(slides, tiles, compute)
         load = Workload(stream)
         name = torch.cuda.get_device_name(device.memory) if device.is_cuda else "cpu"
         results = Results(
             name, core_count(), len(load.plans), load.tiles, load.decoders, load.failures, load.plan_seconds
         )
-        stages = stream_stages(load) | encoder_stages(load, encoder, stream_for(encoder, stream.slides, tiles, compute))
+        suit(stream, encoder, compute)
+        stages = stream_stages(load) | encoder_stages(load, encoder, stream)
         for stage, work in stages.items():
             announce(stage)
             results.stages[stage] = tiles_per_second(work, seconds, first=16)

@@ -39,13 +39,10 @@ class Workload:
         """Plans that hold `tiles` tiles in all, with a fair share from each slide."""
         share = min(1, tiles / self.tiles)
         for plan in cycle(self.plans):
-            positions = plan.selection.positions
-            count = min(tiles, int(np.ceil(share * len(positions))))
-            rows = slice(first := (len(positions) - count) // 2, first + count)
-            selection = replace(
-                plan.selection, positions=positions[rows], background_limit=plan.selection.background_limit[rows]
-            )
-            yield replace(plan, selection=selection)
+            total = len(plan.selection.coords)
+            count = min(tiles, int(np.ceil(share * total)))
+            first = (total - count) // 2
+            yield replace(plan, selection=plan.selection.subset(slice(first, first + count)))
             if (tiles := tiles - count) == 0:
                 return
 

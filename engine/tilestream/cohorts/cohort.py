@@ -1,0 +1,116 @@
+"""A cohort: patients, their slides, and the columns that describe them."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import InputError
+from ..slides.files import StrPath
+from .barcodes import NORMAL, read_barcode
+from .columns import Columns, Member
+from .join import Exclusion, Join
+from .settings import CohortSettings
+from .tables import column_key
+from .where import Condition
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SITE_COLUMNS = ("site", "site_id", "tissue_source_site", "center", "centre", "hospital", "institution")
+_FROM_BARCODE = ("site", "sample_type", "preparation")
+
+
+def load_cohort(tables: StrPath | Iterable[StrPath], slide_ids: Iterable[str] | None = None, **options: Any) -> Cohort:
+    """Merge tables and join them to `slide_ids`, or else to the slides that they name.
+
+    `options` are the fields of `CohortSettings`, such as `where=["age>=50"]` and `include_normal`.
+    """
+    paths = [Path(tables)] if isinstance(tables, str | os.PathLike) else [Path(table) for table in tables]
+    return Cohort(paths, None if slide_ids is None else list(slide_ids), CohortSettings(**options))
+
+
+class Cohort:
+    """Made by `load_cohort`. Columns come back in the order of `members`."""
+
+    def __init__(self, paths: list[Path], slide_ids: list[str] | None, settings: CohortSettings) -> None:
+        self._join = Join(paths, slide_ids, settings)
+        self._columns, self._paths = Columns(self._join.joined), paths
+        self._site_column = settings.site_column or next(filter(self._columns.has, _SITE_COLUMNS), None)
+        self.members: list[Member] = self._join.members
+        self.exclusions: list[Exclusion] = self._join.excluded
+        self.patient_of: dict[str, str] = self._join.patient_of
+        self._barcodes = {member: read_barcode(member.slide_id) for member in self.members}
+        self._barcodes |= {m: read_barcode(m.patient_id) for m, code in self._barcodes.items() if not code.patient_id}
+
+        texts = [settings.where] if isinstance(settings.where, str) else settings.where or []
+        # Each condition sees every row, so that their order does not matter.
+        verdicts = [(each, self._holds(each)) for text in texts for each in Condition.parse(text)]
+        reasons = [
+            next((f"fails --where {each.text}" for each, holds in verdicts if not holds[n]), "")
+            for n in range(len(self.members))
+        ]
+        for n, member in enumerate(self.members):
+            if not settings.include_normal and self._barcodes[member].sample_type in (NORMAL, "control"):
+                reasons[n] = "normal tissue (see --include-normal)"
+        self.exclude(reasons)
+
+    def has(self, column: str) -> bool:
+        return self._columns.has(column)
+
+    def text(self, column: str) -> list[str]:
+        """ "" where a value is missing. `site`, `sample_type` and `preparation` fall back on the barcode."""
+        key = column_key(column)
+        if key in ("slide_id", "patient_id"):
+            return [getattr(member, key) for member in self.members]
+        if key not in _FROM_BARCODE:
+            return self._columns.text(column, self.members)
+        source = self._site_column if key == "site" else column if self.has(column) else None
+        stated = self._columns.text(source, self.members) if source else [""] * len(self.members)
+        return [
+            value or getattr(self._barcodes[member], key) for value, member in zip(stated, self.members, strict=True)
+        ]
+
+    def numbers(self, column: str) -> list[float | None]:
+        return self._columns.numbers(column, self.members)
+
+    def exclude(self, reasons: Sequence[str]) -> None:
+        """Drop each member whose reason is not empty. Raises if none is left."""
+        for member, reason in zip(self.members, reasons, strict=True):
+            if reason:
+                self._join.exclude(member, reason)
+        self.members = [member for member, reason in zip(self.members, reasons, strict=True) if not reason]
+        if not self.members:
+            examples = {each.reason: each.slide_id or each.patient_id for each in reversed(self.exclusions)}
+            why = "; ".join(
+                f"{reason}: {count}, such as {examples[reason]!r}" for reason, count in self.reasons().items()
+            )
+            raise InputError(
+                f"no row of {' or '.join(map(str, self._paths))} is left ({why or 'it has none'}); check the ids"
+            )
+
+    def reasons(self) -> dict[str, int]:
+        return dict(Counter(each.reason for each in self.exclusions).most_common())
+
+    @property
+    def slides(self) -> pd.DataFrame:
+        """slide_id, patient_id, site, sample_type and preparation of each member."""
+        import pandas as pd
+
+        return pd.DataFrame({name: self.text(name) for name in ("slide_id", "patient_id", *_FROM_BARCODE)})
+
+    @property
+    def excluded(self) -> pd.DataFrame:
+        """file, row, slide_id, patient_id and reason of each row or slide that was left out."""
+        import pandas as pd
+
+        return pd.DataFrame(map(asdict, self.exclusions), columns=list(Exclusion.__annotations__))
+
+    def _holds(self, condition: Condition) -> list[bool]:
+        if condition.is_numeric:
+            return condition.holds_for_numbers(self.numbers(condition.column))
+        return condition.holds_for_text(self.text(condition.column))

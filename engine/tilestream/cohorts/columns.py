@@ -1,0 +1,98 @@
+"""The columns of several merged tables, looked up by slide or patient."""
+
+import difflib
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..errors import InputError
+from ..slides.pixel_size import parse_number
+from .tables import Table, column_key, is_missing
+
+# 1,234 is a little over one in Berlin, and over a thousand in Boston.
+_AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+
+
+@dataclass(frozen=True)
+class Member:
+    """A slide with its patient or, where no table names slides, a patient."""
+
+    slide_id: str
+    patient_id: str
+
+    @property
+    def name(self) -> str:
+        return self.slide_id or self.patient_id
+
+
+@dataclass
+class Joined:
+    """A table, and which of its rows speak of each slide or, if it names none, of each patient."""
+
+    table: Table
+    slide_column: str | None
+    patient_column: str | None
+    rows: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def rows_of(self, member: Member) -> list[int]:
+        return self.rows.get(member.slide_id if self.slide_column else member.patient_id.casefold(), [])
+
+
+class Columns:
+    """Rows may repeat and tables may overlap. A disagreement is an error only in a column that is used."""
+
+    def __init__(self, joined: list[Joined]) -> None:
+        self.joined = joined
+
+    def has(self, name: str) -> bool:
+        return any(column_key(name) in each.table.columns for each in self.joined)
+
+    def text(self, name: str, members: Iterable[Member]) -> list[str]:
+        """Each member's value, or "". Values that differ only in letter case or a number's spelling come back alike."""
+        key, holders = self._holders(name)
+        meanings = {cell: meaning(cell) for each in holders for cell in set(each.table.columns[key])}
+        spelling: dict[str | float, str] = {"": ""}
+        for cell in sorted(meanings, key=lambda cell: (len(cell), cell)):
+            spelling.setdefault(meanings[cell], cell)
+        values = []
+        for member in members:
+            found = {meanings[each.table.columns[key][row]] for each in holders for row in each.rows_of(member)} - {""}
+            if len(found) > 1:
+                places = " and ".join(each.table.place(key, rows) for each in holders if (rows := each.rows_of(member)))
+                shown = " and ".join(sorted(repr(spelling[value]) for value in found))
+                raise InputError(f"{places}: {member.name} has {shown}; keep one")
+            values.append(spelling[found.pop() if found else ""])
+        return values
+
+    def numbers(self, name: str, members: Iterable[Member]) -> list[float | None]:
+        key, holders = self._holders(name)
+        for table in (each.table for each in holders):
+            cells = [(row, cell) for row, cell in enumerate(table.columns[key]) if not is_missing(cell)]
+            if words := [(row, cell) for row, cell in cells if parse_number(cell) is None]:
+                raise InputError(
+                    f"{table.place(key, [row for row, _ in words])}: {words[0][1]!r} is not a number; correct it"
+                )
+            commas = [(row, cell) for row, cell in cells if "," in cell]
+            if commas and all(_AMBIGUOUS.fullmatch(cell) for _, cell in commas):
+                place = table.place(key, [row for row, _ in commas])
+                raise InputError(f"{place}: {commas[0][1]!r} may be a decimal or thousands; write it without a comma")
+        return [parse_number(value) for value in self.text(name, members)]
+
+    def _holders(self, name: str) -> tuple[str, list[Joined]]:
+        key = column_key(name)
+        holders = [each for each in self.joined if key in each.table.columns]
+        if not holders:
+            titles = {key: title for each in self.joined for key, title in each.table.titles.items() if key}
+            close = difflib.get_close_matches(key, titles, 5, 0.5) or list(titles)[:12]
+            files = " or ".join(str(each.table.path) for each in self.joined)
+            raise InputError(f"there is no column {name!r} in {files}; try {', '.join(titles[each] for each in close)}")
+        return key, holders
+
+
+def meaning(cell: str) -> str | float:
+    """Equal for cells that say the same. Codes such as 01 are not numbers."""
+    if is_missing(cell):
+        return ""
+    is_number = re.fullmatch(r"-?(0|[1-9]\d{0,14})([.,]\d+)?", cell) and not _AMBIGUOUS.fullmatch(cell)
+    return float(cell.replace(",", ".")) if is_number else " ".join(cell.casefold().split())

@@ -1,0 +1,45 @@
+"""When two spellings name the same slide or patient."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ..slides.files import without_extension
+from .barcodes import read_barcode
+
+SLIDE_COLUMNS = ("slide_id", "slide", "slide_name", "slide_submitter_id", "filename", "file_name", "image_id", "path")
+# GDC's `case_id` is a UUID, so its barcode columns come first.
+PATIENT_COLUMNS = (
+    *("patient_id", "case_submitter_id", "cases_submitter_id", "bcr_patient_barcode", "patient", "case_id", "case"),
+    *("subject_id", "submitter_id"),
+)
+
+
+def slide_name(cell: str) -> str:
+    """A slide's id, from an id, a file name or a path."""
+    return without_extension(cell.replace("\\", "/").rpartition("/")[2].removesuffix(".h5").removesuffix(".pt"))
+
+
+def patient_name(cell: str) -> str:
+    """A sample's barcode stands for its patient."""
+    return read_barcode(cell).patient_id or cell
+
+
+def short_name(slide_id: str) -> str:
+    """A TCGA file is named by its barcode, a dot and a UUID. Tables often leave out the UUID."""
+    return (slide_id.partition(".")[0] if slide_id[:5].upper() == "TCGA-" else slide_id).casefold()
+
+
+class SlideIndex:
+    """Finds slides by name, whatever the letter case, and with or without a TCGA UUID."""
+
+    def __init__(self, slide_ids: Iterable[str]) -> None:
+        self._by_short: defaultdict[str, list[str]] = defaultdict(list)
+        for slide_id in slide_ids:
+            self._by_short[short_name(slide_id)].append(slide_id)
+
+    def find(self, name: str) -> list[str]:
+        short, folded = short_name(name), name.casefold()
+        similar = self._by_short.get(short, [])
+        if name in similar:
+            return [name]
+        return [each for each in similar if folded in (short, each.casefold()) or each.casefold() == short]

@@ -1,0 +1,165 @@
+"""Splits of a cohort into training, validation and test patients."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from ..errors import InputError
+from ..slides.pixel_size import parse_number
+from ..slides.reader import Flags, Indices
+from .barcodes import read_barcode
+from .cohort import Cohort
+from .deal import deal
+from .ids import SlideIndex
+from .settings import SplitSettings
+
+PARTS = ("train", "val", "test")
+
+_MOST_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Split:
+    patients: dict[str, list[str]]
+    """Patient ids by part: train, val and test."""
+    slides: dict[str, list[str]]
+    """Slide ids by part."""
+    patient_of: Mapping[str, str] = field(repr=False)
+    """The patient of every slide in the tables, including those that were filtered out."""
+
+    def part_of(self, slide_id: str, patient_id: str | None = None) -> str | None:
+        """The part of a slide's patient, or None. So a test patient's other slides are test slides too."""
+        listed = [self.patient_of[each] for each in self._index.find(slide_id)]
+        candidates = (*listed, patient_id or "", read_barcode(slide_id).patient_id, slide_id)
+        return next((part for name in candidates if (part := self._parts.get(name.casefold()))), None)
+
+    @cached_property
+    def _index(self) -> SlideIndex:
+        return SlideIndex(self.patient_of)
+
+    @cached_property
+    def _parts(self) -> dict[str, str]:
+        return {patient.casefold(): part for part, patients in self.patients.items() for patient in patients}
+
+
+@dataclass(frozen=True)
+class Design:
+    """Splits, and what they were balanced and grouped by."""
+
+    splits: list[Split]
+    label: str | None
+    classes: dict[str, str]
+    """Each patient's."""
+    notes: list[str]
+
+
+def make_splits(cohort: Cohort, settings: SplitSettings) -> Design:
+    """Rows without the label are excluded from `cohort`. The result does not depend on the order of rows."""
+    label, notes = settings.label or ("label" if cohort.has("label") else None), list[str]()
+    if label:
+        cohort.exclude(["" if value else f"no {label}" for value in cohort.text(label)])
+    patients = sorted({member.patient_id for member in cohort.members}, key=str.casefold)
+    if len(patients) < max(3, 0 if settings.monte_carlo else settings.folds):
+        raise InputError(f"{len(patients)} patients are too few for {settings.folds} folds; lower --folds")
+    names = _classes(cohort, label, patients, notes)
+    classes = np.unique(names, return_inverse=True)[1]
+    groups = np.arange(len(patients)) if settings.ignore_site else _site_groups(cohort, patients, settings, notes)
+
+    rng = np.random.default_rng(settings.seed)
+    if settings.monte_carlo:
+        shares = [1 - settings.test_share, settings.test_share]
+        tests = [deal(groups, classes, shares, rng) == 1 for _ in range(settings.folds)]
+    else:
+        folds = deal(groups, classes, [settings.test_share] * settings.folds, rng)
+        tests = [folds == fold for fold in range(settings.folds)]
+    if any(test.all() or not test.any() for test in tests):
+        raise InputError(
+            "there are too few patients or sites to fill every test set; lower --folds, or give --ignore-site"
+        )
+
+    slides_of = defaultdict[str, list[str]](list)
+    for member in sorted(cohort.members, key=lambda member: member.slide_id):
+        slides_of[member.patient_id] += [member.slide_id] if member.slide_id else []
+    splits, ids = [], np.array(patients, object)
+    for test in tests:
+        val = _validation(groups, classes, test, settings.validation, rng, notes)
+        parts = {part: ids[chosen].tolist() for part, chosen in zip(PARTS, (~test & ~val, val, test), strict=True)}
+        slides = {
+            part: [slide for patient in members for slide in slides_of[patient]] for part, members in parts.items()
+        }
+        splits.append(Split(parts, slides, cohort.patient_of))
+    if label and (poor := [n for n, test in enumerate(tests) if len(set(classes[test])) <= classes.max()]):
+        notes.append(f"some values of {label} are absent from the test set of split {', '.join(map(str, poor))}")
+    return Design(splits, label, dict(zip(patients, names, strict=True)), list(dict.fromkeys(notes)))
+
+
+def _by_patient(cohort: Cohort, column: str, patients: list[str]) -> list[list[str]]:
+    values = defaultdict(set)
+    for member, value in zip(cohort.members, cohort.text(column), strict=True):
+        values[member.patient_id].add(value)
+    return [sorted(values[patient] - {""}) for patient in patients]
+
+
+def _classes(cohort: Cohort, label: str | None, patients: list[str], notes: list[str]) -> list[str]:
+    if not label:
+        return [""] * len(patients)
+    values = _by_patient(cohort, label, patients)
+    distinct = {value for own in values for value in own}
+    if len(distinct) > _MOST_CLASSES and all(parse_number(value) is not None for value in distinct):
+        cohort.numbers(label)
+        numbers = np.array([parse_number(own[0]) for own in values], float)
+        notes.append(f"{label} is balanced by its quartiles")
+        return [f"Q{1 + quartile}" for quartile in np.searchsorted(np.nanquantile(numbers, [0.25, 0.5, 0.75]), numbers)]
+    if mixed := sum(len(own) > 1 for own in values):
+        notes.append(f"{mixed} patients have slides with different {label}, and are balanced as classes of their own")
+    return [" + ".join(own) for own in values]
+
+
+def _site_groups(cohort: Cohort, patients: list[str], settings: SplitSettings, notes: list[str]) -> Indices:
+    """A number for each site, and one of their own for patients whose site is unknown."""
+    sites = _by_patient(cohort, "site", patients)
+    joined: dict[str, str] = {}
+
+    def root(site: str) -> str:
+        while site in joined:
+            site = joined[site]
+        return site
+
+    # Sites that share a patient cannot be parted.
+    for own in sites:
+        for other in own[1:]:
+            if root(other) != root(own[0]):
+                joined[root(other)] = root(own[0])
+    known = sorted({root(own[0]) for own in sites if own})
+    numbers = {site: len(patients) + number for number, site in enumerate(known)}
+    groups = np.array([numbers[root(own[0])] if own else alone for alone, own in enumerate(sites)])
+    if len(known) == 1 and not joined and all(sites):
+        return np.arange(len(patients))
+    if len(set(groups)) < (2 if settings.monte_carlo else settings.folds):
+        fewer = f"--folds {len(known)} or " if len(known) > 1 else ""
+        raise InputError(
+            f"{len(known)} separable sites cannot fill {settings.folds} test sets; give {fewer}--ignore-site"
+        )
+    if known:
+        notes.append(f"each of {len(known)} sites stays on one side of the test set")
+    return groups
+
+
+def _validation(
+    groups: Indices, classes: Indices, test: Flags, share: float, rng: np.random.Generator, notes: list[str]
+) -> Flags:
+    rest, chosen = np.flatnonzero(~test), np.zeros(len(test), bool)
+    if not share or len(rest) < 2:
+        return chosen
+    wanted = min(max(1, share * len(test)), len(rest) / 2 if share < 0.5 else len(rest) - 1)
+    shares = [1 - wanted / len(rest), wanted / len(rest)]
+    picked = rest[deal(groups[rest], classes[rest], shares, rng) == 1]
+    fits = abs(len(picked) - wanted) <= max(1, wanted / 3) and set(classes[picked]) == set(classes[rest])
+    if not fits and len(set(groups[rest])) < len(rest):
+        notes.append("where no whole sites fit, validation patients come from the training sites")
+        picked = rest[deal(rest, classes[rest], shares, rng) == 1]
+    chosen[picked] = True
+    return chosen

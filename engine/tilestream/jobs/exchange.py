@@ -1,0 +1,190 @@
+"""`import`, `select` and `export`: runs from stored features, with no pixels read."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cohorts.ids import SlideIndex
+from ..cohorts.slide_list import SlideSource, list_slides
+from ..errors import InputError, SlideError
+from ..runs.exports import LAYOUTS, Bag
+from ..runs.foreign import ForeignFolder, ForeignTiles, read_features, read_tiles
+from ..runs.run import NO_LEVEL0, Record, Run
+from ..runs.safe_files import replace_file
+from ..runs.writer import RunWriter
+from ..slides.files import Fingerprint
+from ..slides.slide import FILLED_IN
+from ..stream.report import SlideReport
+from ..tiling.settings import RegionSettings
+from .presets import Tool
+from .progress import JobProgress, Summary
+from .settings import ImportSettings
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def import_features(folder: Path, out: Path, slides: list[Path] | None, settings: ImportSettings) -> Summary:
+    files = ForeignFolder(folder, with_features=True).files
+    sources = {source.id: source for source in list_slides(slides)} if slides else {}
+    index = SlideIndex(sources)
+    example, width = _first_readable(files.values())
+    if example.tool == "clam" and not (settings.slide_mpp or settings.mpp or sources):
+        raise InputError("CLAM's files have no pixel size; give the slides' with --slide-mpp, or give --slides")
+    encoder = {"name": settings.encoder or example.encoder, "width": width}
+    writer = RunWriter(out, {"imported": example.tool, "size": example.size or settings.size, "images": None}, encoder)
+
+    def import_slide(report: SlideReport) -> None:
+        path = files[report.slide_id].absolute()
+        earlier = writer.run.record(report.slide_id)
+        is_kept = earlier is not None and earlier["status"] != "failed"
+        record: Record = {"path": None, "imported_from": str(path), "source": None}
+        if earlier and is_kept and (other := Path(earlier["imported_from"])).exists() and not other.samefile(path):
+            raise SlideError(f"the run has this id from {other}; rename one of the files")
+        try:
+            tiles = read_tiles(path)
+            features = read_features(tiles) if len(tiles.coords) else np.empty((0, width), np.float16)
+            if len(features) and (features.shape[1], tiles.encoder) != (width, example.encoder):
+                raise SlideError(f"{path} is from another encoder than {example.path}; import them into separate runs")
+            source = next((sources[name] for name in index.find(report.slide_id)), None)
+            if sources and not source:
+                report.notes = "it is not among --slides"
+            coords = _place(tiles, source, settings, report)
+        except SlideError as error:
+            if not is_kept:
+                writer.store(asdict(report) | record | {"status": "failed", "reason": str(error)})
+            raise
+        record |= {"path": source and str(source.path.absolute()), "source": asdict(Fingerprint.of(path))}
+        _count(report, len(coords), "the file holds no tiles")
+        writer.store(asdict(report) | record, coords=coords, features=features)
+
+    return _for_each(files, import_slide, writer)
+
+
+def select(path: Path, out: Path, regions: RegionSettings) -> Summary:
+    """A new run with the selected tiles of an old one."""
+    run = Run(path).select(**asdict(regions))
+    if out.resolve() == path.resolve():
+        raise InputError("select leaves its run as it is; choose another --out")
+    settings = run.info["settings"] | {"images": None, "selected_from": str(path.resolve())}
+    writer = RunWriter(out, settings, run.info["encoder"])
+
+    def select_slide(report: SlideReport) -> None:
+        record = run.record(report.slide_id) or {}
+        try:
+            arrays = _selected(run, report)
+        except SlideError as error:
+            writer.store(record | {"status": "failed", "reason": str(error), "tiles": 0})
+            raise
+        changes = {name: getattr(report, name) for name in ("status", "reason", "tiles")}
+        changes["unselected_tiles"] = record["unselected_tiles"] + record["tiles"] - report.tiles
+        writer.store(record | changes | {"notes": "; ".join(filter(None, [record["notes"], report.notes]))}, **arrays)
+
+    return _for_each([record["slide_id"] for record in run.records()], select_slide, writer)
+
+
+def export(path: Path, out: Path, tool: Tool, regions: RegionSettings, overwrite: bool) -> Summary:
+    run = Run(path).select(**asdict(regions))
+    encoder = run.info["encoder"]
+    if tool == "stamp" and not encoder:
+        raise InputError(f"{path} holds no features, and STAMP has no file for tiles alone; run `tilestream embed`")
+
+    def export_slide(report: SlideReport) -> None:
+        arrays = _selected(run, report)
+        if not report.tiles:
+            return
+        record = run.usable_record(report.slide_id)
+        bag = Bag(
+            record, run.info["settings"], encoder["name"] if encoder else "", arrays["coords"], arrays.get("features")
+        )
+        files = {out / name: data for name, data in LAYOUTS[tool](bag).items()}
+        for file, data in files.items():
+            if not overwrite and file.exists() and file.read_bytes() != data:
+                raise SlideError(f"{file} exists and differs; choose another --out, or give --overwrite")
+        for file, data in files.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(file, data)
+
+    return _for_each([record["slide_id"] for record in run.records()], export_slide)
+
+
+def _for_each(
+    slide_ids: Iterable[str], work: Callable[[SlideReport], None], writer: RunWriter | None = None
+) -> Summary:
+    summary, progress, started = Summary(), JobProgress(quiet=False), time.perf_counter()
+    try:
+        for slide_id in slide_ids:
+            report = SlideReport(slide_id)
+            try:
+                work(report)
+            except SlideError as error:
+                report.fail(str(error).removeprefix(f"{slide_id} failed: "))
+                report.tiles = 0
+            summary.add(report)
+            progress.say(report)
+    finally:
+        if writer:
+            writer.write_table()
+    summary.seconds = time.perf_counter() - started
+    return summary
+
+
+def _selected(run: Run, report: SlideReport) -> Arrays:
+    rows, tiles = run.selection(report.slide_id)
+    report.notes = "; ".join(tiles.notes)
+    _count(report, len(rows), tiles.emptied_by or run.usable_record(report.slide_id)["reason"])
+    return {"coords": tiles.coords} | ({"features": run.features(report.slide_id)} if run.info["encoder"] else {})
+
+
+def _count(report: SlideReport, tiles: int, if_none: str) -> None:
+    report.tiles = tiles
+    if not tiles:
+        report.status, report.reason = "empty", if_none
+
+
+def _first_readable(paths: Iterable[Path]) -> tuple[ForeignTiles, int]:
+    """A file to learn the tool and the features' width from."""
+    faults = []
+    for path in paths:
+        try:
+            tiles = read_tiles(path)
+            if len(tiles.coords):
+                return tiles, read_features(tiles).shape[1]
+        except SlideError as error:
+            faults.append(str(error))
+    raise InputError(faults[0] if faults else "every file is empty; check the folder")
+
+
+def _place(
+    tiles: ForeignTiles, source: SlideSource | None, settings: ImportSettings, report: SlideReport
+) -> NDArray[np.int64]:
+    """Fill in the slide's geometry from the best that is known, and return level-0 coordinates."""
+    for name in ("slide_mpp", "mpp_source", "width", "height", "bounds"):
+        setattr(report, name, tiles.known.get(name))
+    if source:
+        with source.open(settings.slide_mpp) as slide:
+            report.width, report.height, report.bounds = slide.width, slide.height, slide.reader.header.bounds
+            if slide.mpp:
+                report.slide_mpp, report.mpp_source = slide.mpp, slide.mpp_source
+
+    size, side = tiles.size or settings.size, tiles.in_pixels(1)[1]
+    fallbacks = [
+        (settings.slide_mpp, FILLED_IN),
+        (tiles.nominal_mpp, "Trident's magnification, so approximate"),
+        (side / size if tiles.in_microns else None, NO_LEVEL0),
+        (settings.mpp and settings.mpp * size / side, "--mpp"),
+    ]
+    if not report.slide_mpp or (report.mpp_source == NO_LEVEL0 and settings.slide_mpp):
+        report.slide_mpp, report.mpp_source = next((each for each in fallbacks if each[0]), (None, None))
+    if not report.slide_mpp:
+        raise SlideError("its pixel size is unknown; give it with --slide-mpp or an mpp column")
+    coords, report.tile_side = tiles.in_pixels(report.slide_mpp)
+    report.decoder, report.mpp = tiles.tool, report.slide_mpp * report.tile_side / size
+    if tiles.side is None:
+        guess = f"tiles taken to be {report.tile_side:g} px at level 0, from their spacing"
+        report.notes = "; ".join(filter(None, [report.notes, guess]))
+    return coords

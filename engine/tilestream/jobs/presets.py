@@ -1,0 +1,50 @@
+"""Other tools' tile geometry and pooling, as data."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ..encoders.settings import EncoderSettings, Pooling
+from ..errors import InputError
+from ..options import flag
+from ..tiling.settings import TileSettings
+
+Tool = Literal["trident", "clam", "stamp"]
+
+
+@dataclass(frozen=True)
+class Preset:
+    tiles: dict[str, Any]
+    pooling: dict[str, Pooling] = field(default_factory=dict)
+    """By part of an encoder's name. Other transformers give their class token."""
+
+
+PRESETS: dict[str, Preset] = {
+    "trident": Preset({"size": 256, "mpp": 0.5, "scale": "trident"}, {"virchow": "cls+mean"}),
+    "clam": Preset({"size": 256, "scale": "level-0"}),
+    "stamp": Preset({"size": 224, "mpp": 256 / 224, "scale": "exact"}),
+}
+
+
+def settle_tiles(
+    tiles: TileSettings, given: Collection[str], preset: Tool | None, coords_from: Path | None
+) -> TileSettings:
+    """Flags that were `given` win over the preset, and over what `coords_from` says."""
+    defaults = dict(PRESETS[preset].tiles) if preset else {}
+    if coords_from:
+        from ..runs.tile_lists import TileLists
+
+        if clashing := [name for name in ("mpp", "overlap") if name in given]:
+            raise InputError(f"--coords-from fixes the tiles' places and sides; leave out {flag(clashing[0])}")
+        defaults |= {"size": TileLists(coords_from).size() or defaults.get("size", tiles.size), "max_background": 1.0}
+    if preset == "clam" and "mpp" in given:
+        raise InputError("--preset clam cuts level 0 as it is; leave out --mpp")
+    return replace(tiles, **{name: value for name, value in defaults.items() if name not in given})
+
+
+def settle_model(model: EncoderSettings, preset: Tool | None) -> EncoderSettings:
+    if not preset:
+        return model
+    named = (pooling for name, pooling in PRESETS[preset].pooling.items() if name in model.encoder.lower())
+    return replace(model, token_pooling=next(named, "cls"))
