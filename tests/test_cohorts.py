@@ -45,7 +45,7 @@ EXPECTED = [
         "Lung cohort; 2026\nPatient\n\n" + CLEAN.replace("slide_id,patient_id", "Slide ID,PATIENT") + ",,,\n\n",
         "#Slide,Case,Grade,Size\n#STRING,STRING,STRING,NUMBER\n" + CLEAN.replace("p3,,", "p3,[Not Available],"),
         CLEAN.replace("007,", '="007",').replace("A.1,", "C:\\slides\\A.1.svs,"),
-        CLEAN + CLEAN,
+        CLEAN + CLEAN + "Total,,,10.75\n",
     ],
 )
 def test_every_spelling_of_a_table_gives_the_same_cohort(load, text):
@@ -160,6 +160,19 @@ def test_where(load, where, slides):
 def test_bad_input_names_the_file_column_and_rows(load, text, options, message):
     with pytest.raises(ts.InputError, match=message):
         load(text, **options)
+
+
+@pytest.mark.parametrize(
+    "cells", [("1,250.5", "2.125"), ("1.250,5", "2,125"), ("1 250,5", "2,125"), ("1250.5", "2.125")]
+)
+def test_numbers_with_thousands_marks(load, cells):
+    assert load("case_id;x\na;{}\nb;{}\n".format(*cells)).numbers("x") == [1250.5, 2.125]
+
+
+@pytest.mark.parametrize("cells", [("1,250.5", "2,125"), ("0,5", "2.125")])
+def test_a_number_that_the_column_does_not_settle_is_refused(load, cells):
+    with pytest.raises(ts.InputError, match=r"row 3.*decimal or thousands"):
+        load("case_id;x\na;{}\nb;{}\n".format(*cells)).numbers("x")
 
 
 def test_flags_name_other_columns(load):

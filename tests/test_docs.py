@@ -1,4 +1,4 @@
-"""The Python examples in the manual run as written, on the demo's output."""
+"""The Python examples in the manual run as written, on the demo's output, an annotation and a table."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import tilestream
+from tests.support.outlines import feature, ring, write
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = [
@@ -22,6 +23,10 @@ def after_demo(tmp_path_factory, tiny_weights):
         tilestream("demo", folder / "tilestream-demo", "--encoder", "test_resnet", "--weights", tiny_weights).status
         == 0
     )
+    write(folder / "annotations" / "demo-1.geojson", feature(ring(800, 600, 1800, 1400), name="Tumor"))
+    rows = [f"slide-{n},patient-{n // 2},{'yes' if n % 8 < 4 else 'no'},{40 + n // 2}" for n in range(60)]
+    (folder / "clinical.csv").write_text("\n".join(["slide_id,patient_id,recurred,age", *rows]))
+    assert tilestream("split", folder / "clinical.csv", "--out", folder / "splits.json").status == 0
     return folder
 
 

@@ -7,11 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..errors import InputError
-from ..slides.pixel_size import parse_number
+from ..numerals import AMBIGUOUS, parse_number
 from .tables import Table, column_key, is_missing
-
-# 1,234 is a little over one in Berlin, and over a thousand in Boston.
-_AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
@@ -73,10 +70,15 @@ class Columns:
                 raise InputError(
                     f"{table.place(key, [row for row, _ in words])}: {words[0][1]!r} is not a number; correct it"
                 )
-            commas = [(row, cell) for row, cell in cells if "," in cell]
-            if commas and all(_AMBIGUOUS.fullmatch(cell) for _, cell in commas):
-                place = table.place(key, [row for row, _ in commas])
-                raise InputError(f"{place}: {commas[0][1]!r} may be a decimal or thousands; write it without a comma")
+            # The column's other cells show which mark is its decimal one.
+            has_commas = any(
+                re.search(r",\d+$", cell) and not AMBIGUOUS.fullmatch(cell) and cell.count(",") == 1
+                for _, cell in cells
+            )
+            unclear = [(row, cell) for row, cell in cells if AMBIGUOUS.fullmatch(cell) and ("," in cell) != has_commas]
+            if unclear:
+                place = table.place(key, [row for row, _ in unclear])
+                raise InputError(f"{place}: {unclear[0][1]!r} may be a decimal or thousands; save plain numbers")
         return [parse_number(value) for value in self.text(name, members)]
 
     def _holders(self, name: str) -> tuple[str, list[Joined]]:
@@ -94,5 +96,5 @@ def meaning(cell: str) -> str | float:
     """Equal for cells that say the same. Codes such as 01 are not numbers."""
     if is_missing(cell):
         return ""
-    is_number = re.fullmatch(r"-?(0|[1-9]\d{0,14})([.,]\d+)?", cell) and not _AMBIGUOUS.fullmatch(cell)
+    is_number = re.fullmatch(r"-?(0|[1-9]\d{0,14})([.,]\d+)?", cell) and not ("," in cell and AMBIGUOUS.fullmatch(cell))
     return float(cell.replace(",", ".")) if is_number else " ".join(cell.casefold().split())

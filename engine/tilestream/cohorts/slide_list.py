@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import InputError, SlideError
+from ..numerals import parse_number
 from ..slides.choose_reader import ReaderName
 from ..slides.files import EXTENSIONS, StrPath, dicom_series, slide_id
-from ..slides.pixel_size import parse_number
 from ..slides.slide import Slide, open_slide
 from .tables import TABLE_EXTENSIONS, is_missing, read_table
 

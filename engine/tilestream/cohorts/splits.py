@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ..errors import InputError
-from ..slides.pixel_size import parse_number
+from ..numerals import parse_number
 from ..slides.reader import Flags, Indices
 from .barcodes import read_barcode
 from .cohort import Cohort

@@ -162,6 +162,8 @@ def _table(path: Path, header: list[str], body: Rows) -> Table:
                 f"{path}, row {line} has more cells than the header; put quotes around text and decimal commas"
             )
         rows.append((line, cells + [""] * (len(keys) - len(cells))))
+    if rows and rows[-1][1][0].casefold() in ("total", "sum"):
+        rows.pop()
 
     columns, titles = dict[str, list[str]](), dict[str, str]()
     for position, key in enumerate(keys):

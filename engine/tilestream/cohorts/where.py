@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from ..errors import InputError
-from ..slides.pixel_size import parse_number
+from ..numerals import parse_number
 from .columns import meaning
 
 _CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==|!=|<=|>=|=|<|>)\s*([^=!<>]*?)\s*")

@@ -6,7 +6,8 @@ import numpy as np
 import openslide
 
 from ..errors import SlideError, one_line
-from .pixel_size import RESOLUTION_TAG, PixelSize, parse_number
+from ..numerals import parse_number
+from .pixel_size import RESOLUTION_TAG, PixelSize
 from .reader import VIRTUAL_TILE, DamagedTileError, Decoder, Header, Indices, Level, Pixels, Reader, to_rgb
 
 

@@ -29,11 +29,3 @@ class PixelSize:
         if abs(self.x - self.y) > _SQUARENESS * self.mpp:
             return f"pixel size is not square ({self.x:.4g} by {self.y:.4g} µm, from the {self.source})"
         return None
-
-
-def parse_number(text: str | None) -> float | None:
-    """A number with a decimal point or comma, as scanners and people write them."""
-    try:
-        return float((text or "").replace(",", "."))
-    except ValueError:
-        return None

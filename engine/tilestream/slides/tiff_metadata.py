@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 from tifffile import TiffFile, TiffPage
 
 from ..errors import SlideError
-from .pixel_size import RESOLUTION_TAG, PixelSize, parse_number
+from ..numerals import parse_number
+from .pixel_size import RESOLUTION_TAG, PixelSize
 
 _MICRONS_PER_RESOLUTION_UNIT = {2: 25_400.0, 3: 10_000.0, 4: 1000.0, 5: 1.0}
 _MICRONS_PER_OME_UNIT = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}

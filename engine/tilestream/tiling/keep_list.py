@@ -8,7 +8,7 @@ import numpy as np
 from ..cohorts.ids import SLIDE_COLUMNS, SlideIndex, slide_name
 from ..cohorts.tables import Table, read_table
 from ..errors import InputError
-from ..slides.pixel_size import parse_number
+from ..numerals import parse_number
 from ..slides.reader import Flags, Indices
 
 _ANSWERS = dict.fromkeys(["1", "1.0", "1,0", "true", "yes", "y"], True) | dict.fromkeys(
