@@ -245,3 +245,19 @@ def test_an_open_slide_keeps_its_options(tmp_path, tissue):
     slide = ts.open_slide(write_tiff(tmp_path / "a.tif", tissue, mpp=None), slide_mpp=0.5, reader="openslide")
     report = collect(slide)[2]
     assert (report.slide_mpp, report.decoder) == (0.5, "openslide")
+
+
+@given(
+    st.sampled_from([1, 2, 7, 40, 300]),
+    st.sampled_from([1, 3, 33, 700]),
+    st.sampled_from([0.1, 0.5, 8, 30]),
+    st.integers(0, 3),
+)
+def test_any_sliver_of_an_image_ends_done_or_empty(tmp_path_factory, scene, height, width, mpp, look):
+    noise = np.random.default_rng(0).integers(0, 256, scene.shape, np.uint8)
+    pixels = [scene, scene[500:], noise, 0 * scene][look][:height, :width]
+    Image.fromarray(pixels).save(path := tmp_path_factory.getbasetemp() / "sliver.png")
+    *batches, job = ts.TileStream(ts.open_slide(path, mpp), size=16, mpp=mpp, stain="vahadane", device="cpu").events()
+    assert job.report.status == ("done" if batches else "empty")
+    assert job.picture.with_tiles(np.zeros((1, 2), int), 16).startswith(b"\xff\xd8")
+    assert job.outline.geojson().startswith(b'{"type":"FeatureCollection"')
