@@ -33,7 +33,7 @@ def report(request, benchmark):
 
     def record(name, value, target=""):
         benchmark.extra_info[name] = value
-        _results.append(f"{request.node.name:42}{name:34}{value:12,.{0 if value > 99 else 2}f}   {target}")
+        _results.append(f"{request.node.name:48}{name:34}{value:12,.{0 if value > 99 else 2}f}   {target}")
 
     return record
 

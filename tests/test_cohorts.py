@@ -68,6 +68,19 @@ def test_a_workbook_gives_what_excel_shows(tmp_path):
     sheet["A4"].number_format = "000"
     book.save(tmp_path / "a.xlsx")
     assert contents(ts.load_cohort(tmp_path / "a.xlsx")) == EXPECTED
+    book.active.append(["patient_id", "The study number"])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(ts.InputError, match="ids in the sheets Sheet, Sheet1; name one"):
+        ts.load_cohort(tmp_path / "a.xlsx")
+    assert contents(ts.load_cohort(tmp_path / "a.xlsx#Sheet1")) == EXPECTED
+
+
+def test_values_and_ids_as_pathologists_write_them(load):
+    text = "slide_id,case_id,ER,TPS,age\nH1/18,a,+,<1%,-\nH2/18,b,-,>=50%,60\n"
+    assert (load(text).text("ER"), load(text).numbers("age")) == (["+", "-"], [None, 60])
+    assert load(text, where=["ER=-", 'TPS!="<1%"']).text("slide_id") == ["H2/18"]
+    gdc = "slide_id,slide_submitter_id\n1f-2e,TCGA-56-8308-01A-01-TS1\n3d-4c,TCGA-56-8308-11A-01-TS1\n"
+    assert load(gdc).text("slide_id") == ["TCGA-56-8308-01A-01-TS1"]
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,7 @@ def test_export_selects_and_does_not_write_over_other_files(tmp_path, embedded):
     assert len(torch.load(tmp_path / "pt_files/b.1.pt")) > 1
     assert tilestream(*command, "--keep", keep, "--overwrite").status == 0
     assert len(torch.load(tmp_path / "pt_files/b.1.pt")) == 1
+    assert not list(tmp_path.rglob("007.*"))
 
 
 @pytest.mark.parametrize(
@@ -209,3 +210,19 @@ def test_pooling(tmp_path, slide_file, flags):
         tokens = model.forward_features((torch.tensor(np.array(tile)) / 127.5 - 1).permute(2, 0, 1)[None])[0]
     expected = torch.cat([tokens[0], tokens[1:].mean(dim=0)]) if "cls+mean" in flags else tokens[0]
     np.testing.assert_allclose(run.features("scene")[1], expected, atol=0.02)
+
+
+def test_clam_tiles_get_their_true_side_and_pixel_size(tmp_path, embedded):
+    tilestream("export", embedded.path, "--format", "clam", "--out", tmp_path / "ours")
+    tilestream("import", tmp_path / "ours", "--out", tmp_path / "back", "--mpp", 0.5)
+    assert ts.open_run(tmp_path / "back").slides.slide_mpp.tolist() == [0.25, 0.5]
+    write_h5(tmp_path / "in" / "dense.h5", coords=COORDS, features=FEATURES)
+    write_h5(tmp_path / "in" / "a-sparse.h5", coords=[[0, 0], [4096, 0]], features=FEATURES[:2])
+    tilestream("import", tmp_path / "in", "--out", tmp_path / "run", "--mpp", 0.5)
+    assert ts.open_run(tmp_path / "run").slides.tile_side.tolist() == [512, 512]
+
+
+def test_tiles_of_another_scan_are_refused(tmp_path, tissue):
+    slide, folder = write_slide(tmp_path / "a.svs", tissue, 0.25), foreign(tmp_path / "in", "trident")
+    for command in (["import", folder, "--slides", slide], ["tile", slide, "--coords-from", folder]):
+        assert "a 1600 x 1300 px scan, not 1000 x 700" in tilestream(*command, "--out", tmp_path / command[0]).err

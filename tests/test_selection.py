@@ -299,3 +299,15 @@ def test_each_slide_reports_its_annotations_and_is_redone_when_they_change(tmp_p
     assert "failed a: no annotation file" in tilestream(*command).err
     assert len(run.coords("a")) == 2
     assert "--classes tumor (now stroma)" in tilestream(*command[:-1], "Stroma").err
+
+
+def test_an_ignored_area_is_cut_out_of_a_mask(pick):
+    content = [feature(ring(0, 0, 200, 200), name="Tissue"), feature(ring(0, 0, 200, 100), name="Ignore*")]
+    assert pick(content, role="masks") == cells(0, 100, 200, 200)
+
+
+def test_select_does_not_replace_another_selection(tmp_path, slide_file):
+    folder = write(tmp_path / "f" / "scene.geojson", feature(ring(500, 300, 1100, 900), name="Tumor"))
+    tilestream("tile", slide_file, "--out", tmp_path / "run")
+    command = "select", tmp_path / "run", "--out", tmp_path / "part", "--annotations", folder, "--classes"
+    assert [tilestream(*command, name).status for name in ("Tumor", "Stroma", "tumor")] == [0, 2, 0]

@@ -1,14 +1,15 @@
 import csv
-import shutil
 from collections import Counter
 
 import numpy as np
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tilestream as ts
 from tests.support.command import tilestream
+from tilestream.demo.slides import write_slide
 
 
 def write_cohort(path, patients=200, sites=0, seed=0, slides=(1, 4)):
@@ -99,13 +100,18 @@ def test_slides_that_were_left_out_follow_their_patient(tmp_path, name):
         assert Counter(row["reason"][:8] for row in csv.DictReader(file)) == {"normal t": 10, "no label": 1}
 
 
-def test_only_slides_that_a_run_holds_are_split(tmp_path, slide_file):
+def test_only_slides_that_a_run_holds_are_split(tmp_path, tissue):
     write_cohort(table := tmp_path / "t.csv", 8, slides=(1, 2))
     (tmp_path / "007-0.svs").touch()
-    slides = [shutil.copy(slide_file, tmp_path / f"{n:03}-0.svs") for n in range(6)]
+    slides = [write_slide(tmp_path / f"{n:03}-0.svs", tissue[n % 5 :], 0.5) for n in range(6)]
     tilestream("tile", *slides, tmp_path / "007-0.svs", "--out", tmp_path / "run", "--mpp", 2, "--size", 64)
     result = tilestream("split", table, "--slides", tmp_path / "run", "--folds", 2, "--out", tmp_path / "s.json")
-    for words in ("6 patients", "left out 1: no such slide", "left out 1: failed in the run"):
+    for words in (
+        "5 patients",
+        "left out 1: a copy of 000-0",
+        "left out 1: no such slide",
+        "left out 1: failed in the run",
+    ):
         assert words in result.out
 
 
@@ -141,4 +147,30 @@ def test_clams_split_files_load(tmp_path):
     assert first.slides == {"train": ["007", "8"], "val": ["123"], "test": ["b.1", "c"]}
     assert second.slides == third.slides == {"train": ["8"], "val": [], "test": ["007"]}
     with pytest.raises(ts.InputError, match=r"splits_0.csv has 1 patients on two sides, such as p \(train and test\)"):
-        ts.load_splits(tmp_path, patient_of={"8": "p", "c": "p"})
+        ts.load_splits(tmp_path, patient_of={"8": "p", "c": "p", "007": "q", "123": "r", "b.1": "s"})
+    with pytest.warns(UserWarning, match="1 slides that the cohort lacks: 8"):
+        ts.load_splits(tmp_path / "splits_2.csv", patient_of={"007": "q", "008": "p"})
+
+
+@pytest.mark.parametrize("layout", ["two names", "partly filled", "an organ", "merged cells"])
+def test_a_site_stays_whole_however_it_is_written(tmp_path, layout):
+    prefix = "TCGA" if layout in ("partly filled", "an organ") else "P"
+    rows = [[f"{prefix}-{n // 10:02}-{n:04}", f"lab {n // 10}"] for n in range(60)]
+    tables = {"a.csv": [["case_id", "site"], *rows]}
+    if layout == "two names":
+        tables = {"a.csv": [["case_id", "site"], *rows[::2]], "b.csv": [["case_id", "Hospital"], *rows[1::2]]}
+    for n, row in enumerate(rows):
+        row[1] = {"partly filled": row[1] * (n % 2), "an organ": "Lung"}.get(layout, row[1])
+    for name, table in tables.items():
+        (tmp_path / name).write_text("\n".join(map(",".join, table)))
+    if layout == "merged cells":
+        book = openpyxl.Workbook()
+        for row in tables["a.csv"]:
+            book.active.append(row)
+        for top in range(2, 62, 10):
+            book.active.merge_cells(f"B{top}:B{top + 9}")
+        book.save(tmp_path / "a.xlsx")
+        tables = ["a.xlsx"]
+    for each in split(*(tmp_path / name for name in tables)):
+        train, val, test = ({patient.split("-")[1] for patient in members} for members in each.patients.values())
+        assert test.isdisjoint(train | val)

@@ -50,7 +50,7 @@ def split_lines(cohort: Cohort, design: Design, exclusions: Path) -> str:
         counts = "".join(f"{len(patients):8,}" for patients in split.patients.values())
         lines.append(f"{number:5}{counts}{balance if design.label else ''}")
     lines += [f"note: {note}" for note in design.notes]
-    lines += [f"left out {count:,}: {reason}" for reason, count in cohort.reasons().items()]
+    lines += [f"left out {count:,}: {reason}" for reason, count in list(cohort.reasons().items())[:12]]
     return "\n".join([*lines, *([f"each is listed in {exclusions}"] if cohort.exclusions else [])])
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SITE_COLUMNS = ("site", "site_id", "tissue_source_site", "center", "centre", "hospital", "institution")
+_SITE = "site_in_any_table"
 _FROM_BARCODE = ("site", "sample_type", "preparation")
 
 
@@ -40,7 +41,7 @@ class Cohort:
     def __init__(self, paths: list[Path], slide_ids: list[str] | None, settings: CohortSettings) -> None:
         self._join = Join(paths, slide_ids, settings)
         self._columns, self._paths = Columns(self._join.joined), paths
-        self._site_column = settings.site_column or next(filter(self._columns.has, _SITE_COLUMNS), None)
+        self._gather_sites(settings.site_column)
         self.members: list[Member] = self._join.members
         self.exclusions: list[Exclusion] = self._join.excluded
         self.patient_of: dict[str, str] = self._join.patient_of
@@ -69,8 +70,8 @@ class Cohort:
             return [getattr(member, key) for member in self.members]
         if key not in _FROM_BARCODE:
             return self._columns.text(column, self.members)
-        source = self._site_column if key == "site" else column if self.has(column) else None
-        stated = self._columns.text(source, self.members) if source else [""] * len(self.members)
+        source = _SITE if key == "site" else column
+        stated = self._columns.text(source, self.members) if self.has(source) else [""] * len(self.members)
         return [
             value or getattr(self._barcodes[member], key) for value, member in zip(stated, self.members, strict=True)
         ]
@@ -109,6 +110,22 @@ class Cohort:
         import pandas as pd
 
         return pd.DataFrame(map(asdict, self.exclusions), columns=list(Exclusion.__annotations__))
+
+    def sites(self) -> list[set[str]]:
+        """Every name that each member's site goes by: the tables', and its barcode's."""
+        stated, coded = self.text("site"), [self._barcodes[member].site for member in self.members]
+        # One value for all, such as "Lung", says nothing.
+        if len(set(stated)) == 1:
+            stated = coded
+        return [set(names) - {""} for names in zip(stated, coded, strict=True)]
+
+    def _gather_sites(self, named: str | None) -> None:
+        """Each table may have its own name for the column."""
+        if named and named != "barcode":
+            self._columns.text(named, [])
+        for table in (each.table for each in self._join.joined):
+            if key := table.first_of([column_key(named)] if named else _SITE_COLUMNS):
+                table.columns[_SITE], table.titles[_SITE] = table.columns[key], table.titles[key]
 
     def _holds(self, condition: Condition) -> list[bool]:
         if condition.is_numeric:

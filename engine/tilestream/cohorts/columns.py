@@ -49,6 +49,8 @@ class Columns:
         """Each member's value, or "". Values that differ only in letter case or a number's spelling come back alike."""
         key, holders = self._holders(name)
         meanings = {cell: meaning(cell) for each in holders for cell in set(each.table.columns[key])}
+        if "+" in meanings:  # then a dash is a negative result, not a gap
+            meanings["-"] = "-"
         spelling: dict[str | float, str] = {"": ""}
         for cell in sorted(meanings, key=lambda cell: (len(cell), cell)):
             spelling.setdefault(meanings[cell], cell)

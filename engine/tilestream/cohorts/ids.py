@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from ..slides.files import without_extension
 from .barcodes import read_barcode
 
-SLIDE_COLUMNS = ("slide_id", "slide", "slide_name", "slide_submitter_id", "filename", "file_name", "image_id", "path")
-# GDC's `case_id` is a UUID, so its barcode columns come first.
+# GDC's `slide_id` and `case_id` are UUIDs, so its barcode columns come first.
+SLIDE_COLUMNS = ("slide_submitter_id", "slide_id", "slide", "slide_name", "filename", "file_name", "image_id", "path")
 PATIENT_COLUMNS = (
     *("patient_id", "case_submitter_id", "cases_submitter_id", "bcr_patient_barcode", "patient", "case_id", "case"),
     *("subject_id", "submitter_id"),
@@ -16,7 +16,9 @@ PATIENT_COLUMNS = (
 
 def slide_name(cell: str) -> str:
     """A slide's id, from an id, a file name or a path."""
-    return without_extension(cell.replace("\\", "/").rpartition("/")[2].removesuffix(".h5").removesuffix(".pt"))
+    name = without_extension(cell.removesuffix(".h5").removesuffix(".pt"))
+    # Without an extension, a slash is part of an accession number such as H1000/18.
+    return name if name == cell else name.replace("\\", "/").rpartition("/")[2]
 
 
 def patient_name(cell: str) -> str:

@@ -129,7 +129,7 @@ def _read(paths: list[Path], settings: CohortSettings) -> list[Joined]:
         key for key in (slide_key, *SLIDE_COLUMNS) if key and (key != patient_key or not slide_key or key == slide_key)
     ]
     patient_keys = [key for key in (patient_key, *PATIENT_COLUMNS) if key]
-    known = dict.fromkeys([slide_keys[0], patient_keys[0], "case_id", *slide_keys, *patient_keys])
+    known = dict.fromkeys([slide_key or "slide_id", patient_keys[0], "case_id", *slide_keys, *patient_keys])
     tables = [read_table(path, known, "name its ids with --slide-column or --patient-column") for path in paths]
     for flag, key in (("--slide-column", slide_key), ("--patient-column", patient_key)):
         if key and not any(key in table.columns for table in tables):

@@ -11,7 +11,7 @@ class CohortSettings:
     include_normal: bool = option(False, "Keep slides whose TCGA barcode says normal tissue.")
     slide_column: str | None = option(None, "The column of slide ids, if not slide_id or the like.")
     patient_column: str | None = option(None, "The column of patient ids, if not patient_id, case_id or the like.")
-    site_column: str | None = option(None, "The column of hospitals or labs, if not site.")
+    site_column: str | None = option(None, "The column of hospitals or labs, if not site; or `barcode`.")
 
 
 @dataclass(frozen=True)

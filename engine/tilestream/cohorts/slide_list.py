@@ -11,7 +11,7 @@ from ..numerals import parse_number
 from ..slides.choose_reader import ReaderName
 from ..slides.files import EXTENSIONS, StrPath, dicom_series, slide_id
 from ..slides.slide import Slide, open_slide
-from .tables import TABLE_EXTENSIONS, is_missing, read_table
+from .tables import is_missing, is_table, read_table
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
     path = Path(item).expanduser()
     if path.is_dir():
         return map(SlideSource, _walk(path))
-    return _from_table(path) if path.suffix.lower() in TABLE_EXTENSIONS else [SlideSource(path)]
+    return _from_table(path) if is_table(path) else [SlideSource(path)]
 
 
 def _walk(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:

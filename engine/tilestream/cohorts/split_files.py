@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from ..slides.files import StrPath
 from .barcodes import read_barcode
 from .ids import SlideIndex, slide_name
 from .splits import PARTS, Split
-from .tables import Table, read_table, to_csv
+from .tables import Table, is_table, read_table, to_csv
 
 FORMAT = 1
 
@@ -55,7 +56,7 @@ def load_splits(path: StrPath, patient_of: Mapping[str, str] | None = None) -> l
                 f"{path} holds no splits_N.csv; give CLAM's split folder, or a file from `tilestream split`"
             )
         return [split for number in sorted(files) for split in load_splits(files[number], patient_of)]
-    if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".xlsx"):
+    if not is_table(path):
         splits = _from_json(path)
     else:
         table = read_table(path, ("split_0", "train"), "give a file from `tilestream split` or CLAM")
@@ -107,12 +108,20 @@ def _from_clam(table: Table, known: Mapping[str, str]) -> Split:
         names = [cell for cell in cells if cell]
         # pandas writes the numeric ids of a padded column as 123.0.
         were_floats = all(re.fullmatch(r"\d+\.0", name) for name in names)
-        slides[part] = [name[:-2] if were_floats else slide_name(name) for name in names]
+        slides[part] = [
+            name.removesuffix(".0") if were_floats or name.removesuffix(".0") in known else slide_name(name)
+            for name in names
+        ]
     if not slides["train"]:
         raise InputError(f"{table.path} lists no training slide; check its train column")
 
     index, patient_of = SlideIndex(known), dict(known)
-    for slide in (slide for names in slides.values() for slide in names):
+    named = [slide for names in slides.values() for slide in names]
+    if known and (unknown := [slide for slide in named if not index.find(slide)]):
+        warnings.warn(
+            f"{table.path} names {len(unknown)} slides that the cohort lacks: {', '.join(unknown[:8])}", stacklevel=3
+        )
+    for slide in named:
         listed = [known[each] for each in index.find(slide)]
         patient_of[slide] = next(iter(listed), read_barcode(slide).patient_id or slide)
     patients = {part: list(dict.fromkeys(patient_of[slide] for slide in names)) for part, names in slides.items()}

@@ -96,17 +96,17 @@ def make_splits(cohort: Cohort, settings: SplitSettings) -> Design:
     return Design(splits, label, dict(zip(patients, names, strict=True)), list(dict.fromkeys(notes)))
 
 
-def _by_patient(cohort: Cohort, column: str, patients: list[str]) -> list[list[str]]:
-    values = defaultdict(set)
-    for member, value in zip(cohort.members, cohort.text(column), strict=True):
-        values[member.patient_id].add(value)
+def _by_patient(cohort: Cohort, of_members: list[set[str]], patients: list[str]) -> list[list[str]]:
+    values = defaultdict[str, set[str]](set)
+    for member, own in zip(cohort.members, of_members, strict=True):
+        values[member.patient_id] |= own
     return [sorted(values[patient] - {""}) for patient in patients]
 
 
 def _classes(cohort: Cohort, label: str | None, patients: list[str], notes: list[str]) -> list[str]:
     if not label:
         return [""] * len(patients)
-    values = _by_patient(cohort, label, patients)
+    values = _by_patient(cohort, [{value} for value in cohort.text(label)], patients)
     distinct = {value for own in values for value in own}
     if len(distinct) > _MOST_CLASSES and all(parse_number(value) is not None for value in distinct):
         cohort.numbers(label)
@@ -120,7 +120,7 @@ def _classes(cohort: Cohort, label: str | None, patients: list[str], notes: list
 
 def _site_groups(cohort: Cohort, patients: list[str], settings: SplitSettings, notes: list[str]) -> Indices:
     """A number for each site, and one of their own for patients whose site is unknown."""
-    sites = _by_patient(cohort, "site", patients)
+    sites = _by_patient(cohort, cohort.sites(), patients)
     joined: dict[str, str] = {}
 
     def root(site: str) -> str:
@@ -136,15 +136,17 @@ def _site_groups(cohort: Cohort, patients: list[str], settings: SplitSettings, n
     known = sorted({root(own[0]) for own in sites if own})
     numbers = {site: len(patients) + number for number, site in enumerate(known)}
     groups = np.array([numbers[root(own[0])] if own else alone for alone, own in enumerate(sites)])
-    if len(known) == 1 and not joined and all(sites):
+    if len(known) == 1 and len(set(cohort.text("site"))) == 1:
         return np.arange(len(patients))
     if len(set(groups)) < (2 if settings.monte_carlo else settings.folds):
-        fewer = f"--folds {len(known)} or " if len(known) > 1 else ""
+        fewer = f"--folds {len(known)} or " if len(known) > 1 else "another --site-column or "
         raise InputError(
             f"{len(known)} separable sites cannot fill {settings.folds} test sets; give {fewer}--ignore-site"
         )
     if known:
         notes.append(f"each of {len(known)} sites stays on one side of the test set")
+        if unknown := sum(not own for own in sites):
+            notes.append(f"{unknown} patients have no site, and may share one with either side")
     return groups
 
 

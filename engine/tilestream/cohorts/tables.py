@@ -12,8 +12,8 @@ from typing import Any
 
 from ..errors import InputError, one_line
 
-TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls")
-
+_TEXT_EXTENSIONS = (".csv", ".tsv", ".txt")
+_WORKBOOK = re.compile(r"(.*\.xls[xm]?)(?:#(.+))?", re.IGNORECASE)
 _SEPARATORS = "\t;,|"
 _HEADER_WITHIN = 100
 _NO_ID = re.compile(r"|'?--|\[(not .*|unknown|discrepancy|pending)\]|#n/a|cde_id:.*", re.IGNORECASE)
@@ -55,10 +55,19 @@ def is_missing(cell: str) -> bool:
     return is_no_id(cell) or cell.casefold() in _NO_VALUE
 
 
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _TEXT_EXTENSIONS or _WORKBOOK.fullmatch(str(path)) is not None
+
+
 def read_table(path: Path, any_of: Collection[str], remedy: str = "add a header row that names it") -> Table:
-    """The header is the first row that has a column among `any_of`. In a workbook, the first sheet with one is read."""
+    """The header is the first row that has a column among `any_of`. "book.xlsx#Sheet" names a sheet."""
     try:
-        for rows in _sheets(path) if path.suffix.lower().startswith(".xls") else _splits_of_text(path):
+        if workbook := _WORKBOOK.fullmatch(str(path)):
+            sheets = _sheets(Path(workbook[1]), workbook[2])
+            usable = [name for name, rows in sheets.items() if _find_header(rows, any_of) is not None]
+            if len(usable) > 1:
+                raise InputError(f"{path} has ids in the sheets {', '.join(usable)}; name one as '{path}#{usable[0]}'")
+        for rows in [sheets[name] for name in usable] if workbook else _splits_of_text(path):
             if (header := _find_header(rows, any_of)) is not None:
                 return _table(path, rows[header][1], rows[header + 1 :])
     except OSError as error:
@@ -112,18 +121,32 @@ def _text(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and cell != "'--" and _is_formula(cell[1:]) else cell
 
 
-def _sheets(path: Path) -> Iterator[Rows]:
+def _sheets(path: Path, only: str | None) -> dict[str, Rows]:
     import openpyxl
 
     with path.open("rb") as file:
         try:
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()
-                yield [(line, [_shown(cell) for cell in row]) for line, row in enumerate(sheet.iter_rows(), 1)]
+            book = openpyxl.load_workbook(file, data_only=True)
         except Exception as error:  # zipfile's, XML's and openpyxl's
-            raise InputError(
-                f"{path} is not a readable workbook ({one_line(error)}); save it as .xlsx or CSV"
-            ) from error
+            raise InputError(f"{path} is not a readable workbook ({one_line(error)}); save it as .xlsx") from error
+    if only and only not in book.sheetnames:
+        raise InputError(f"{path} has no sheet {only!r}; use one of {', '.join(book.sheetnames)}")
+    return {sheet.title: _sheet_rows(sheet) for sheet in book.worksheets if only in (None, sheet.title)}
+
+
+def _sheet_rows(sheet: Any) -> Rows:
+    # Only the cells in use: formatting alone can stretch a sheet to a million rows.
+    used = {place: text for place, cell in sheet._cells.items() if (text := _shown(cell))}
+    width = max((column for _, column in used), default=0)
+    rows = {line: [""] * width for line in sorted({line for line, _ in used})}
+    for (line, column), text in used.items():
+        rows[line][column - 1] = text
+    # A cell merged down several rows speaks for each of them.
+    for merged in sheet.merged_cells.ranges:
+        if text := used.get((merged.min_row, merged.min_col), ""):
+            for line in rows.keys() & range(merged.min_row, merged.max_row + 1):
+                rows[line][merged.min_col - 1] = text
+    return list(rows.items())
 
 
 def _shown(cell: Any) -> str:

@@ -8,7 +8,7 @@ from ..errors import InputError
 from ..numerals import parse_number
 from .columns import meaning
 
-_CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==|!=|<=|>=|=|<|>)\s*([^=!<>]*?)\s*")
+_CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==|!=|<=|>=|=|<|>)\s*((?:\"[^\"]*\"|'[^']*'|[^=!<>\"])*?)\s*")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -46,7 +46,9 @@ class Condition:
 
     def holds_for_text(self, cells: list[str]) -> list[bool]:
         """A missing value passes only a condition that asks for one: `COLUMN=`."""
-        wanted, meanings = {meaning(value) for value in self.values}, {cell: meaning(cell) for cell in set(cells)}
+        # The cells' own gaps are empty by now, so a dash among them is a result.
+        meanings = {cell: cell if cell == "-" else meaning(cell) for cell in set(cells)}
+        wanted = {meanings.get(value, meaning(value)) for value in self.values}
         # A misspelt value would quietly drop a group or, with !=, keep it.
         if unknown := [value for value in self.values if meaning(value) not in {"", *meanings.values()}]:
             present = ", ".join(map(repr, sorted(filter(None, meanings))[:12]))

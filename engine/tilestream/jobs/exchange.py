@@ -16,6 +16,7 @@ from ..runs.exports import LAYOUTS, Bag
 from ..runs.foreign import ForeignFolder, ForeignTiles, read_features, read_tiles
 from ..runs.run import NO_LEVEL0, Record, Run
 from ..runs.safe_files import replace_file
+from ..runs.tile_lists import check_extent
 from ..runs.writer import RunWriter
 from ..slides.files import Fingerprint
 from ..slides.slide import FILLED_IN
@@ -29,7 +30,8 @@ Arrays = dict[str, NDArray[Any]]
 
 
 def import_features(folder: Path, out: Path, slides: list[Path] | None, settings: ImportSettings) -> Summary:
-    files = ForeignFolder(folder, with_features=True).files
+    foreign = ForeignFolder(folder, with_features=True)
+    files = foreign.files
     sources = {source.id: source for source in list_slides(slides)} if slides else {}
     index = SlideIndex(sources)
     example, width = _first_readable(files.values())
@@ -46,7 +48,7 @@ def import_features(folder: Path, out: Path, slides: list[Path] | None, settings
         if earlier and is_kept and (other := Path(earlier["imported_from"])).exists() and not other.samefile(path):
             raise SlideError(f"the run has this id from {other}; rename one of the files")
         try:
-            tiles = read_tiles(path)
+            tiles = foreign.tiles(path)
             features = read_features(tiles) if len(tiles.coords) else np.empty((0, width), np.float16)
             if len(features) and (features.shape[1], tiles.encoder) != (width, example.encoder):
                 raise SlideError(f"{path} is from another encoder than {example.path}; import them into separate runs")
@@ -70,7 +72,7 @@ def select(path: Path, out: Path, regions: RegionSettings) -> Summary:
     run = Run(path).select(**asdict(regions))
     if out.resolve() == path.resolve():
         raise InputError("select leaves its run as it is; choose another --out")
-    settings = run.info["settings"] | {"images": None, "selected_from": str(path.resolve())}
+    settings = run.info["settings"] | regions.stored() | {"images": None, "selected_from": str(path.resolve())}
     writer = RunWriter(out, settings, run.info["encoder"])
 
     def select_slide(report: SlideReport) -> None:
@@ -78,7 +80,8 @@ def select(path: Path, out: Path, regions: RegionSettings) -> Summary:
         try:
             arrays = _selected(run, report)
         except SlideError as error:
-            writer.store(record | {"status": "failed", "reason": str(error), "tiles": 0})
+            if (writer.run.record(report.slide_id) or {}).get("status") != "done":
+                writer.store(record | {"status": "failed", "reason": str(error), "tiles": 0})
             raise
         changes = {name: getattr(report, name) for name in ("status", "reason", "tiles")}
         changes["unselected_tiles"] = record["unselected_tiles"] + record["tiles"] - report.tiles
@@ -95,8 +98,6 @@ def export(path: Path, out: Path, tool: Tool, regions: RegionSettings, overwrite
 
     def export_slide(report: SlideReport) -> None:
         arrays = _selected(run, report)
-        if not report.tiles:
-            return
         record = run.usable_record(report.slide_id)
         bag = Bag(
             record, run.info["settings"], encoder["name"] if encoder else "", arrays["coords"], arrays.get("features")
@@ -106,8 +107,11 @@ def export(path: Path, out: Path, tool: Tool, regions: RegionSettings, overwrite
             if not overwrite and file.exists() and file.read_bytes() != data:
                 raise SlideError(f"{file} exists and differs; choose another --out, or give --overwrite")
         for file, data in files.items():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(file, data)
+            if report.tiles:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                replace_file(file, data)
+            else:  # an earlier export's tiles must not be trained on
+                file.unlink(missing_ok=True)
 
     return _for_each([record["slide_id"] for record in run.records()], export_slide)
 
@@ -167,6 +171,7 @@ def _place(
         setattr(report, name, tiles.known.get(name))
     if source:
         with source.open(settings.slide_mpp) as slide:
+            check_extent(tiles.path, tiles.known, slide)
             report.width, report.height, report.bounds = slide.width, slide.height, slide.reader.header.bounds
             if slide.mpp:
                 report.slide_mpp, report.mpp_source = slide.mpp, slide.mpp_source
@@ -184,7 +189,7 @@ def _place(
         raise SlideError("its pixel size is unknown; give it with --slide-mpp or an mpp column")
     coords, report.tile_side = tiles.in_pixels(report.slide_mpp)
     report.decoder, report.mpp = tiles.tool, report.slide_mpp * report.tile_side / size
-    if tiles.side is None:
+    if tiles.is_side_guessed:
         guess = f"tiles taken to be {report.tile_side:g} px at level 0, from their spacing"
         report.notes = "; ".join(filter(None, [report.notes, guess]))
     return coords

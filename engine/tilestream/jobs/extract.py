@@ -78,13 +78,10 @@ def suit(stream: TileStream, encoder: Encoder, compute: ComputeSettings) -> None
 
 
 def _stored_settings(recipe: Recipe) -> dict[str, Any]:
-    """What must stay the same when a run resumes. Folders may move: each slide keeps a fingerprint of its own files."""
+    """What must stay the same when a run resumes."""
     tiles = recipe.settings
     settings = {name: value for name, value in asdict(tiles).items() if name not in _FREE_TO_CHANGE}
-    settings |= {name: "given" if settings[name] else None for name in ("masks", "annotations", "keep")}
-    settings |= {
-        name: ",".join(sorted(tiles.class_names(settings[name]))) or None for name in ("classes", "exclude_classes")
-    }
+    settings |= tiles.stored()
     settings |= {"max_background": tiles.background_limit, "stain_target": asdict(recipe.target)}
     if recipe.tiles_of or tiles.scale == "level-0":
         settings["mpp"] = None

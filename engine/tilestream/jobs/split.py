@@ -13,6 +13,7 @@ from ..cohorts.tables import to_csv
 from ..errors import InputError
 from ..runs.run import Run
 from ..runs.safe_files import replace_file
+from ..slides.files import Fingerprint
 
 
 def split(
@@ -25,8 +26,7 @@ def split(
             load_splits(out)
         except InputError as error:
             raise InputError(f"{out} exists and is not a split file; choose another --out") from error
-    cohort, unusable = cohort_of(tables, slides, cohort_settings)
-    cohort.exclude([unusable.get(member.slide_id, "") for member in cohort.members])
+    cohort = cohort_of(tables, slides, cohort_settings)
     design = make_splits(cohort, settings)
     out.parent.mkdir(parents=True, exist_ok=True)
     header = [field.name for field in fields(Exclusion)]
@@ -39,19 +39,24 @@ def exclusions_path(out: Path) -> Path:
     return out.with_name(f"{out.stem}.excluded.csv")
 
 
-def cohort_of(tables: list[Path], slides: list[Path] | None, settings: CohortSettings) -> tuple[Cohort, dict[str, str]]:
-    """The cohort on `slides`, which may be runs too, and why some of those cannot be used."""
-    ids, unusable = list[str](), dict[str, str]()
+def cohort_of(tables: list[Path], slides: list[Path] | None, settings: CohortSettings) -> Cohort:
+    """The cohort on `slides`, which may be runs too, less those that cannot be used or are copies."""
+    faults, contents = dict[str, str](), dict[str, str]()
     for path in slides or ():
         if (path / "run.json").exists():
-            records = Run(path).records()
-            ids += [record["slide_id"] for record in records]
-            unusable |= {
-                each["slide_id"]: f"{each['status']} in the run" for each in records if each["status"] != "done"
-            }
+            for record in Run(path).records():
+                faults[record["slide_id"]] = "" if record["status"] == "done" else f"{record['status']} in the run"
+                contents[record["slide_id"]] = (record["source"] or {}).get("content", "")
         else:
-            sources = list_slides(path)
-            ids += [source.id for source in sources]
-            unusable |= {source.id: "two files have this id" for source in sources if source.clash}
-            unusable |= {source.id: "no such file" for source in sources if not source.path.exists()}
-    return Cohort(tables, list(dict.fromkeys(ids)) if slides else None, settings), unusable
+            for source in list_slides(path):
+                faults[source.id] = (
+                    "two files have this id" if source.clash else "" if source.path.exists() else "no such file"
+                )
+                if not faults[source.id] and source.path.stat().st_size:
+                    contents[source.id] = Fingerprint.of(source.path).content
+    cohort, first_with = Cohort(tables, list(faults) if slides else None, settings), dict[str, str]()
+    for slide_id in sorted(member.slide_id for member in cohort.members if contents.get(member.slide_id)):
+        if not faults[slide_id] and (first := first_with.setdefault(contents[slide_id], slide_id)) != slide_id:
+            faults[slide_id] = f"a copy of {first}"
+    cohort.exclude([faults.get(member.slide_id, "") for member in cohort.members])
+    return cohort

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..slides.reader import Indices
 from ..tiling.grid import trident_magnification
-from .foreign import OUR_ATTRIBUTE
+from .foreign import OUR_ATTRIBUTE, OUR_SIZE
 from .run import Record, require_level0
 
 # STAMP refuses files that claim a version later than its own.
@@ -76,6 +76,7 @@ def clam(bag: Bag) -> Files:
 
     record, name = require_level0(bag.record), bag.record["slide_id"]
     attributes = {"patch_size": round(record["tile_side"]), "patch_level": 0, "downsample": [1.0, 1.0], "name": name}
+    attributes[OUR_SIZE] = bag.size
     if record["width"]:
         attributes |= dict.fromkeys(("level_dim", "downsampled_level_dim"), (record["width"], record["height"]))
     files = {f"patches/{name}.h5": _hdf5({}, coords=(bag.coords, attributes))}

@@ -1,8 +1,11 @@
 """Reads the tile lists and features of Trident, CLAM and STAMP."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,9 @@ from ..slides.reader import Indices
 
 OUR_ATTRIBUTE = "tilestream"
 """What our own exports know of the slide beyond the other tool's fields, as JSON."""
+
+OUR_SIZE = "tilestream_size"
+"""Pixels a side of tiles that we exported to CLAM, whose `patch_size` is then their side at level 0."""
 
 _FEATURES = ("features", "feats", "patch_embeddings")
 _HISTORIC_STAMP_PX, _HISTORIC_STAMP_UM = 224, 256.0
@@ -36,11 +42,12 @@ class ForeignTiles:
     """Of level 0, from Trident's magnification."""
     encoder: str = "unknown"
     known: dict[str, Any] = field(default_factory=dict)
+    is_side_guessed: bool = False
 
     def in_pixels(self, slide_mpp: float) -> tuple[Indices, float]:
         """Coordinates and the tiles' side, in level-0 pixels."""
         scale = 1 / slide_mpp if self.in_microns else 1
-        side = self.side or _commonest_step(self.coords) or self.size or 256
+        side = self.side or self.size or 256
         return np.rint(self.coords.astype(np.float64) * scale).astype(np.int64), round(side * scale, 3)
 
 
@@ -74,6 +81,19 @@ class ForeignFolder:
             )
             raise InputError(f"{path} holds no .h5 {'feature ' * with_features}files; {remedy}")
         self._index = SlideIndex(self.files)
+
+    def tiles(self, path: Path) -> ForeignTiles:
+        """A slide with too few tiles to show their side takes the side of the others."""
+        tiles = read_tiles(path)
+        return tiles if tiles.side else replace(tiles, side=self._usual_side)
+
+    @cached_property
+    def _usual_side(self) -> float | None:
+        sides = Counter[float]()
+        for path in islice(self.files.values(), 50):
+            with suppress(SlideError):  # reported with its own slide
+                sides.update(filter(None, [read_tiles(path).side]))
+        return sides.most_common(1)[0][0] if sides else None
 
     def find(self, slide_id: str) -> Path:
         found = self._index.find(slide_id)
@@ -144,9 +164,9 @@ def _describe(path: Path, file: h5py.File, coords: NDArray[Any]) -> ForeignTiles
         with h5py.File(patches, locking=False) as other:
             on_coords = dict(other["coords"].attrs)
     if "patch_size" not in on_coords:
-        return ForeignTiles(path, "clam", coords, None, None)
+        return ForeignTiles(path, "clam", coords, _commonest_step(coords), None, is_side_guessed=True)
     size, downsample = int(on_coords["patch_size"]), np.mean(on_coords.get("downsample", 1))
-    return ForeignTiles(path, "clam", coords, float(size * round(downsample)), size)
+    return ForeignTiles(path, "clam", coords, float(size * round(downsample)), int(on_coords.get(OUR_SIZE, size)))
 
 
 def _slide_id(file: Path) -> str:
@@ -154,13 +174,13 @@ def _slide_id(file: Path) -> str:
 
 
 def _commonest_step(coords: NDArray[Any]) -> float | None:
-    """Between neighbours in a row or a column."""
+    """Between neighbours in a row or a column. None if too few tiles have one."""
     steps = []
     for along in (0, 1):
         moves = np.diff(coords[np.lexsort((coords[:, along], coords[:, 1 - along]))].astype(np.float64), axis=0)
         steps.append(moves[(moves[:, 1 - along] == 0) & (moves[:, along] > 0), along])
     values, counts = np.unique(np.concatenate(steps), return_counts=True)
-    return float(values[counts.argmax()]) if len(values) else None
+    return float(values[counts.argmax()]) if len(values) and counts.max() > 1 else None
 
 
 def _text(value: Any) -> str:

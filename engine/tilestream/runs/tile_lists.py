@@ -10,6 +10,14 @@ from .foreign import ForeignFolder, read_tiles
 from .run import NO_LEVEL0, Record, Run
 
 
+def check_extent(origin: Path, stated: Record, slide: Slide) -> None:
+    width, height = stated.get("width"), stated.get("height")
+    if width and (width, height) != (slide.width, slide.height):
+        raise SlideError(
+            f"{origin} is of a {width} x {height} px scan, not {slide.width} x {slide.height}; give that scan"
+        )
+
+
 class TileLists:
     def __init__(self, path: Path) -> None:
         self._run = Run(path) if (path / "run.json").exists() else None
@@ -36,10 +44,11 @@ class TileLists:
     def __call__(self, slide: Slide) -> tuple[Indices, float]:
         """Coordinates and the tiles' side, in level-0 pixels."""
         if self._folder:
-            return read_tiles(self._folder.find(slide.id)).in_pixels(slide.require_mpp())
+            tiles = self._folder.tiles(self._folder.find(slide.id))
+            check_extent(tiles.path, tiles.known, slide)
+            return tiles.in_pixels(slide.require_mpp())
         run, record = self._record(slide.id)
-        if record["width"] and (record["width"], record["height"]) != (slide.width, slide.height):
-            raise SlideError(f"{run.path} has this id from a slide of another size; check --coords-from")
+        check_extent(run.path, record, slide)
         scale = record["slide_mpp"] / slide.require_mpp() if record["mpp_source"] == NO_LEVEL0 else 1
         return (run.coords(slide.id) * scale).round().astype("int64"), record["tile_side"] * scale
 

@@ -54,7 +54,7 @@ def find_glass(overview: Overview) -> Colour | None:
 
 def _likeliest(plain: Flags, beside_tissue: Flags, white: Flags, neutral: Flags, enough: float) -> Flags | None:
     for candidates in (beside_tissue, plain):
-        whites = (candidates & white).sum()
+        whites = int((candidates & white).sum())
         if (grey := candidates & ~white & neutral).sum() >= max(enough, 0.1 * whites):
             return grey
         # A pink tint is pale tissue beside white glass, unless it keeps the white away from the tissue.

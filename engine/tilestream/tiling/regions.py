@@ -89,7 +89,9 @@ class Regions:
         path = self._masks.find(tiles.slide_id)
         if path.suffix.lower() in ANNOTATION_EXTENSIONS:
             outlines = self._read(path, tiles)
-            inside, _ = _inside(outlines.areas, self._in_frame(outlines, tiles))
+            holes = [area for area in outlines.areas if _answers_to(area, _EXCLUDED_BY_DEFAULT)]
+            centres = self._in_frame(outlines, tiles)
+            inside = _inside(outlines.areas, centres)[0] & ~_inside(holes, centres)[0]
         elif tiles.slide_size is None:
             raise SlideError("a mask image needs the slide's size; import the run again with --slides")
         else:

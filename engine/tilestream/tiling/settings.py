@@ -32,6 +32,14 @@ class RegionSettings:
         if (self.classes or self.exclude_classes) and not self.annotations:
             raise InputError("classes are those of annotations; give --annotations too")
 
+    def stored(self) -> dict[str, str | None]:
+        """As a run records them. Folders may move, so they are only said to be given."""
+        paths = {name: "given" if getattr(self, name) else None for name in ("masks", "annotations", "keep")}
+        names = {
+            name: ",".join(sorted(self.class_names(getattr(self, name)))) for name in ("classes", "exclude_classes")
+        }
+        return paths | {name: listed or None for name, listed in names.items()} | {"frame": self.frame}
+
     @staticmethod
     def class_names(listed: str | Sequence[str] | None) -> dict[str, str]:
         """Each name by its form without letter case."""
