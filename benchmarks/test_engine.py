@@ -41,7 +41,7 @@ def test_stream(benchmark, report, request, tmp_path, device, scan, stain):
     """Whole slides through the public interface, masks and stain fits included."""
     paths = cohort(request.getfixturevalue(scan), tmp_path, 1 if device == "cpu" else 24)
     stream = ts.TileStream(paths, stain=stain, device=device)
-    ours = rate(benchmark, lambda: sum(map(len, stream)), rounds=1 if device == "cpu" else 3)
+    ours = rate(benchmark, lambda: sum(map(len, stream)), rounds=1 if (device, scan) == ("cpu", "at_40x") else 3)
     report("tiles/s", ours, {"at_20x": "250,000", "at_40x": "60,000"}[scan] if device == "cuda" and stain else "")
     if not stain:
         load = Workload(ts.TileStream(paths[0], device=device))
