@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,9 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# Tests import cuCIM to see whether it is there, which would leave a log in the checkout.
+os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 

@@ -51,7 +51,9 @@ def _attempt(name: str, check: Callable[[], str], remedy: str) -> Finding:
 
 
 def _import(module: str, package: str) -> str:
-    import_module(module)
+    # cuCIM complains on standard output where there is no driver.
+    if module != "cucim":
+        import_module(module)
     return version(package)
 
 

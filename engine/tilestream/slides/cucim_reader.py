@@ -1,6 +1,7 @@
 """Tiled TIFF decoded by cuCIM on the CPU. Its default GPU decoder gives Aperio slides wrong colours."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ class CucimReader(TiffReader):
     def __init__(self, path: Path, tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> None:
         super().__init__(path, tiff, pages, base)
         try:
+            # Without a driver, cuCIM's cuFile would leave a log in the current folder.
+            os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
             from cucim import CuImage
 
             self._image = CuImage(str(path))
