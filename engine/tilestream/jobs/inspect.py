@@ -5,13 +5,12 @@ from typing import Any
 
 from ..cohorts.slide_list import SlideSource
 from ..errors import SlideError
-from ..slides.choose_reader import ReaderName
 
 
-def inspect_slide(source: SlideSource, reader: ReaderName = "auto") -> dict[str, Any]:
+def inspect_slide(source: SlideSource) -> dict[str, Any]:
     facts = {"slide_id": source.id, "path": str(source.path)}
     try:
-        slide = source.open(reader=reader)
+        slide = source.open()
     except SlideError as error:
         return facts | {"error": str(error)}
     with slide:

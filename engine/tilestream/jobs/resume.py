@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from ..cohorts.slide_list import SlideSource
@@ -34,21 +35,18 @@ def standing(source: SlideSource, run: Run, slide_mpp: float | None, selection_o
     except (SlideError, OSError) as error:
         selection, lacking = "", one_line(error)
     record = run.record(source.id)
+    verdict = partial(Standing, source, fingerprint, selection)
     if record is None or record["status"] == "failed" or not _has_files(run, record):
-        return Standing(source, fingerprint, selection)
+        return verdict()
 
     # Finished work is never given up for a slide that cannot be shown to be its successor.
     earlier = Path(record["path"])
     if source.clash or lacking:
-        return Standing(source, fingerprint, selection, record, source.clash or lacking)
+        return verdict(record, source.clash or lacking)
     if fingerprint is None:
-        return Standing(
-            source, None, selection, record, "cannot open the file, so its earlier result stays; check the path"
-        )
+        return verdict(record, "cannot open the file, so its earlier result stays; check the path")
     if fingerprint.content != record["source"]["content"] and earlier.exists() and not earlier.samefile(source.path):
-        return Standing(
-            source, fingerprint, selection, record, f"the run has this id from {earlier}; rename one of the files"
-        )
+        return verdict(record, f"the run has this id from {earlier}; rename one of the files")
 
     stated_mpp = source.mpp or (slide_mpp if record["mpp_source"] == FILLED_IN else None)
     if record["mpp_source"] == GIVEN and source.mpp is None:
@@ -60,7 +58,7 @@ def standing(source: SlideSource, run: Run, slide_mpp: float | None, selection_o
         and selection == record["selection"]
         and stated_mpp in (None, record["slide_mpp"])
     )
-    return Standing(source, fingerprint, selection, record if is_same else None)
+    return verdict(record if is_same else None)
 
 
 def _has_files(run: Run, record: Record) -> bool:

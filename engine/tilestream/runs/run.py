@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..errors import InputError, SlideError, one_line
 from ..slides.files import StrPath
 from ..slides.reader import Indices
+from .store import chunk_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -149,7 +150,7 @@ class Run:
         try:
             return all(
                 (store / name / "zarr.json").exists()
-                and (not record["tiles"] or (store / name / "c.0.0").stat().st_size == record["tiles"] * size)
+                and (not record["tiles"] or chunk_path(store, name).stat().st_size == record["tiles"] * size)
                 for name, size in row_bytes.items()
             )
         except FileNotFoundError:

@@ -14,23 +14,27 @@ from numpy.typing import NDArray
 from .safe_files import to_json, unfinished_name, write_synced
 
 
+def chunk_path(store: Path, array: str) -> Path:
+    return store / array / "c.0.0"
+
+
 class StoreWriter:
     def __init__(self, parent: Path, examples: dict[str, NDArray[Any]]) -> None:
         """`examples` give each array's name, type and width by an example."""
         self.folder, self.rows, self._examples = unfinished_name(parent), 0, examples
         for name in examples:
-            self._chunk(name).parent.mkdir(parents=True)
+            chunk_path(self.folder, name).parent.mkdir(parents=True)
 
     def append(self, **arrays: NDArray[Any]) -> None:
         for name, example in self._examples.items():
-            with self._chunk(name).open("ab") as file:
+            with chunk_path(self.folder, name).open("ab") as file:
                 file.write(arrays[name].astype(example.dtype.newbyteorder("<"), copy=False).tobytes())
         self.rows += len(arrays[name])
 
     def finish(self, attributes: dict[str, Any]) -> Path:
         for name, example in self._examples.items():
             if self.rows:
-                with self._chunk(name).open("ab") as file:
+                with chunk_path(self.folder, name).open("ab") as file:
                     os.fsync(file.fileno())
             array = {
                 "zarr_format": 3,
@@ -50,6 +54,3 @@ class StoreWriter:
     def close(self) -> None:
         """Remove the store, unless it was moved into place."""
         shutil.rmtree(self.folder, ignore_errors=True)
-
-    def _chunk(self, name: str) -> Path:
-        return self.folder / name / "c.0.0"

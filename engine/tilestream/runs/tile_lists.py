@@ -8,6 +8,7 @@ from ..slides.reader import Indices
 from ..slides.slide import Slide
 from .foreign import ForeignFolder, read_tiles
 from .run import NO_LEVEL0, Record, Run
+from .store import chunk_path
 
 
 def check_extent(origin: Path, stated: Record, slide: Slide) -> None:
@@ -38,7 +39,7 @@ class TileLists:
         if self._folder:
             return Fingerprint.of(self._folder.find(slide_id)).content
         run, record = self._record(slide_id)
-        chunk = run.store_path(slide_id) / "coords" / "c.0.0"
+        chunk = chunk_path(run.store_path(slide_id), "coords")
         return f"{record['tile_side']} {Fingerprint.of(chunk).content if chunk.exists() else ''}"
 
     def __call__(self, slide: Slide) -> tuple[Indices, float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .pixel_size import PixelSize
 
@@ -97,6 +97,11 @@ class Reader(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what the reader holds."""
+
+
+def to_level(coords: ArrayLike, downsample: float) -> Indices:
+    """The level's pixels under level-0 `coords`. Undoes a rounded multiplication by `downsample` exactly."""
+    return np.floor(np.add(coords, 0.5) / downsample).astype(np.int64)
 
 
 def to_rgb(samples: Pixels) -> Pixels:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,7 +12,7 @@ from ..errors import InputError, SlideError, one_line
 from .choose_reader import ReaderName, open_reader
 from .files import StrPath, slide_id
 from .pixel_size import PixelSize
-from .reader import WHITE, Indices, Level
+from .reader import WHITE, Indices, Level, to_level
 
 if TYPE_CHECKING:
     import torch
@@ -45,7 +44,6 @@ class Slide:
     """Made by `open_slide`. Safe to read from many threads."""
 
     def __init__(self, path: Path, mpp: float | None, slide_mpp: float | None, reader: ReaderName, icc: bool) -> None:
-        self._arguments = path, mpp, slide_mpp, reader, icc
         self.opened_with = slide_mpp, reader, icc
         self.path, self.id, self.given_mpp = path, slide_id(path), mpp
         self.reader = open_reader(path, reader)
@@ -89,7 +87,7 @@ class Slide:
         if width < 0 or height < 0:
             raise InputError(f"a region cannot be {width} by {height} pixels")
         geometry = self.levels[level]
-        left, top = (math.floor((value + 0.5) / geometry.downsample) for value in (x, y))
+        left, top = to_level((x, y), geometry.downsample).tolist()
         pixels, damaged = self.read_level(level, left, top, int(width), int(height), device)
         if len(damaged):
             at = geometry.tile_box(damaged[0])[:2]
@@ -151,7 +149,7 @@ class Slide:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Slide, self._arguments
+        return Slide, (self.path, self.given_mpp, *self.opened_with)
 
     def __repr__(self) -> str:
         return f"<Slide {self.id}: {self.format}, {self.width} x {self.height} px, mpp={self.mpp}>"

@@ -10,7 +10,7 @@ from tilestream_kernels.resample import Filter
 from ..cohorts.slide_list import SlideSource
 from ..devices import Device
 from ..errors import SlideError, one_line
-from ..slides.reader import WHITE, Indices
+from ..slides.reader import WHITE, Indices, to_level
 from ..slides.slide import Slide
 from ..stain.fit import Floats, StainFits, fit_stains
 from ..stain.transform import StainTarget, Transforms, transforms
@@ -58,7 +58,7 @@ class SlidePlan:
 
     def windows(self, rows: slice | Indices) -> Windows:
         geometry = self.selection.geometry
-        positions = geometry.to_level(self.selection.coords[rows])
+        positions = to_level(self.selection.coords[rows], geometry.downsample)
         return Windows(self.slide, geometry.level, geometry.span, positions, self.background_cutoff, self.transform)
 
 

@@ -36,9 +36,6 @@ class Geometry:
     def to_level0(self, positions: Indices) -> Indices:
         return np.rint(positions * self.downsample).astype(np.int64)
 
-    def to_level(self, coords: Indices) -> Indices:
-        return np.floor((coords + 0.5) / self.downsample).astype(np.int64)
-
 
 def trident_magnification(mpp: float) -> int | None:
     return next((magnification for below, magnification in _TRIDENT_BANDS if mpp < below), None)
