@@ -311,3 +311,16 @@ def test_select_does_not_replace_another_selection(tmp_path, slide_file):
     tilestream("tile", slide_file, "--out", tmp_path / "run")
     command = "select", tmp_path / "run", "--out", tmp_path / "part", "--annotations", folder, "--classes"
     assert [tilestream(*command, name).status for name in ("Tumor", "Stroma", "tumor")] == [0, 2, 0]
+
+
+def test_a_view_follows_a_redone_slide_and_lends_no_array_twice(tmp_path, scene):
+    folder = write(tmp_path / "f" / "a.geojson", feature(ring(0, 0, 1600, 1300)))
+    command = "tile", write_slide(tmp_path / "a.svs", scene, 0.5), "--out", tmp_path / "run"
+    tilestream(*command)
+    run = ts.open_run(tmp_path / "run")
+    view = run.select(annotations=folder)
+    view.coords("a")[:] = -1
+    np.testing.assert_array_equal(view.coords("a"), run.coords("a"))
+    write_slide(tmp_path / "a.svs", scene[:700], 0.5)
+    tilestream(*command)
+    np.testing.assert_array_equal(view.coords("a"), run.coords("a"))

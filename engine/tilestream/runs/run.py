@@ -43,7 +43,7 @@ class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._regions: list[Regions] = []
-        self._last: tuple[str, Indices, Tiles] | None = None
+        self._last: tuple[Record, Indices, Tiles] | None = None
         if not (path / "run.json").is_file():
             raise InputError(f"{path} is not a run, as it has no run.json; give the --out folder of embed or tile")
         self.info = _read_json(path / "run.json")
@@ -60,7 +60,7 @@ class Run:
 
     def coords(self, slide_id: str) -> NDArray[np.int64]:
         """[N, 2] x and y of each tile's top left, in level-0 pixels."""
-        return self.selection(slide_id)[1].coords if self._regions else self._array(slide_id, "coords")
+        return self.selection(slide_id)[1].coords.copy() if self._regions else self._array(slide_id, "coords")
 
     def features(self, slide_id: str) -> NDArray[np.float16]:
         """[N, width], in the order of `coords`."""
@@ -86,9 +86,11 @@ class Run:
         """The stored rows that are selected, and those tiles with the notes made on the way."""
         from ..tiling.regions import Tiles
 
-        if (last := self._last) and last[0] == slide_id:
+        # By record, not by id: the slide may have been redone since.
+        record = self.usable_record(slide_id)
+        if (last := self._last) and last[0] == record:
             return last[1:]
-        record, coords = self.usable_record(slide_id), self._array(slide_id, "coords")
+        coords = self._array(slide_id, "coords")
         size = (record["width"], record["height"]) if record["width"] else None
         tiles = Tiles(slide_id, coords, record["tile_side"], size, record["bounds"] and tuple(record["bounds"]))
         rows = np.arange(len(coords))
@@ -98,7 +100,7 @@ class Run:
             for step in (regions.in_mask, regions.restrict):
                 rows = rows[step(tiles)]
                 tiles.coords = coords[rows]
-        self._last = slide_id, rows, tiles
+        self._last = record, rows, tiles
         return rows, tiles
 
     def record(self, slide_id: str) -> Record | None:
