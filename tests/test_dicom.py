@@ -29,7 +29,8 @@ from tilestream.cohorts.slide_list import list_slides
 from tilestream.demo.dicom import items, write_large_dicom
 from tilestream.jobs.resume import Standing, standing
 from tilestream.slides import dicom_reader, dicom_series
-from tilestream.slides.files import Fingerprint, companions
+from tilestream.slides.files import companions
+from tilestream.slides.fingerprint import Fingerprint
 
 PLACES = [(x, y) for y in range(0, 700, 256) for x in range(0, 1000, 256)]
 

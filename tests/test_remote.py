@@ -28,7 +28,7 @@ from tilestream.demo.slides import write_large_slide
 from tilestream.errors import InputError, SlideError
 from tilestream.jobs.pretrain.training_set import _copies
 from tilestream.slides import urls
-from tilestream.slides.files import Fingerprint
+from tilestream.slides.fingerprint import Fingerprint
 
 pytest.importorskip("s3fs")
 pytest.importorskip("moto")

@@ -45,6 +45,8 @@ class Cohort:
         self.members: list[Member] = self._join.members
         self.exclusions: list[Exclusion] = self._join.excluded
         self.patient_of: dict[str, str] = self._join.patient_of
+        self.notes: list[str] = []
+        """Sentences that say how the tables were read, for every analysis to print."""
         self._barcodes = {member: read_barcode(member.slide_id) for member in self.members}
         self._barcodes |= {m: read_barcode(m.patient_id) for m, code in self._barcodes.items() if not code.patient_id}
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from ..errors import InputError, SlideError
 from ..numerals import parse_number
 from ..slides.dicom_series import series_of
-from ..slides.files import EXTENSIONS, StrPath, real_name, slide_id
+from ..slides.files import EXTENSIONS, StrPath, real_name, scene_id, slide_id
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide, open_slide
 from ..slides.urls import Location, StoreError, Url, locate
@@ -35,10 +35,12 @@ class SlideSource:
     """Where the table that listed it says."""
     other_patient_id: str = ""
     """Where another row says otherwise."""
+    scene: int = 1
+    """Which scene of the file it is, counting from the largest."""
 
     @property
     def id(self) -> str:
-        return slide_id(self.path)
+        return scene_id(slide_id(self.path), self.scene)
 
     def open(self, slide_mpp: float | None = None, reader: ReaderName = "auto", icc: bool = False) -> Slide:
         if self.clash:

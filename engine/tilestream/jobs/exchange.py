@@ -18,7 +18,7 @@ from ..runs.run import NO_LEVEL0, Record, Run
 from ..runs.tile_lists import check_extent
 from ..runs.writer import RunWriter
 from ..safe_files import replace_file
-from ..slides.files import Fingerprint
+from ..slides.fingerprint import Fingerprint
 from ..slides.slide import FILLED_IN
 from ..stream.report import SlideReport
 from ..tiling.settings import RegionSettings

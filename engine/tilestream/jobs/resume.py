@@ -7,7 +7,7 @@ from pathlib import Path
 from ..cohorts.slide_list import SlideSource
 from ..errors import SlideError
 from ..runs.run import Record, Run
-from ..slides.files import Fingerprint
+from ..slides.fingerprint import Fingerprint
 from ..slides.slide import FILLED_IN, GIVEN
 from ..slides.urls import Location, locate
 from ..stream.report import SlideReport

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..cohorts.slide_list import SlideSource
 from ..errors import InputError, SlideError, one_line
-from ..slides.files import Fingerprint
+from ..slides.fingerprint import Fingerprint
 from ..slides.urls import StoreError
 from ..threads import core_count
 from ..tiling.regions import Regions

@@ -9,7 +9,7 @@ from ..cohorts.ids import SlideIndex
 from ..cohorts.slide_list import Slides, SlideSource, list_slides
 from ..devices import CPU
 from ..errors import SlideError, one_line
-from ..slides.files import Fingerprint
+from ..slides.fingerprint import Fingerprint
 from ..slides.reader import WHITE, Indices, Pixels, to_level
 from ..slides.slide import Slide
 from ..slides.urls import locate

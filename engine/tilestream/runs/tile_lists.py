@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..errors import InputError, SlideError
-from ..slides.files import Fingerprint
+from ..slides.fingerprint import Fingerprint
 from ..slides.reader import Indices
 from ..slides.slide import Slide
 from .foreign import ForeignFolder, read_tiles

@@ -1,13 +1,10 @@
-"""Slide files: their ids, and what tells one version of a file from another."""
+"""The files that make up a slide, and the ids that slides get from them."""
 
-import hashlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
 from pathlib import Path
 
 from .dicom_series import series_files
-from .fetch import read_spans
 from .urls import Location, Url, locate
 
 StrPath = str | os.PathLike[str]
@@ -18,7 +15,7 @@ EXTENSIONS = (
     *(".mrxs", ".scn", ".bif", ".vms", ".vmu", ".czi", ".dcm", ".png", ".jpeg", ".jpg"),
 )
 
-_SAMPLES, _SAMPLE_BYTES = 8, 16384
+_SCENE_SUFFIX = re.compile(r"\.scene-\d+$")
 
 
 def slide_id(path: StrPath | Url) -> str:
@@ -26,38 +23,21 @@ def slide_id(path: StrPath | Url) -> str:
     return without_extension(locate(path).name)
 
 
+def scene_id(file_id: str, scene: int) -> str:
+    """Scenes are numbered from 1, largest first. The largest has the id of its file."""
+    return file_id if scene == 1 else f"{file_id}.scene-{scene}"
+
+
+def without_scene(slide_id: str) -> str:
+    """The id of the file that a slide is a scene of."""
+    return _SCENE_SUFFIX.sub("", slide_id)
+
+
 def without_extension(name: str) -> str:
     if "." not in name:
         return name
     stem = next((name[: -len(extension)] for extension in EXTENSIONS if name.lower().endswith(extension)), name)
     return stem or name
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    content: str
-    """A hash of the size and of samples from all over the file. Copies share it."""
-    modified_ns: int
-    series: str = ""
-    """A hash of the sizes and dates of all the files of a DICOM series."""
-
-    @classmethod
-    def of(cls, path: Location) -> "Fingerprint":
-        digest, modified = hashlib.sha256(), 0
-        parts: Sequence[Location] = [path]
-        series = []
-        if isinstance(path, Path):
-            series = series_files(path)
-            parts = (path.is_dir() and series) or [path, *_mirax_parts(path)]
-        for part in parts:
-            stat = part.stat()
-            modified, length = max(modified, stat.st_mtime_ns), min(stat.st_size, _SAMPLE_BYTES)
-            starts = [(stat.st_size - length) * sample // (_SAMPLES - 1) for sample in range(_SAMPLES)]
-            digest.update(str(stat.st_size).encode())
-            digest.update(b"".join(read_spans(part, [(start, start + length) for start in starts], gap=0)))
-        versions = sorted((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, series))
-        series_hash = hashlib.sha256(str(versions).encode()).hexdigest()[:32] if series else ""
-        return cls(digest.hexdigest()[:32], modified, series_hash)
 
 
 def real_name(path: Location) -> str:
@@ -69,10 +49,10 @@ def companions(path: Location) -> list[Path]:
     """The other files that the slide is read from."""
     if isinstance(path, Url):
         return []
-    return _mirax_parts(path) or [file for file in series_files(path) if file != path]
+    return mirax_parts(path) or [file for file in series_files(path) if file != path]
 
 
-def _mirax_parts(path: Path) -> list[Path]:
+def mirax_parts(path: Path) -> list[Path]:
     """A MIRAX file is only a preview: the slide is in the folder of the same name."""
     if path.suffix.lower() != ".mrxs":
         return []

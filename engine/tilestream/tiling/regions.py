@@ -13,7 +13,7 @@ import shapely
 from numpy.typing import NDArray
 
 from ..errors import SlideError
-from ..slides.files import Fingerprint
+from ..slides.fingerprint import Fingerprint
 from ..slides.reader import Bounds, Flags, Indices
 from .annotations import ANNOTATION_EXTENSIONS, Annotations, Area, read_annotations
 from .keep_list import KeepList, is_listed

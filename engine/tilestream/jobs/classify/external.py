@@ -17,7 +17,7 @@ from ...runs.results import MANIFEST, Result, usual_place, writing_result
 from ...runs.run import Run
 from ...runs.signature import region_rule, require_alike
 from ...tiling.settings import RegionSettings
-from ..split import cohort_of
+from ..cohort import cohort_of
 from .labels import labelled_slides, listed_classes
 from .models import clam_checkpoints, read_model, read_models
 from .output import Study, fingerprint, leave_out_bagless, write_outcome

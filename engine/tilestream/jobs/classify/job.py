@@ -20,8 +20,8 @@ from ...runs.results import Draft, Result, usual_place, writing_result
 from ...runs.run import Run
 from ...safe_files import write_synced
 from ...tiling.settings import RegionSettings
+from ..cohort import cohort_of
 from ..progress import plain_console
-from ..split import cohort_of
 from .bags import Bags
 from .charts import draw_losses
 from .folds import Fold, Trainer, make_folds

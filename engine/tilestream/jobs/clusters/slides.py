@@ -12,8 +12,8 @@ from ...errors import InputError, SlideError, one_line
 from ...runs.pixels import RunPixels
 from ...runs.run import Run, content_of
 from ...tiling.settings import RegionSettings
+from ..cohort import cohort_of
 from ..folds import splits_of
-from ..split import cohort_of
 
 
 class SlideChoice:

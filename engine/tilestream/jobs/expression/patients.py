@@ -14,7 +14,7 @@ from ...cohorts.settings import CohortSettings
 from ...cohorts.tables import column_key
 from ...errors import InputError
 from ...runs.results import MANIFEST, Result, usual_place
-from ..split import cohort_of
+from ..cohort import cohort_of
 from .settings import SampleIds
 
 # What aligners and counters add to a sample's name.

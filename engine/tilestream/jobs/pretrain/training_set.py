@@ -10,7 +10,7 @@ from ...cohorts.ids import SlideIndex
 from ...cohorts.slide_list import Slides, SlideSource, list_slides
 from ...cohorts.split_files import load_splits, numbered_split
 from ...errors import InputError
-from ...slides.files import Fingerprint
+from ...slides.fingerprint import Fingerprint
 from ...slides.urls import Url
 from ...threads import in_reading_slices
 

@@ -9,7 +9,7 @@ from ...cohorts.slide_list import list_slides
 from ...runs.results import EDITABLE, MANIFEST, Result
 from ...runs.run import Record, Run, read_json
 from ...safe_files import replace_file, to_json
-from ...slides.files import Fingerprint
+from ...slides.fingerprint import Fingerprint
 from ...slides.urls import Location
 
 # One for a folder, so that a study file can be renamed, and two can share steps.

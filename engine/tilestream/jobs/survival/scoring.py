@@ -19,8 +19,8 @@ from ...runs.signature import region_rule, require_alike
 from ...stats.survival import Outcomes
 from ...stats.survival_folds import Folds, Judge, Prediction
 from ...tiling.settings import RegionSettings
+from ..cohort import cohort_of
 from ..folds import pretraining_note
-from ..split import cohort_of
 from .evaluation import Evaluation
 from .final import FinalModel, slide_content
 from .outcomes import of_patient, read_outcomes

@@ -11,8 +11,8 @@ from ...cohorts.splits import Split
 from ...errors import InputError
 from ...runs.run import Run
 from ...stats.survival_folds import Judge
+from ..cohort import cohort_of
 from ..folds import pretrained_on, splits_of
-from ..split import cohort_of
 from .evaluation import Evaluation
 from .outcomes import read_outcomes, require_enough
 from .patients import Patients, binned, folds_of, leave_out_tileless

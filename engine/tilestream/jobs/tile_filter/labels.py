@@ -18,7 +18,7 @@ from ...runs.run import Run
 from ...slides.reader import Flags
 from ...tiling.annotations import ANNOTATION_EXTENSIONS
 from ...tiling.slide_files import SlideFiles
-from ..split import cohort_of
+from ..cohort import cohort_of
 from .settings import FilterCohort, FilterRegions, FilterSettings
 
 SAMPLE_TYPE = "sample_type"
