@@ -192,7 +192,7 @@ def test_a_siblings_weights_are_refused(shrunk):
 
 def test_timm_models_are_described_as_in_earlier_runs(tiny_weights):
     assert make("test_resnet", weights=tiny_weights).describe().keys() == {
-        *("name", "weights_sha256", "pooling", "size", "filter", "mean", "std")
+        *("name", "weights_sha256", "pooling", "size", "filter", "mean", "std", "probe")
     }
 
 

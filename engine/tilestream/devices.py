@@ -47,6 +47,11 @@ class Device:
     def is_cuda(self) -> bool:
         return self.memory.type == "cuda"
 
+    @property
+    def has_bfloat16(self) -> bool:
+        """Whether this is a GPU with bfloat16 arithmetic. PyTorch emulates it slowly on cards before Ampere."""
+        return self.is_cuda and torch.cuda.get_device_capability(self.memory) >= (8, 0)
+
     def usable_bytes(self) -> int:
         """The GPU's memory, less what other processes hold."""
         return torch.cuda.mem_get_info(self.memory)[0] + torch.cuda.memory_reserved(self.memory)

@@ -29,14 +29,26 @@ class Forward:
         count = len(images)
         if count < pad_to:
             images = torch.cat([images, images.new_zeros((pad_to - count, *images.shape[1:]))])
+        x = self._normalise(images)
+        with searching_cudnn(), torch.autocast(x.device.type, self._dtype, enabled=self._autocast):
+            output = self._run(x, is_fixed_shape=pad_to > 0)
+        # A copy, since a view of the class tokens would keep all the tokens alive.
+        return output[:count].to(torch.float16, copy=True)
+
+    @torch.inference_mode()
+    def without_autocast(self, images: torch.Tensor) -> torch.Tensor:
+        """The output in the precision of the stored weights."""
+        return self._run(self._normalise(images), is_fixed_shape=False)
+
+    def _normalise(self, images: torch.Tensor) -> torch.Tensor:
         if self._crop:
             start = (images.shape[1] - self._crop) // 2
             images = images[:, start : start + self._crop, start : start + self._crop]
-        x = torch.addcmul(self._shift, images, self._scale).permute(0, 3, 1, 2)
-        with searching_cudnn(), torch.autocast(x.device.type, self._dtype, enabled=self._autocast):
-            output = self._compiled.run(lambda: self.model(x), pad_to > 0) if self._compiled else self.model(x)
+        return torch.addcmul(self._shift, images, self._scale).permute(0, 3, 1, 2)
+
+    def _run(self, x: torch.Tensor, is_fixed_shape: bool) -> torch.Tensor:
+        output = self._compiled.run(lambda: self.model(x), is_fixed_shape) if self._compiled else self.model(x)
         if not torch.is_tensor(output) or output.ndim != 2:
             found = list(output.shape) if torch.is_tensor(output) else type(output).__name__
             raise TypeError(f"it returns {found}, not one row a tile")
-        # A copy, since a view of the class tokens would keep all the tokens alive.
-        return output[:count].to(torch.float16, copy=True)
+        return output

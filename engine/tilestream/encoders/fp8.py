@@ -13,9 +13,9 @@ from torch import nn
 
 from ..devices import Device
 from ..errors import InputError
+from .half_precision import CHECKED_TILES
 
 LEAST_COSINE = 0.99
-CHECKED_TILES = 64
 
 _E4M3, _LARGEST = torch.float8_e4m3fn, 448.0
 _HEADROOM = 8
