@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -126,6 +127,13 @@ class Run:
     def records(self) -> list[Record]:
         return sorted(self.each_record(), key=lambda record: record["slide_id"])
 
+    def slide_digests(self) -> dict[str, str]:
+        """A short hash of the stored arrays of each slide that is done or empty. Only the records are read.
+
+        It changes when a slide's coordinates or features do, and not when the run or the slide is copied or moved.
+        """
+        return {record["slide_id"]: digest_of(record) for record in self.records() if record["status"] != "failed"}
+
     def rows(self) -> list[Record]:
         rows, first_with = [], dict[str, str]()
         for record in self.records():
@@ -199,6 +207,14 @@ def read_json(path: Path) -> Record:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is damaged ({one_line(error)}); restore or delete it") from error
+
+
+def digest_of(record: Record) -> str:
+    if checksum := record.get("checksum"):
+        return checksum
+    # Version 0.3.0 stored no checksum. `seconds` differs each time that a slide is embedded.
+    facts = [record.get(name) for name in ("seconds", "tiles", "tile_side", "slide_mpp", "selection", "precision")]
+    return hashlib.sha256(json.dumps([content_of(record), *facts]).encode()).hexdigest()[:16]
 
 
 def content_of(record: Record) -> str:

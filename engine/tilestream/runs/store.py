@@ -12,6 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..safe_files import to_json, unfinished_name, write_synced
+from .checksums import ArrayChecksum, FeatureFingerprint
 
 
 def chunk_path(store: Path, array: str) -> Path:
@@ -22,14 +23,23 @@ class StoreWriter:
     def __init__(self, parent: Path, examples: dict[str, NDArray[Any]]) -> None:
         """`examples` give each array's name, type and width by an example."""
         self.folder, self.rows, self._examples = unfinished_name(parent), 0, examples
+        self._checksum, self._features = ArrayChecksum(), FeatureFingerprint()
         for name in examples:
             chunk_path(self.folder, name).parent.mkdir(parents=True)
 
     def append(self, **arrays: NDArray[Any]) -> None:
         for name, example in self._examples.items():
+            values = arrays[name].astype(example.dtype.newbyteorder("<"), copy=False)
             with chunk_path(self.folder, name).open("ab") as file:
-                file.write(arrays[name].astype(example.dtype.newbyteorder("<"), copy=False).tobytes())
+                file.write(data := values.tobytes())
+            self._checksum.update(name, data)
+            if name == "features":
+                self._features.update(values)
         self.rows += len(arrays[name])
+
+    def hashes(self) -> dict[str, str]:
+        """The fields of the slide's record that describe the rows appended so far."""
+        return {"checksum": self._checksum.hexdigest(), "feature_fingerprint": self._features.hexdigest()}
 
     def finish(self, attributes: dict[str, Any]) -> Path:
         for name, example in self._examples.items():

@@ -87,6 +87,7 @@ class RunWriter:
             return
         with closing(StoreWriter(self.run.path / "slides", arrays)) as store:
             store.append(**arrays)
+            record = record | store.hashes()
             self.publish(record, {self.run.store_path(record["slide_id"]): store.finish(record)}, {})
 
     def write_table(self) -> None:

@@ -54,6 +54,7 @@ class SlideOutput:
         record = self._standing.record_of(report, precision)
         folders = {}
         if report.status != "failed":
+            record |= self._store.hashes()
             folders[run.store_path(report.slide_id)] = self._store.finish(record)
             if self._image_format:
                 folders[run.path / "tiles" / report.slide_id] = self._images
