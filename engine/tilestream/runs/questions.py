@@ -1,0 +1,68 @@
+"""Tells whether two results answer the same question, and names a result by what sets it apart."""
+
+import re
+import zlib
+from pathlib import PurePath
+from typing import Any
+
+Facts = dict[str, Any]
+
+# Every other setting is part of the question, so a new option can never cause a result to be lost.
+_NOT_PART_OF_THE_QUESTION = {
+    # How the work is done.
+    *("device", "precision", "no_cuda_graph", "restart", "checkpoint_minutes", "compile"),
+    # Which pictures and exports are made.
+    *("maps", "umap", "no_geojson"),
+    # Folders of other results. These are compared by their own questions.
+    *("classifier", "heatmaps", "translation"),
+    # Rating sheets are filled in inside the result's folder, and are then given to the same result.
+    *("ratings", "blanks", "readers", "by"),
+}
+_MOST_TELLING = ("label", "query", "time", "event", "where", "k")
+_PARTS_OF_A_NAME, _LONGEST_PART = 2, 48
+
+
+def changed_settings(earlier: Facts, later: Facts) -> Facts:
+    """Returns the earlier result's value of every setting in which the two questions differ."""
+    old, new = (each.get("settings", {}) | each.get("question", {}) for each in (earlier, later))
+    if "question" not in earlier:
+        # Version 0.3.0 stored the resolved label and the query among its facts, and paths as they were typed.
+        old |= {name: earlier[name] for name in later.get("question", ()) if name in earlier}
+        new |= {name: value for name, value in later["settings"].items() if name in old.keys() - earlier.keys()}
+    changed = {
+        name: old.get(name)
+        for name in old | new
+        if name not in _NOT_PART_OF_THE_QUESTION and (old.get(name) or None) != (new.get(name) or None)
+    }
+    if "question" not in earlier and "tables" in new:
+        # It did not store its tables, so it may be about other patients.
+        changed = {name: value for name, value in changed.items() if name in old} or {"version": earlier["version"]}
+    if earlier.get("runs") and later.get("runs"):
+        for name, key in (("run", "path"), ("encoder", "encoder")):
+            if (values := [run[key] for run in earlier["runs"]]) != [run[key] for run in later["runs"]]:
+                changed[name] = [run["absolute"] for run in earlier["runs"]] if name == "run" else values
+    return changed
+
+
+def question_checksum(facts: Facts) -> str:
+    asked = facts.get("settings", {}) | facts.get("question", {})
+    items = sorted((name, repr(value)) for name, value in asked.items() if name not in _NOT_PART_OF_THE_QUESTION)
+    return f"{zlib.crc32(repr(items).encode()):08x}"
+
+
+def suffix_for(changed: Facts) -> str:
+    """Returns the end of a folder's name, such as `label-p16`."""
+    names = sorted(changed, key=lambda name: (name not in _MOST_TELLING, changed[name] is None))
+    telling = [name for name in names if name in _MOST_TELLING] or names
+    parts = (_part(name, changed[name]) for name in telling[:_PARTS_OF_A_NAME])
+    # ASCII can be written in every locale, and keeps the name's length in bytes small.
+    return ".".join(re.sub(r"[^A-Za-z0-9.]+", "-", part)[:_LONGEST_PART].strip("-.") for part in parts)
+
+
+def _part(name: str, value: Any) -> str:
+    if value is None or value is False:
+        return f"without-{name}"
+    if value is True:
+        return name
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return "-".join([name, *(PurePath(str(item)).name for item in items)])
