@@ -144,8 +144,11 @@ def test_a_slide_that_had_no_fingerprint_is_redone(embed, expected, six_slides):
 def test_a_late_failure_leaves_another_jobs_result(embed, expected):
     run = writer.RunWriter(expected.path, expected.info["settings"], expected.info["encoder"])
     run.store(expected.record("a") | {"status": "failed", "tiles": 0})
-    run.store(expected.record("b") | {"status": "failed", "tiles": 0, "selection": "other annotations"})
-    assert list(expected.slides.status[:2]) == ["done", "failed"]
+    run.store(
+        expected.record("b") | {"status": "failed", "tiles": 0, "selection": "other annotations", "reason": "torn"}
+    )
+    assert list(expected.slides.status[:2]) == ["done", "done"]
+    assert "the last attempt failed: torn" in expected.slides.notes[1]
 
 
 def test_two_workers_share_the_slides(embed, expected, six_slides, tmp_path, models):

@@ -24,6 +24,9 @@ app = typer.Typer()
 
 Out = Annotated[Path, typer.Option(help="The run folder. A second call resumes it.", show_default=False)]
 Preset = Annotated[Tool | None, typer.Option(help="Use this tool's tile geometry and pooling.")]
+Redo = Annotated[
+    bool, typer.Option("--redo", help="Process finished slides again, even if the encoder or the settings changed.")
+]
 CoordsFrom = Annotated[Path | None, typer.Option(help="Reuse the tiles of a run, or of another tool's output.")]
 
 
@@ -39,12 +42,13 @@ def embed(
     given: set[str],
     preset: Preset = None,
     coords_from: CoordsFrom = None,
+    redo: Redo = False,
 ) -> None:
     """Turn slides into one row of features for each tissue tile."""
     from ..jobs.extract import targets_for
 
     encoders = [(settle_tiles(tiles, given, preset, coords_from, each), settle_model(each, preset)) for each in model]
-    _extract(slides, targets_for(out, encoders), compute, workers, coords_from)
+    _extract(slides, targets_for(out, encoders), compute, workers, coords_from, redo)
 
 
 @app.command()
@@ -59,6 +63,7 @@ def tile(
     given: set[str],
     preset: Preset = None,
     coords_from: CoordsFrom = None,
+    redo: Redo = False,
 ) -> None:
     """Find the tissue tiles of slides, and save their positions or images."""
     from ..jobs.workers.messages import Target
@@ -66,7 +71,7 @@ def tile(
     target = Target(
         out, settle_tiles(tiles, given, preset, coords_from), images=output.image_format if output.images else None
     )
-    _extract(slides, [target], compute, workers, coords_from)
+    _extract(slides, [target], compute, workers, coords_from, redo)
 
 
 @app.command()
@@ -109,11 +114,12 @@ def _extract(
     targets: list["Target"],
     compute: ComputeSettings,
     workers: CrewSettings,
-    coords_from: Path | None = None,
+    coords_from: Path | None,
+    redo: bool,
 ) -> None:
     from ..jobs.extract import extract
 
-    summaries = extract(slides, targets, compute, workers, coords_from)
+    summaries = extract(slides, targets, compute, workers, coords_from, redo=redo)
     for summary, target in zip(summaries, targets, strict=True):
         print(show.summary_line(summary, target.out / "slides.csv"))
     raise typer.Exit(int(any(summary.statuses["failed"] for summary in summaries)))

@@ -31,6 +31,7 @@ def embed(
     preset: Tool | None = None,
     coords_from: StrPath | None = None,
     quiet: bool = False,
+    redo: bool = False,
     **options: Any,
 ) -> Run:
     """Do what the command does, and open the run. `options` are its flags, as `max_background=0.5`.
@@ -50,7 +51,7 @@ def embed(
     )
     lists = Path(coords_from) if coords_from else None
     target = Target(Path(out), settle_tiles(tiles, options, preset, lists, model), settle_model(model, preset))
-    (summary,) = extract(slides, [target], compute, workers, lists, quiet)
+    (summary,) = extract(slides, [target], compute, workers, lists, quiet, redo)
     if failed := summary.statuses["failed"]:
         warnings.warn(f"{failed} slides failed; see {target.out / 'slides.csv'}", stacklevel=2)
     return Run(target.out)

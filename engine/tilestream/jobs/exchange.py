@@ -1,5 +1,6 @@
 """`import`, `select` and `export`: runs from stored features, with no pixels read."""
 
+import errno
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
@@ -14,16 +15,18 @@ from ..cohorts.slide_list import Slides, SlideSource, list_slides
 from ..errors import InputError, SlideError
 from ..runs.exports import LAYOUTS, Bag
 from ..runs.foreign import ForeignFolder, ForeignTiles, read_features, read_tiles
-from ..runs.run import NO_LEVEL0, Record, Run
+from ..runs.run import NO_LEVEL0, Record, Run, content_of
+from ..runs.signature import UNKNOWN_ENCODER
 from ..runs.tile_lists import check_extent
 from ..runs.writer import RunWriter
-from ..safe_files import replace_file
+from ..safe_files import replace_file, to_json
 from ..slides.fingerprint import Fingerprint
 from ..slides.slide import FILLED_IN
 from ..stream.report import SlideReport
 from ..tiling.settings import RegionSettings
 from .presets import Tool
 from .progress import JobProgress, Summary
+from .resume import another_file
 from .settings import ImportSettings
 
 Arrays = dict[str, NDArray[Any]]
@@ -38,33 +41,67 @@ def import_features(folder: Path, out: Path, slides: Slides | None, settings: Im
     if example.tool == "clam" and not (settings.slide_mpp or settings.mpp or sources):
         raise InputError("CLAM's files have no pixel size; give the slides' with --slide-mpp, or give --slides")
     encoder = {"name": settings.encoder or example.encoder, "width": width}
+    if encoder["name"] == UNKNOWN_ENCODER and len(folders := sorted({file.parent for file in files.values()})) > 1:
+        raise InputError(
+            f"the files in {folders[0]} and {folders[1]} do not name their encoder, and may be from two; "
+            "give --encoder NAME if they are from one, or import each folder into its own run"
+        )
+    if (out / "run.json").exists():
+        _check_unnamed_run(Run(out), files, encoder)
     writer = RunWriter(out, {"imported": example.tool, "size": example.size or settings.size, "images": None}, encoder)
 
     def import_slide(report: SlideReport) -> None:
         path = files[report.slide_id].absolute()
-        earlier = writer.run.record(report.slide_id)
-        is_kept = earlier is not None and earlier["status"] != "failed"
         record: Record = {"path": None, "imported_from": str(path), "source": None}
-        if earlier and is_kept and (other := Path(earlier["imported_from"])).exists() and not other.samefile(path):
-            raise SlideError(f"the run has this id from {other}; rename one of the files")
         try:
+            if fault := writer.run.id_fault(report.slide_id, ".zarr"):
+                raise SlideError(fault)
             tiles = foreign.tiles(path)
             features = read_features(tiles) if len(tiles.coords) else np.empty((0, width), np.float16)
             if len(features) and (features.shape[1], tiles.encoder) != (width, example.encoder):
                 raise SlideError(f"{path} is from another encoder than {example.path}; import them into separate runs")
+            fingerprint = Fingerprint.of(path)
+            earlier = writer.finished_record(report.slide_id)
+            if earlier and content_of(earlier) != fingerprint.content:
+                if Path(earlier["imported_from"]).resolve() != path.resolve():
+                    raise SlideError(another_file(Path(earlier["imported_from"]), writer.run, report.slide_id))
+                if encoder["name"] == UNKNOWN_ENCODER:
+                    raise SlideError(f"{path} has changed, and its encoder is not named; import it into a new run")
+                report.notes = "imported again, as its file has changed"
             source = next((sources[name] for name in index.find(report.slide_id)), None)
             if sources and not source:
-                report.notes = "it is not among --slides"
+                report.notes = "; ".join(filter(None, [report.notes, "it is not among --slides"]))
             coords = _place(tiles, source, settings, report)
         except SlideError as error:
-            if not is_kept:
-                writer.store(asdict(report) | record | {"status": "failed", "reason": str(error)})
+            writer.store(asdict(report) | record | {"status": "failed", "reason": str(error)})
             raise
-        record |= {"path": source and str(source.path.absolute()), "source": asdict(Fingerprint.of(path))}
+        record |= {"path": source and str(source.path.absolute()), "source": asdict(fingerprint)}
         _count(report, len(coords), "the file holds no tiles")
         writer.store(asdict(report) | record, coords=coords, features=features)
 
     return _for_each(files, import_slide, writer)
+
+
+def _check_unnamed_run(run: Run, files: dict[str, Path], encoder: dict[str, Any]) -> None:
+    """Only identical files show that a folder is from the encoder of a run that does not name one.
+
+    A folder that has all of the run's files may give the encoder its name.
+    """
+    if (run.info["encoder"] or {}).get("name") != UNKNOWN_ENCODER:
+        return
+    is_identical = [
+        record["slide_id"] in files and Fingerprint.of(files[record["slide_id"]]).content == content_of(record)
+        for record in run.each_record()
+        if record["status"] == "done"
+    ]
+    is_named = encoder["name"] != UNKNOWN_ENCODER
+    if is_identical and not (all(is_identical) if is_named else any(is_identical)):
+        raise InputError(
+            f"{run.path} holds features of an unnamed encoder, and these may be from another; "
+            "first import its own files again with --encoder NAME, or choose another --out"
+        )
+    if is_identical and is_named:
+        replace_file(run.path / "run.json", to_json(run.info | {"encoder": run.encoder | {"name": encoder["name"]}}))
 
 
 def select(path: Path, out: Path, regions: RegionSettings) -> Summary:
@@ -80,8 +117,7 @@ def select(path: Path, out: Path, regions: RegionSettings) -> Summary:
         try:
             arrays = _selected(run, report)
         except SlideError as error:
-            if (writer.run.record(report.slide_id) or {}).get("status") != "done":
-                writer.store(record | {"status": "failed", "reason": str(error), "tiles": 0})
+            writer.store(record | {"status": "failed", "reason": str(error), "tiles": 0})
             raise
         changes = {name: getattr(report, name) for name in ("status", "reason", "tiles")}
         changes["unselected_tiles"] = record["unselected_tiles"] + record["tiles"] - report.tiles
@@ -128,6 +164,11 @@ def _for_each(
                 work(report)
             except SlideError as error:
                 report.fail(str(error).removeprefix(f"{slide_id} failed: "))
+                report.tiles = 0
+            except OSError as error:
+                if error.errno != errno.ENAMETOOLONG:
+                    raise
+                report.fail("its id is too long for the name of a file; give the slide a shorter name")
                 report.tiles = 0
             summary.add(report)
             progress.say(report)

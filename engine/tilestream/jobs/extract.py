@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from ..cohorts.slide_list import Slides, SlideSource, list_slides
@@ -17,7 +18,7 @@ from .ledger import Ledger
 from .progress import JobProgress, Summary
 from .resume import standing
 from .settings import ComputeSettings, CrewSettings
-from .survey import Survey
+from .survey import Survey, examine_each
 from .workers.crew import Crew
 from .workers.messages import Assignment, Target, Task
 from .workers.supervisor import Supervisor
@@ -42,12 +43,16 @@ def extract(
     workers: CrewSettings,
     coords_from: Path | None = None,
     quiet: bool = False,
+    redo: bool = False,
 ) -> list[Summary]:
+    """With `redo`, finished slides are processed again, and a run's encoder or settings may change."""
     started, tiles = time.perf_counter(), targets[0].tiles
     core_count()  # refuses a bad TILESTREAM_CORES here, and not in every worker
-    sources = _shard(list_slides(slides), *workers.shard_of)
+    listed = list_slides(slides)
+    sources = _shard(listed, *workers.shard_of)
     survey = Survey(tiles, coords_from)
-    assignment = Assignment(targets, coords_from, str(compute.device), compute.batch_size)
+    redone = frozenset(source.id for source in listed) if redo else None
+    assignment = Assignment(targets, coords_from, str(compute.device), compute.batch_size, redone=redone)
     try:
         with ExitStack() as stack:
             ledger = stack.enter_context(closing(Ledger(targets, stack.enter_context(JobProgress(quiet)))))
@@ -56,11 +61,16 @@ def extract(
             # While the first worker loads its model.
             sightings = survey.look_at(sources, workers.timeout)
             ledger.open(supervisor.wait_until_ready())
+            by_run = [
+                examine_each(
+                    sightings, partial(standing, run=writer.run, slide_mpp=tiles.slide_mpp, redo=redo), workers.timeout
+                )
+                for writer in ledger.writers
+            ]
             tasks = []
-            for number, seen in enumerate(sightings):
-                standings = [standing(seen, writer.run, tiles.slide_mpp) for writer in ledger.writers]
+            for number, (source, *standings) in enumerate(zip(sources, *by_run, strict=True)):
                 if lacking := {target: own for target, own in enumerate(standings) if not ledger.settle(target, own)}:
-                    tasks.append(Task(number, seen.source, lacking))
+                    tasks.append(Task(number, source, lacking))
             supervisor.work_through(tasks)
     except OSError as error:
         raise cannot_write(targets[0].out, error) from error

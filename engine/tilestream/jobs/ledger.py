@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from ..runs.replaced import remove_if_redone, replaced_runs
 from ..runs.writer import RunWriter
 from ..stream.report import SlideReport
 from .progress import JobProgress, Summary
@@ -33,19 +34,21 @@ class Ledger:
         """Count a slide that needs no work, or return False."""
         if standing.refusal:
             self.summaries[target].statuses["failed"] += 1
-            self.progress.say(self._named(target, SlideReport(standing.source.id, "failed", standing.refusal)))
-            if not standing.record:
-                self._store_failure(target, standing, standing.refusal)
+            self.progress.say(self._shown(target, self._store_failure(target, standing, standing.refusal)))
         elif standing.record:
             self.summaries[target].statuses[standing.record["status"]] += 1
             self.summaries[target].resumed += 1
+            if standing.updates:
+                self.writers[target].update_record(standing.record, standing.updates)
         else:
+            if standing.redo_reason:
+                self.progress.note(f"redo   {self._name(target, standing.source.id)}: {standing.redo_reason}")
             self.progress.slides += 1
         return bool(standing.refusal or standing.record)
 
     def end(self, target: int, report: SlideReport) -> None:
         self.summaries[target].add(report)
-        self.progress.end_slide(self._named(target, report))
+        self.progress.end_slide(self._shown(target, report))
         run = self.writers[target].run
         width = run.info["encoder"]["width"] if run.info["encoder"] else 0
         self._bytes += report.tiles * (_COORDS_BYTES + _FEATURE_BYTES * width)
@@ -66,6 +69,9 @@ class Ledger:
         for writer in self.writers:
             writer.tidy()
             writer.write_table()
+            for earlier in replaced_runs(writer.run.path):
+                if not remove_if_redone(earlier, writer.run):
+                    self.progress.note(f"{earlier.path} keeps the results from before --redo, as not all are redone")
 
     def _warn_of_a_full_disk(self, path: Path) -> None:
         needed = self._bytes / self.progress.ended * (self.progress.slides - self.progress.ended) / 1e9
@@ -77,7 +83,11 @@ class Ledger:
         self.writers[target].store(standing.record_of(report, None))
         return report
 
-    def _named(self, target: int, report: SlideReport) -> SlideReport:
-        if len(self._targets) == 1:
-            return report
-        return replace(report, slide_id=f"{self._targets[target].out.name}/{report.slide_id}")
+    def _shown(self, target: int, report: SlideReport) -> SlideReport:
+        """The report as the terminal shows it."""
+        if report.status == "failed" and self.writers[target].finished_record(report.slide_id):
+            report = replace(report, notes="the run keeps its earlier result")
+        return replace(report, slide_id=self._name(target, report.slide_id))
+
+    def _name(self, target: int, slide_id: str) -> str:
+        return slide_id if len(self._targets) == 1 else f"{self._targets[target].out.name}/{slide_id}"

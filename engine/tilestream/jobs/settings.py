@@ -43,7 +43,9 @@ class ImportSettings:
     slide_mpp: float | None = option(None, "The slides' pixel size at level 0, where the files lack it.")
     mpp: float | None = option(None, "For CLAM's files, the tiles' pixel size, in place of --slide-mpp.")
     size: int = option(256, "For CLAM's files without their patches folder, pixels a side of each tile.")
-    encoder: str | None = option(None, "The encoder's name, to record where the files lack it.")
+    encoder: str | None = option(
+        None, "The encoder's name. CLAM's files lack it, and it is needed to combine two imports."
+    )
 
     def __post_init__(self) -> None:
         for name in ("slide_mpp", "mpp"):

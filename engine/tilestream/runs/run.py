@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
+import os
 from collections.abc import Iterator
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +16,10 @@ from numpy.typing import NDArray
 
 from ..errors import InputError, SlideError, one_line
 from ..safe_files import unless_gone
-from ..slides.files import StrPath
+from ..slides.files import StrPath, scene_id
 from ..slides.reader import Indices
+from .checksums import FeatureFingerprint
+from .copies import comparable_fingerprints, find_copies
 from .store import chunk_path
 
 if TYPE_CHECKING:
@@ -26,6 +30,8 @@ if TYPE_CHECKING:
 FORMAT = 1
 NO_LEVEL0 = "the tiles' own, as the slide's is unknown"
 """The `mpp_source` of STAMP's tiles, which are placed in micrometres, when nothing says more."""
+
+_LONGEST_NAME = 255
 
 Record = dict[str, Any]
 
@@ -134,18 +140,46 @@ class Run:
         """
         return {record["slide_id"]: digest_of(record) for record in self.records() if record["status"] != "failed"}
 
+    def fingerprints(self, record: Record, may_read_features: bool = True) -> set[str]:
+        """Hashes of a finished slide's file, pixels and features. Slides that share one are copies, in any run.
+
+        For a record of version 0.3.0, the features' hash takes reading them.
+        """
+        features = record.get("feature_fingerprint")
+        if features is None and may_read_features and self.info["encoder"] and record["tiles"]:
+            with unless_gone():
+                if self.is_whole(record):
+                    chunk = chunk_path(self.store_path(record["slide_id"]), "features")
+                    features = _feature_fingerprint(chunk.absolute(), self.encoder["width"], chunk.stat().st_mtime_ns)
+        return {each for each in (content_of(record), record.get("pixel_fingerprint"), features) if each}
+
     def rows(self) -> list[Record]:
-        rows, first_with = [], dict[str, str]()
-        for record in self.records():
-            source = record["source"] if record["status"] != "failed" else None
-            first = first_with.setdefault(source["content"], record["slide_id"]) if source else record["slide_id"]
-            record["duplicate_of"] = "" if first == record["slide_id"] else first
+        rows, records = [], self.records()
+        copies = find_copies(comparable_fingerprints([(self, each) for each in records if each["status"] != "failed"]))
+        for record in records:
+            record["duplicate_of"] = copies.get(record["slide_id"], "")
+            if failure := record.get("last_failure"):
+                note = f"this is an earlier result, as the last attempt failed: {failure}"
+                record["notes"] = "; ".join(filter(None, [record["notes"], note]))
             # Not "mpp": given back as SLIDES, that column would override the slides' own pixel size.
             record["tile_mpp"] = record["mpp"]
             rows.append({column: record.get(column) for column in COLUMNS})
         return rows
 
+    def id_fault(self, slide_id: str, suffix: str = ".geojson") -> str:
+        """Why the run cannot name files after this id, if it cannot. `suffix` is the longest that they need."""
+        length, limit = len(os.fsencode(slide_id)), self._longest_name - len(suffix)
+        if length <= limit:
+            return ""
+        return f"its id is {length} bytes long, and the run's file names allow {limit}; give the file a shorter name"
+
+    @cached_property
+    def _longest_name(self) -> int:
+        return min(_LONGEST_NAME, os.pathconf(self.path, "PC_NAME_MAX"))
+
     def record_path(self, slide_id: str) -> Path:
+        if self.id_fault(slide_id, ".json"):  # such a slide fails, and still needs a record that says so
+            slide_id = f"{slide_id[:16]}-{hashlib.sha256(os.fsencode(slide_id)).hexdigest()[:32]}"
         return self.path / "slides" / f"{slide_id}.json"
 
     def store_path(self, slide_id: str) -> Path:
@@ -218,5 +252,13 @@ def digest_of(record: Record) -> str:
 
 
 def content_of(record: Record) -> str:
-    """The fingerprint by which copies of a slide are known, or "" where the record has none."""
-    return (record["source"] or {}).get("content", "")
+    """The fingerprint of a slide's file and scene, or "" if it has none. `Run.fingerprints` finds more copies."""
+    content = (record["source"] or {}).get("content", "")
+    return content and scene_id(content, record.get("scene", 1))
+
+
+@lru_cache(maxsize=1 << 17)
+def _feature_fingerprint(chunk: Path, width: int, modified_ns: int) -> str:
+    fingerprint = FeatureFingerprint()
+    fingerprint.update(np.memmap(chunk, np.dtype("<f2"), "r").reshape(-1, width))
+    return fingerprint.hexdigest()

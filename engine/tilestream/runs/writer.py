@@ -1,8 +1,10 @@
 """Creates or resumes a run folder, and publishes slides in it."""
 
+import hashlib
 import json
 import shutil
 import threading
+from collections.abc import Collection
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
@@ -11,10 +13,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..cohorts.tables import to_csv
+from ..encoders.probe import same_output
 from ..errors import InputError, one_line
 from ..options import flag
 from ..safe_files import remove_abandoned, replace_file, replace_folder, to_json, unfinished_name, write_synced
 from .lock import locked
+from .replaced import replaced_runs, set_aside
 from .run import COLUMNS, FORMAT, Record, Run
 from .store import StoreWriter
 
@@ -33,20 +37,30 @@ class RunWriter:
     """Several jobs with the same settings may write one run at once."""
 
     def __init__(
-        self, path: Path, settings: dict[str, Any], encoder: dict[str, Any] | None, may_start: bool = True
+        self,
+        path: Path,
+        settings: dict[str, Any],
+        encoder: dict[str, Any] | None,
+        may_start: bool = True,
+        redone: Collection[str] | None = None,
     ) -> None:
+        """`redone` are the ids given to `--redo`. If they include every finished slide, the settings may change."""
         self._info = json.loads(to_json({"format": FORMAT, "settings": settings, "encoder": encoder}))
         path.mkdir(parents=True, exist_ok=True)
         self._lock, self._own_turn = path / ".publishing", threading.Lock()
         with locked(self._lock):
-            if may_start and self._is_new(path):
+            if may_start and self._is_new(path, redone):
                 versions = {name: version(name) for name in _LIBRARIES}
                 replace_file(path / "run.json", to_json(self._info | {"versions": versions}))
+            elif may_start and self._lacks_probe(earlier := Run(path)):
+                earlier.info["encoder"]["probe"] = self._info["encoder"]["probe"]
+                replace_file(path / "run.json", to_json(earlier.info))
         self.run = Run(path)
         if differences := self._differences(self.run):
             raise InputError(f"{path} was started with {differences}; give every worker the same model and weights")
         for folder in ("slides", "masks"):
             (path / folder).mkdir(exist_ok=True)
+        self._replaced = replaced_runs(path)
         self.tidy()
 
     def tidy(self) -> None:
@@ -55,7 +69,10 @@ class RunWriter:
             remove_abandoned(self.run.path / folder, days=1)
 
     def publish(self, record: Record, folders: dict[Path, Path], masks: dict[str, bytes]) -> None:
-        """Move `folders` (final name: unfinished one) into place. The record, written last, vouches for them."""
+        """Move `folders` (final name: unfinished one) into place. The record, written last, vouches for them.
+
+        A failure never replaces a finished slide: it is noted in that slide's record.
+        """
         run, record_path = self.run, self.run.record_path(record["slide_id"])
         contents = {run.path / "masks" / f"{record['slide_id']}.{extension}": data for extension, data in masks.items()}
         contents[record_path] = to_json(record)
@@ -67,7 +84,8 @@ class RunWriter:
             with self._own_turn, locked(self._lock):
                 if differences := self._differences(Run(run.path)):
                     raise InputError(f"another job restarted {run.path} with {differences}; choose another --out")
-                if record["status"] == "failed" and self._is_done_meanwhile(record):
+                if record["status"] == "failed" and (finished := self.finished_record(record["slide_id"])):
+                    replace_file(record_path, to_json(finished | {"last_failure": record["reason"]}))
                     return
                 if folders:
                     record_path.unlink(missing_ok=True)
@@ -79,6 +97,25 @@ class RunWriter:
                 unfinished.unlink(missing_ok=True)
             for old in replaced:
                 shutil.rmtree(old, ignore_errors=True)
+
+    def finished_record(self, slide_id: str) -> Record | None:
+        record = self.run.record(slide_id)
+        return record if record and record["status"] != "failed" and self.run.is_whole(record) else None
+
+    def update_record(self, record: Record, changes: Record) -> None:
+        """Does nothing if another job has changed the record meanwhile."""
+        with self._own_turn, locked(self._lock):
+            if self.run.record(record["slide_id"]) == record:
+                replace_file(self.run.record_path(record["slide_id"]), to_json(record | changes))
+
+    def is_mask_edited(self, slide_id: str, new_mask: bytes) -> bool:
+        """Whether masks/ID.geojson may hold the user's corrections: it is not known to be one that a job wrote."""
+        path = self.run.path / "masks" / f"{slide_id}.geojson"
+        if not path.exists():
+            return False
+        records = filter(None, (run.record(slide_id) for run in (self.run, *self._replaced)))
+        written = {mask_checksum(new_mask), *(record.get("mask_checksum") for record in records)}
+        return mask_checksum(path.read_bytes()) not in written
 
     def store(self, record: Record, **arrays: NDArray[Any]) -> None:
         """Publish a slide whose arrays are all at hand. A failed one has none."""
@@ -99,31 +136,43 @@ class RunWriter:
             if folder.stat().st_mtime_ns == before:
                 return
 
-    def _is_done_meanwhile(self, failure: Record) -> bool:
-        """By another job, from the same input."""
-        other = self.run.record(failure["slide_id"])
-        if not other or other["status"] == "failed" or not self.run.is_whole(other):
-            return False
-        if failure["source"] is None:  # the file could not be read at all
-            return True
-        is_same = all(other.get(name) == failure.get(name) for name in ("source", "selection"))
-        return is_same and failure.get("slide_mpp") in (None, other["slide_mpp"])
+    def _lacks_probe(self, run: Run) -> bool:
+        return bool(run.info["encoder"]) and "probe" not in run.encoder and "probe" in (self._info["encoder"] or {})
 
-    def _is_new(self, path: Path) -> bool:
+    def _is_new(self, path: Path, redone: Collection[str] | None) -> bool:
         """Whether to start a run here rather than resume one. Raises if neither is safe."""
         if not (path / "run.json").exists():
             if taken := [name for name in (*_FOLDERS, "slides.csv") if (path / name).exists()]:
                 raise InputError(f"{path} is not a run, but has its own {taken[0]}; choose another --out")
             return True
         existing = Run(path)
-        if not (differences := self._differences(existing)):
+        differences = self._differences(existing)
+        # Without a probe, the encoder's code may have changed, and that may be why the slides are redone.
+        if not differences and (redone is None or not self._lacks_probe(existing)):
             return False
-        if any(record["status"] == "done" for record in existing.each_record()):
-            raise InputError(f"{path} was made with {differences}; use the same settings, or another --out")
+        finished = {record["slide_id"] for record in existing.each_record() if record["status"] == "done"}
+        if finished and redone is None:
+            remedy = "use the same settings or another --out" + ("" if self._is_derived else ", or give --redo")
+            raise InputError(f"{path} was made with {differences}; {remedy}")
+        if left_out := sorted(finished.difference(redone or ())):
+            if not differences:
+                return False
+            raise InputError(
+                f"{path} was made with {differences}, and {len(left_out)} of its slides, such as {left_out[0]}, "
+                "are not given; give --redo all of them, or choose another --out"
+            )
+        if finished:
+            set_aside(path)
+            return True
         # It holds no tiles, so nothing is lost by starting afresh.
         for record in existing.records():
             existing.record_path(record["slide_id"]).unlink()
         return True
+
+    @property
+    def _is_derived(self) -> bool:
+        """Whether `import` or `select` writes the run. They have no --redo."""
+        return not {"imported", "selected_from"}.isdisjoint(self._info["settings"])
 
     def _differences(self, run: Run) -> str:
         was, now = run.info["encoder"] or {"name": "none"}, self._info["encoder"] or {"name": "none"}
@@ -137,9 +186,15 @@ class RunWriter:
         found += [
             f"encoder {name} {_shown(was.get(name))} (now {_shown(now[name])})"
             for name in now
-            if was.get(name) != now[name] and name not in _BACKGROUND
+            if was.get(name) != now[name] and name not in (*_BACKGROUND, "probe")
         ]
+        if not found and not same_output(was.get("probe"), now.get("probe")):
+            return "an encoder that gave other features for the same image (its code has changed)"
         return ", ".join(found)
+
+
+def mask_checksum(mask: bytes) -> str:
+    return hashlib.sha256(mask).hexdigest()[:16]
 
 
 def _shown(value: Any) -> str:

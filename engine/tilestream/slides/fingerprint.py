@@ -1,40 +1,119 @@
-"""Identifies a slide by its content."""
+"""Identifies a slide by its content. Runs and models store these hashes, so their definitions must not change."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from ..errors import SlideError
 from .dicom_series import series_files
 from .fetch import read_spans
 from .files import mirax_parts
+from .reader import DamagedTileError
+from .slide import Slide
+from .tile_index import UNSCANNED, TileIndex, unpack_places
 from .urls import Location
 
 _SAMPLES, _SAMPLE_BYTES = 8, 16384
+_LARGE_SAMPLES, _LARGE_SAMPLE_BYTES = 32, 1 << 18
+_COMPRESSED_TILES, _DECODED_TILES = 4, 16
+_SMALLEST_LEVEL_SIDE = 512
 
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """What is known of a slide's file without opening it as a slide."""
+
     content: str
     """A hash of the size and of samples from all over the file. Copies share it."""
     modified_ns: int
     series: str = ""
-    """A hash of the sizes and dates of all the files of a DICOM series."""
+    """A hash of the sizes and dates of all the files of a DICOM series or a folder."""
 
     @classmethod
     def of(cls, path: Location) -> "Fingerprint":
-        digest, modified = hashlib.sha256(), 0
-        parts: Sequence[Location] = [path]
-        series = []
-        if isinstance(path, Path):
-            series = series_files(path)
-            parts = (path.is_dir() and series) or [path, *mirax_parts(path)]
-        for part in parts:
-            stat = part.stat()
-            modified, length = max(modified, stat.st_mtime_ns), min(stat.st_size, _SAMPLE_BYTES)
-            starts = [(stat.st_size - length) * sample // (_SAMPLES - 1) for sample in range(_SAMPLES)]
-            digest.update(str(stat.st_size).encode())
-            digest.update(b"".join(read_spans(part, [(start, start + length) for start in starts], gap=0)))
-        versions = sorted((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, series))
-        series_hash = hashlib.sha256(str(versions).encode()).hexdigest()[:32] if series else ""
-        return cls(digest.hexdigest()[:32], modified, series_hash)
+        parts, members = _files(path)
+        content, modified = _sample(parts, _SAMPLES, _SAMPLE_BYTES)
+        versions = sorted((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, members))
+        return cls(content, modified, _hash(str(versions).encode()) if members else "")
+
+
+def structure_fingerprint(slide: Slide, level: int) -> str:
+    """A hash of the header and of one level's tile index. It shows edits that the samples of `Fingerprint` miss."""
+    header = slide.reader.header
+    sizes = [(int(each.width), int(each.height)) for each in header.levels]
+    facts = str([sizes, [float(each.mpp) for each in header.pixel_sizes]]).encode() + (header.icc_profile or b"")
+    if index := slide.reader.tile_index(min(level, len(sizes) - 1)):
+        return _hash(facts + index.places.astype("<i8").tobytes())
+    # An edit of uncompressed pixels changes no length, so more of the file is sampled.
+    parts = (isinstance(slide.path, Path) and series_files(slide.path)) or _files(slide.path)[0]
+    return _hash(facts + _sample(parts, _LARGE_SAMPLES, _LARGE_SAMPLE_BYTES)[0].encode())
+
+
+def pixel_fingerprint(slide: Slide) -> str:
+    """A hash of a small level, which stays the same when a slide's description or label is edited.
+
+    It is empty if the sampled pixels cannot tell this slide from another.
+    """
+    large_enough = (n for n, each in enumerate(slide.levels) if max(each.width, each.height) >= _SMALLEST_LEVEL_SIDE)
+    level = max(large_enough, default=0)
+    index = slide.reader.tile_index(level)
+    data = _compressed_sample(index) if index else _decoded_sample(slide, level)
+    return _hash(f"{slide.width} {slide.height} ".encode() + data) if data else ""
+
+
+def _compressed_sample(index: TileIndex) -> bytes:
+    """Every tile's length, and the bytes of the longest tiles, which are those with tissue."""
+    offsets, counts = unpack_places(index.places[index.places > UNSCANNED])
+    longest = np.argsort(counts, kind="stable")[-_COMPRESSED_TILES:]
+    spans = [(int(offsets[tile]), int(offsets[tile] + counts[tile])) for tile in longest]
+    return counts.astype("<i8").tobytes() + b"".join(read_spans(index.file.path, spans, gap=0))
+
+
+def _decoded_sample(slide: Slide, level: int) -> bytes:
+    geometry, digest, has_detail = slide.levels[level], hashlib.sha256(), False
+    tiles = np.unique(np.linspace(0, geometry.columns * geometry.rows - 1, _DECODED_TILES).astype(np.int64))
+    tiles = tiles[~slide.reader.unscanned(level, tiles)]
+    decode, room = slide.reader.decoder(level, tiles), np.empty(geometry.tile_shape, np.uint8)
+    for position, tile in enumerate(tiles):
+        _, _, width, height = geometry.tile_box(tile)
+        try:
+            pixels = decode(position, room)[:height, :width]
+        except (DamagedTileError, SlideError):
+            continue
+        digest.update(pixels.tobytes())
+        has_detail = has_detail or bool((pixels != pixels[0, 0]).any())
+    return digest.digest() if has_detail else b""
+
+
+def _files(path: Location) -> tuple[Sequence[Location], list[Path]]:
+    """The files to sample, and all the files of a series or a folder."""
+    if not isinstance(path, Path):
+        return [path], []
+    series = series_files(path)
+    if not path.is_dir():
+        return [path, *mirax_parts(path)], series
+    if series:
+        return series, series
+    # Such as OME-Zarr, which has a file for each tile.
+    members = sorted(file for file in path.rglob("*") if file.is_file())
+    return members[:: max(1, len(members) // _LARGE_SAMPLES)], members
+
+
+def _sample(parts: Sequence[Location], count: int, size: int) -> tuple[str, int]:
+    """A hash of each file's size and of up to `count` evenly spaced samples of it, and the latest modification time."""
+    digest, modified = hashlib.sha256(), 0
+    for part in parts:
+        stat = part.stat()
+        modified, length = max(modified, stat.st_mtime_ns), min(stat.st_size, size)
+        samples = min(count, _SAMPLES + stat.st_size // size)
+        starts = [(stat.st_size - length) * sample // (samples - 1) for sample in range(samples)]
+        digest.update(str(stat.st_size).encode())
+        digest.update(b"".join(read_spans(part, [(start, start + length) for start in starts], gap=0)))
+    return digest.hexdigest()[:32], modified
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]

@@ -13,7 +13,6 @@ import shapely
 from numpy.typing import NDArray
 
 from ..errors import SlideError
-from ..slides.fingerprint import Fingerprint
 from ..slides.reader import Bounds, Flags, Indices
 from .annotations import ANNOTATION_EXTENSIONS, Annotations, Area, read_annotations
 from .keep_list import KeepList, is_listed
@@ -78,10 +77,9 @@ class Regions:
         digest = hashlib.sha256()
         for files in (self._masks, self._annotations):
             if files:
-                path = files.find(slide_id)
-                digest.update(
-                    Fingerprint.of(path).content.encode() if path.stat().st_size > 1 << 26 else path.read_bytes()
-                )
+                with files.find(slide_id).open("rb") as file:
+                    while block := file.read(1 << 20):
+                        digest.update(block)
         if self._keep:
             digest.update(self._keep.coords(slide_id).tobytes())
         if self._filter:

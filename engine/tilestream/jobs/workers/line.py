@@ -80,6 +80,9 @@ class Line:
         return [outlet for outlet in self._outlets if outlet.target in task.standings]
 
     def _planned(self, job: SlideJob) -> None:
+        if job.plan:
+            for outlet in self._wanting(self._tasks[job.index]):
+                outlet.recorder.opened[job.index] = job.plan.slide
         self._tell(News(planned=[job.planned_tiles] * len(self._wanting(self._tasks[job.index]))))
 
     def _add(self, batch: Batch) -> None:

@@ -31,6 +31,8 @@ class Assignment:
     every_gpu_has_one: bool = False
     is_first: bool = False
     """Only the first worker may start a run. The others must agree with it."""
+    redone: frozenset[str] | None = None
+    """With `--redo`, the ids of the slides of all shards."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import torch
 
 from ...runs.writer import RunWriter, cannot_write
 from ...slides.reader import Indices
+from ...slides.slide import Slide
 from ...stream.plan import SlideJob
 from ...stream.report import SlideReport
 from ..resume import Standing
@@ -27,6 +28,8 @@ class Recorder:
         self.writer, self._precision, self._failed = writer, precision, failed
         self.wanted: dict[int, Standing] = {}
         """The slides that this run takes, by their number in the stream."""
+        self.opened: dict[int, Slide] = {}
+        """Those that the stream has opened, so that their fingerprints need no second opening."""
         self._outputs: dict[int, SlideOutput] = {}
         self._in_order, self._publishers = ThreadPoolExecutor(1), ThreadPoolExecutor(_PUBLISHERS)
         self._room, self._broken = threading.Semaphore(_WRITES_BEHIND), False
@@ -74,7 +77,7 @@ class Recorder:
             self._output(int(index)).add(coords[start:stop], None if values is None else values.numpy()[start:stop])
 
     def _publish(self, job: SlideJob, published: Callable[[SlideReport], object]) -> None:
-        report = self._output(job.index).publish(job, self._precision)
+        report = self._output(job.index).publish(job, self.opened.pop(job.index, None), self._precision)
         self._outputs.pop(job.index).discard()
         del self.wanted[job.index]
         published(report)

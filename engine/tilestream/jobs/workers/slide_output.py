@@ -1,6 +1,7 @@
 """One slide's files, from its first tile until they are published."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +9,17 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from ...errors import SlideError, one_line
+from ...runs.run import Record
 from ...runs.store import StoreWriter
-from ...runs.writer import RunWriter
+from ...runs.writer import RunWriter, mask_checksum
 from ...safe_files import unfinished_name
 from ...slides.reader import Indices, Pixels
+from ...slides.slide import Slide
 from ...stream.plan import SlideJob
 from ...stream.report import SlideReport
 from ...threads import in_slices
-from ..resume import Standing
+from ..resume import Standing, slide_fingerprints
 
 _QUALITY = {"png": [], "jpg": [cv2.IMWRITE_JPEG_QUALITY, 95]}
 
@@ -45,23 +49,33 @@ class SlideOutput:
             self._is_finite &= bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
             self._store.append(coords=coords, features=values)
 
-    def publish(self, job: SlideJob, precision: str | None) -> SlideReport:
+    def publish(self, job: SlideJob, slide: Slide | None, precision: str | None) -> SlideReport:
         report, run = replace(job.report), self._writer.run
         if not self._is_finite and report.status != "failed":
             report.fail("the encoder gave features that are not finite in float16; check its weights and --precision")
+        limit = self._standing.most_damaged_tiles
+        if report.status != "failed" and limit is not None and report.damaged_tiles > limit:
+            report.fail(
+                f"its file has changed and has {report.damaged_tiles} damaged tiles; copy it again, or give --redo"
+            )
+        fields = self._fingerprints(slide, report) if report.status != "failed" else {}
         if report.status == "failed":
             report.tiles, self._coords = 0, self._coords[:1]
-        record = self._standing.record_of(report, precision)
+        masks = {}
+        if job.picture and job.outline:
+            masks["jpg"] = job.picture.with_tiles(np.concatenate(self._coords), report.tile_side or 0)
+            if self._writer.is_mask_edited(report.slide_id, outline := job.outline.geojson()):
+                note = f"masks/{report.slide_id}.geojson is kept, as it may hold your corrections"
+                report.notes = "; ".join(filter(None, [report.notes, note]))
+            else:
+                masks["geojson"], fields["mask_checksum"] = outline, mask_checksum(outline)
+        record = self._standing.record_of(report, precision) | fields
         folders = {}
         if report.status != "failed":
             record |= self._store.hashes()
             folders[run.store_path(report.slide_id)] = self._store.finish(record)
             if self._image_format:
                 folders[run.path / "tiles" / report.slide_id] = self._images
-        masks = {}
-        if job.picture and job.outline:
-            masks["jpg"] = job.picture.with_tiles(np.concatenate(self._coords), report.tile_side or 0)
-            masks["geojson"] = job.outline.geojson()
         self._writer.publish(record, folders, masks)
         return report
 
@@ -69,6 +83,18 @@ class SlideOutput:
         """Remove whatever was not published."""
         self._store.close()
         shutil.rmtree(self._images, ignore_errors=True)
+
+    def _fingerprints(self, slide: Slide | None, report: SlideReport) -> Record:
+        """Fails the slide if its file can no longer be read."""
+        try:
+            if slide and slide.opened_with[1] == "auto":
+                return slide_fingerprints(slide, report.level)
+            # Fingerprints must not depend on --reader. A file that only another reader opens has none.
+            with suppress(SlideError), self._standing.source.open() as reopened:
+                return slide_fingerprints(reopened, report.level)
+        except (SlideError, OSError) as error:
+            report.fail(one_line(error))
+        return {}
 
     def _save_images(self, coords: Indices, images: Pixels) -> None:
         def save(start: int, stop: int) -> None:

@@ -59,10 +59,10 @@ class Worker:
                     recipe = suited(recipe, encoder)
                     batch_size = assignment.batch_size or encoder.batch_size(recipe.settings.size)
                     blank = torch.zeros((1, recipe.size, recipe.size, 3), dtype=torch.uint8, device=device.memory)
-                    described = encoder.describe() | {"width": encoder(blank, batch_size).shape[1]}
+                    described = encoder.describe(recipe.settings.size) | {"width": encoder(blank, batch_size).shape[1]}
             runs.append((stored_settings(recipe) | {"images": target.images}, described))
             try:
-                writer = RunWriter(target.out, *runs[-1], may_start=assignment.is_first)
+                writer = RunWriter(target.out, *runs[-1], assignment.is_first, assignment.redone)
             except OSError as error:
                 raise cannot_write(target.out, error) from error
             recorder = Recorder(writer, encoder.precision if encoder else None, self._fail)
