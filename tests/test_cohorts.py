@@ -162,7 +162,7 @@ def test_where(load, where, slides):
         ("case_id,sex\na,f\nb,m\na,m\n", {"where": ["sex=m"]}, "column 'sex', rows 2, 4: a has 'f' and 'm'"),
         ("slide_id,case_id\na,p\na,q\n", {}, "column 'case_id', rows 2, 3: slide a belongs to p and q"),
         ("slide_id,case_id\nTCGA-56-8308-01A,TCGA-56-0001\n", {}, "belongs to TCGA-56-0001 and TCGA-56-8308"),
-        ("slide_id,MRN\na,1\n", {}, "says which patient.*--patient-column"),
+        ("slide_id,age\na,1\n", {}, "says which patient.*--patient-column"),
         ("name,age\na,1\n", {}, "no 'slide_id' or 'patient_id'"),
         (CLEAN, {"patient_column": "mrn"}, "no column 'mrn'"),
         ('case_id,note\na,"open\nb,x\nc,y\n', {}, "row 2 has a quote"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import shapely
 import tifffile
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -54,6 +54,7 @@ def test_holes_islands_and_parts_all_count(pick):
 
 @given(st.lists(st.tuples(st.integers(0, 999), st.integers(0, 999)), min_size=3, max_size=3, unique=True))
 def test_a_tile_counts_when_its_centre_is_inside(tmp_path_factory, corners):
+    assume(shapely.Polygon(corners).area)
     corners = np.add(corners, (0.1234, 0.5678))
     folder = write(tmp_path_factory.getbasetemp() / "triangle" / "a.json", feature(corners.tolist()))
     edges, offsets = np.roll(corners, -1, axis=0) - corners, (GRID + 50)[:, None] - corners
@@ -155,8 +156,6 @@ def test_imagescope_layers_negative_regions_and_ellipses(pick):
         ("dlup-qupath05.geojson", 3, set()),
         ("histoqc-holed.geojson", 1, set()),
         ("qupath-wand.json", 1, set()),
-        ("qupath-polyline.json", 0, set()),
-        ("qupath-multipoint.json", 0, set()),
     ],
 )
 def test_real_annotation_files(real_data, name, areas, classes):
@@ -324,3 +323,82 @@ def test_a_view_follows_a_redone_slide_and_lends_no_array_twice(tmp_path, scene)
     write_slide(tmp_path / "a.svs", scene[:700], 0.5)
     tilestream(*command)
     np.testing.assert_array_equal(view.coords("a"), run.coords("a"))
+
+
+def halo(**layers):
+    def region(kind, points, negative=0, open_ended=0):
+        corners = "".join(f'<V X="{x}" Y="{y}" />' for x, y in points)
+        flags = f'Type="{kind}" HasEndcaps="{open_ended}" NegativeROA="{negative}"'
+        return f"<Region {flags}><Vertices>{corners}</Vertices><Comments /></Region>"
+
+    return "<Annotations>{}</Annotations>".format(
+        "".join(
+            f'<Annotation Name="{name}"><Regions>{"".join(region(*each) for each in regions)}</Regions></Annotation>'
+            for name, regions in layers.items()
+        )
+    )
+
+
+@pytest.mark.parametrize("name", ["a.xml", "a.annotations"])
+def test_halo(pick, name):
+    content = halo(
+        Tumor=[("Polygon", ring(0, 0, 500, 500)), ("Rectangle", [(100, 400), (400, 100)], 1), ("Pin", [(950, 50)])],
+        Stroma=[("Ellipse", [(600, 600), (1000, 1000)]), ("Polygon", ring(0, 600, 400, 1000)[:3], 0, 1)],
+    )
+    assert pick(content, name, classes="Tumor") == cells(0, 0, 500, 500) - cells(100, 100, 400, 400)
+    in_circle = {(x, y) for x, y in as_set(GRID) if np.hypot(x - 750, y - 750) < 200}
+    assert pick(content, name, classes="Stroma") == in_circle
+    assert "2 points or lines" in pick.notes
+
+
+@pytest.mark.parametrize("name", ["qupath-polyline.json", "qupath-multipoint.json"])
+def test_real_files_of_only_points_or_lines_fail(real_data, name):
+    with pytest.raises(ts.SlideError, match="has no polygon"):
+        read_annotations(real_data / "annotations" / name)
+
+
+def test_real_halo_file(real_data):
+    rectangle, polygon = read_annotations(real_data / "awkward" / "halo.xml").areas
+    assert (rectangle.classes, rectangle.shape.bounds, rectangle.shape.area) == (("Layer 1",), (1, 1, 10, 40), 351)
+    assert (polygon.classes, polygon.shape.bounds) == (("Tumor",), (1, 2, 5, 30))
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (halo(Tumor=[("Polygon", ring(0, 0, 500, 500))]).replace("<V ", "<Point "), "a.xml"),
+        ('<Annotations><Annotation><Shape points="0,0 9,0 9,9"/></Annotation></Annotations>', "a.xml"),
+        (halo(Tumor=[("Polygon", ring(0, 0, 500, 500), 1)]), "a.xml"),
+        (feature(5, 5, kind="Point"), "a.geojson"),
+    ],
+)
+def test_a_file_with_shapes_but_no_area_fails_the_slide(pick, content, name):
+    with pytest.raises(ts.SlideError, match="has no polygon"):
+        pick(content, name)
+
+
+@pytest.mark.parametrize(
+    ("content", "name"), [(halo(Tumor=[]), "a.xml"), ([], "a.geojson"), (feature(kind="MultiPolygon"), "a.geojson")]
+)
+def test_a_file_in_which_nothing_is_drawn_selects_nothing(pick, content, name):
+    assert pick(content, name) == set()
+
+
+def test_camelyon16s_normal_tissue_is_cut_out_of_its_tumour(pick):
+    outlines = "".join(
+        f'<Annotation Type="Polygon" PartOfGroup="{group}">{vertices("Coordinate", ring(*box))}</Annotation>'
+        for group, box in [("_0", (0, 0, 500, 500)), ("_2", (100, 100, 400, 400))]
+    )
+    content = f"<ASAP_Annotations>{outlines}</ASAP_Annotations>"
+    assert pick(content, "a.xml") == cells(0, 0, 500, 500) - cells(100, 100, 400, 400)
+
+
+@pytest.mark.parametrize(("in_file", "slide_id"), [("Zoe\u0308", "Zoë"), ("Zoë", "Zoe\u0308")])
+def test_files_and_rows_match_a_slide_in_either_unicode_form(tmp_path, in_file, slide_id):
+    write(tmp_path / "outlines" / f"{in_file}.geojson", SQUARE)
+    write(tmp_path / "keep.csv", f"slide_id,x,y\n{in_file},0,0\n{in_file},900,900\n")
+    Image.new("L", (10, 10), 255).save(tmp_path / f"{in_file}_mask.png")
+    paths = {"annotations": "outlines", "keep": "keep.csv", "masks": f"{in_file}_mask.png"}
+    regions = Regions(RegionSettings(**{name: tmp_path / path for name, path in paths.items()}))
+    tiles = Tiles(slide_id, GRID, 100, (1000, 1000), None)
+    assert as_set(GRID[regions.in_mask(tiles) & regions.restrict(tiles)]) == {(0, 0)}

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import os
 import signal
@@ -51,6 +52,9 @@ def tilestream(
 def run() -> None:
     """The process's entry. Python would wait for ever for a thread that is stuck in a read."""
     signal.signal(signal.SIGTERM, _end_in_good_order)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The locale may be unable to show a name or a unit such as µm.
+        sys.stdout.reconfigure(errors="backslashreplace")
     _tune_process()
     try:
         main()

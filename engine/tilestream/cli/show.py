@@ -51,7 +51,7 @@ def split_lines(cohort: Cohort, design: Design, exclusions: Path) -> str:
         balance = f"   test {design.label}: " + ", ".join(f"{name} {count}" for name, count in classes[:8])
         counts = "".join(f"{len(patients):8,}" for patients in split.patients.values())
         lines.append(f"{number:5}{counts}{balance if design.label else ''}")
-    lines += [f"note: {note}" for note in design.notes]
+    lines += [f"note: {note}" for note in (*cohort.notes, *design.notes)]
     lines += [f"left out {count:,}: {reason}" for reason, count in list(cohort.reasons().items())[:12]]
     return "\n".join([*lines, *([f"each is listed in {exclusions}"] if cohort.exclusions else [])])
 

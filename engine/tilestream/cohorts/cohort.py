@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from ..errors import InputError
 from ..slides.files import StrPath
 from .barcodes import NORMAL, read_barcode
-from .columns import Columns, Member
+from .columns import Columns, Member, meaning
 from .join import Exclusion, Join
+from .notes import describe_merged_ids, describe_tables
 from .settings import CohortSettings
 from .tables import column_key
 from .where import Condition
@@ -21,7 +22,10 @@ from .where import Condition
 if TYPE_CHECKING:
     import pandas as pd
 
-_SITE_COLUMNS = ("site", "site_id", "tissue_source_site", "center", "centre", "hospital", "institution")
+_SITE_COLUMNS = (
+    *("site", "site_id", "tissue_source_site", "center", "centre", "hospital", "institution"),
+    *("siteid", "center_id", "centre_id", "hospital_name", "institution_id"),
+)
 _SITE = "site_in_any_table"
 FROM_BARCODE = ("site", "sample_type", "preparation")
 
@@ -41,7 +45,7 @@ class Cohort:
     def __init__(self, paths: list[Path], slide_ids: list[str] | None, settings: CohortSettings) -> None:
         self._join = Join(paths, slide_ids, settings)
         self._columns, self._paths = Columns(self._join.joined), paths
-        self._gather_sites(settings.site_column)
+        site_columns = self._gather_sites(settings.site_column)
         self.members: list[Member] = self._join.members
         self.exclusions: list[Exclusion] = self._join.excluded
         self.patient_of: dict[str, str] = self._join.patient_of
@@ -60,7 +64,17 @@ class Cohort:
         for n, member in enumerate(self.members):
             if not settings.include_normal and self._barcodes[member].sample_type in (NORMAL, "control"):
                 reasons[n] = "normal tissue (see --include-normal)"
+        self.notes += describe_tables(self._join, site_columns)
+        if any(code.site for code in self._barcodes.values()):
+            self.notes.append("TCGA barcodes give the sites of their slides.")
+        elif not any(site_columns):
+            self.notes.append("No column gives sites.")
+        self.notes += describe_merged_ids(self._join)
         self.exclude(reasons)
+
+    def ids_of(self, patient_id: str) -> list[str]:
+        """A patient's id, and any others that were merged into it."""
+        return self._join.merged_ids.get(patient_id, [patient_id])
 
     def has(self, column: str) -> bool:
         return self._columns.has(column)
@@ -125,13 +139,19 @@ class Cohort:
             stated = coded
         return [set(names) - {""} for names in zip(stated, coded, strict=True)]
 
-    def _gather_sites(self, named: str | None) -> None:
-        """Each table may have its own name for the column."""
+    def _gather_sites(self, named: str | None) -> list[str | None]:
+        """Returns the site column of each table, since each may have its own name for it."""
         if named and named != "barcode":
             self._columns.text(named, [])
+        chosen = []
         for table in (each.table for each in self._join.joined):
-            if key := table.first_of([column_key(named)] if named else _SITE_COLUMNS):
+            keys = [key for key in ([column_key(named)] if named else _SITE_COLUMNS) if key in table.columns]
+            # A `site` that is "Lung" in every row must not hide a `hospital` beside it.
+            varying = [key for key in keys if len({meaning(cell) for cell in set(table.columns[key])} - {""}) > 1]
+            chosen.append(key := table.first_of([*varying, *keys]))
+            if key:
                 table.columns[_SITE], table.titles[_SITE] = table.columns[key], table.titles[key]
+        return chosen
 
     def _holds(self, condition: Condition) -> list[bool]:
         if condition.is_numeric:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ..errors import InputError
 from ..numerals import AMBIGUOUS, parse_number
+from .names import fold
 from .tables import Table, column_key, is_missing
 
 
@@ -25,7 +26,7 @@ class Member:
 
 @dataclass
 class Joined:
-    """A table, and which of its rows speak of each slide or, if it names none, of each patient."""
+    """A table, and which of its rows describe each member, by `Member.name`."""
 
     table: Table
     slide_column: str | None
@@ -33,7 +34,7 @@ class Joined:
     rows: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
 
     def rows_of(self, member: Member) -> list[int]:
-        return self.rows.get(member.slide_id if self.slide_column else member.patient_id.casefold(), [])
+        return self.rows.get(member.name, [])
 
 
 class Columns:
@@ -103,4 +104,4 @@ def meaning(cell: str) -> str | float:
     if is_missing(cell):
         return ""
     is_number = re.fullmatch(r"-?(0|[1-9]\d{0,14})([.,]\d+)?", cell) and not ("," in cell and AMBIGUOUS.fullmatch(cell))
-    return float(cell.replace(",", ".")) if is_number else " ".join(cell.casefold().split())
+    return float(cell.replace(",", ".")) if is_number else " ".join(fold(cell).split())

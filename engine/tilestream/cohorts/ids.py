@@ -3,15 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ..slides.files import without_extension
+from ..slides.files import without_extension, without_scene
 from ..slides.urls import locate
 from .barcodes import read_barcode
+from .names import fold
 
 # GDC's `slide_id` and `case_id` are UUIDs, so its barcode columns come first.
-SLIDE_COLUMNS = ("slide_submitter_id", "slide_id", "slide", "slide_name", "filename", "file_name", "image_id", "path")
+SLIDE_COLUMNS = (
+    *("slide_submitter_id", "slide_id", "slide", "slide_name", "filename", "file_name", "image_id", "path"),
+    *("slideid", "slidename", "imageid"),
+)
 PATIENT_COLUMNS = (
     *("patient_id", "case_submitter_id", "cases_submitter_id", "bcr_patient_barcode", "patient", "case_id", "case"),
-    *("subject_id", "submitter_id"),
+    *("subject_id", "submitter_id", "patientid", "participant_id", "participantid", "subjectid", "mrn", "caseid"),
+    *("person_id", "patient_number", "patient_no", "usubjid"),
 )
 
 
@@ -25,17 +30,20 @@ def slide_name(cell: str) -> str:
 
 
 def patient_name(cell: str) -> str:
-    """A sample's barcode stands for its patient."""
-    return read_barcode(cell).patient_id or cell
+    """A sample's barcode stands for its patient, and a scene's id for its file."""
+    return read_barcode(cell).patient_id or without_scene(cell)
 
 
 def short_name(slide_id: str) -> str:
     """A TCGA file is named by its barcode, a dot and a UUID. Tables often leave out the UUID."""
-    return (slide_id.partition(".")[0] if slide_id[:5].upper() == "TCGA-" else slide_id).casefold()
+    if slide_id[:5].upper() != "TCGA-":
+        return fold(slide_id)
+    file_id = without_scene(slide_id)
+    return fold(file_id.partition(".")[0] + slide_id[len(file_id) :])
 
 
 class SlideIndex:
-    """Finds slides by name, whatever the letter case, and with or without a TCGA UUID."""
+    """Finds slides by name, whatever the letter case or Unicode form, and with or without a TCGA UUID."""
 
     def __init__(self, slide_ids: Iterable[str]) -> None:
         self._by_short: defaultdict[str, list[str]] = defaultdict(list)
@@ -43,8 +51,8 @@ class SlideIndex:
             self._by_short[short_name(slide_id)].append(slide_id)
 
     def find(self, name: str) -> list[str]:
-        short, folded = short_name(name), name.casefold()
+        short, folded = short_name(name), fold(name)
         similar = self._by_short.get(short, [])
         if name in similar:
             return [name]
-        return [each for each in similar if folded in (short, each.casefold()) or each.casefold() == short]
+        return [each for each in similar if folded in (short, fold(each)) or fold(each) == short]

@@ -1,14 +1,21 @@
 """Joins tables to each other and to slides, and says what became of every row."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 from ..errors import InputError
-from .barcodes import read_barcode
+from ..slides.files import without_scene
 from .columns import Joined, Member
-from .ids import PATIENT_COLUMNS, SLIDE_COLUMNS, SlideIndex, patient_name, short_name, slide_name
+from .ids import PATIENT_COLUMNS, SLIDE_COLUMNS, SlideIndex, short_name, slide_name
+from .names import fold
+from .patients import IdColumn, Identifier, Patients, person_columns
 from .settings import CohortSettings
-from .tables import column_key, is_missing, is_no_id, read_table
+from .tables import column_key, is_no_id, read_table
+
+_TOTALS = ("total", "totals", "sum", "grand total")
 
 
 @dataclass(frozen=True)
@@ -28,22 +35,26 @@ class Join:
         self.excluded: list[Exclusion] = []
         self.patient_of: dict[str, str] = {}
         """For every slide whose patient is known, kept or not."""
-        self._spelling: dict[str, str] = {}
+        self._patients = Patients([(each.table, each.slide_column, each.patient_column) for each in self.joined])
+        self.id_columns = self._patients.columns
+        """The columns of each table that identify a person."""
+        self._tables = list(zip(self.joined, self.id_columns, strict=True))
         by_slide = [each for each in self.joined if each.slide_column]
         by_patient = [each for each in self.joined if not each.slide_column]
 
-        for each in by_patient:
-            for row, cell in enumerate(each.table.columns[each.patient_column or ""]):
-                if is_no_id(cell):
-                    self._exclude_row(each, row, "no patient id")
-                else:
-                    each.rows[self._patient(cell).casefold()].append(row)
-        if slide_ids is None and not by_slide:
-            members = [Member("", patient) for patient in self._spelling.values()]
+        if slide_ids is None and by_slide:
+            slide_ids = _named_slides(by_slide)
+        identifiers = self._identify_slides(slide_ids or [])
+        self._patient_id, self.merged_ids = self._patients.resolve()
+        if slide_ids is None:
+            listed = (own[0].identifier(row) for each, own in self._tables for row in _data_rows(each))
+            members = [Member("", name) for name in dict.fromkeys(self._patient_id[each] for each in listed if each)]
         else:
-            slide_ids = _named_slides(by_slide) if slide_ids is None else slide_ids
-            self._match_slides(by_slide, SlideIndex(slide_ids))
-            members = self._with_patients(slide_ids, by_slide)
+            members = self._with_patients(identifiers, by_slide)
+        for each, own in self._tables:
+            if not each.slide_column:
+                self._match_patients(each, own, members, identifiers)
+            self._list_unused_rows(each, own, {member.patient_id for member in members})
 
         # Tables of one kind add up, as two hospitals' would. A slide needs a row of each kind that was given.
         self.members: list[Member] = []
@@ -55,10 +66,6 @@ class Join:
                 self.exclude(member, f"the {lacking[0]} is in no {lacking[0]} table")
             else:
                 self.members.append(member)
-        present = {member.patient_id.casefold() for member in members}
-        for each in by_patient:
-            for row in (row for patient, rows in each.rows.items() if patient not in present for row in rows):
-                self._exclude_row(each, row, "the patient has no slide")
 
     def exclude(self, member: Member, reason: str) -> None:
         """List a member under the first table that has a row for it."""
@@ -70,43 +77,100 @@ class Join:
             Exclusion(*place, member.slide_id, member.patient_id, reason) for place in places or [("", None)]
         ]
 
-    def _exclude_row(self, each: Joined, row: int, reason: str) -> None:
-        slide, patient = (
-            each.table.columns[key][row] if key else "" for key in (each.slide_column, each.patient_column)
-        )
-        self.excluded.append(Exclusion(str(each.table.path), each.table.lines[row], slide, patient, reason))
+    def _list_unused_rows(self, each: Joined, columns: list[IdColumn], patients: set[str]) -> None:
+        table, data_rows = each.table, _data_rows(each)
+        self.excluded += [Exclusion(str(table.path), line, "", "", reason) for line, reason in table.skipped]
+        used = {row for rows in each.rows.values() for row in rows}
+        for row in (row for row in range(len(table.lines)) if row not in used):
+            slide, patient = (
+                table.columns[key][row] if key else "" for key in (each.slide_column, each.patient_column)
+            )
+            if row not in data_rows:
+                reason = "a row of totals"
+            elif each.slide_column:
+                reason = "no slide id" if is_no_id(slide) else "no such slide"
+            elif not (stated := _identifiers(columns, [row])):
+                reason = "no patient id"
+            elif self._patient_id[stated[0]] in patients:
+                reason = "the patient's slides have other rows"
+            else:
+                reason = "the patient has no slide"
+            self.excluded.append(Exclusion(str(table.path), table.lines[row], slide, patient, reason))
 
-    def _patient(self, cell: str) -> str:
-        name = patient_name(cell)
-        return self._spelling.setdefault(name.casefold(), name)
-
-    def _match_slides(self, by_slide: list[Joined], index: SlideIndex) -> None:
-        for each in by_slide:
+    def _identify_slides(self, slide_ids: list[str]) -> dict[str, list[Identifier]]:
+        """Find each slide's rows in the slide tables, and link all the identifiers that it has."""
+        # A scene needs its file's rows, even if the file's largest scene is not among the slides.
+        wanted = list(dict.fromkeys([*slide_ids, *map(without_scene, slide_ids)]))
+        index, by_slide = SlideIndex(wanted), [(each, own) for each, own in self._tables if each.slide_column]
+        for each, _ in by_slide:
             for row, cell in enumerate(each.table.columns[each.slide_column or ""]):
-                found = [] if is_no_id(cell) else index.find(slide_name(cell))
-                for slide_id in found:
+                for slide_id in [] if is_no_id(cell) else index.find(slide_name(cell)):
                     each.rows[slide_id].append(row)
-                if not found:
-                    self._exclude_row(each, row, "no slide id" if is_no_id(cell) else "no such slide")
+        # Where no table gives the patients of slides, a slide may be named after its patient.
+        named_after: dict[str, Identifier] = {}
+        if not any(each.patient_column for each, _ in by_slide):
+            for each, own in self._tables:
+                if not each.slide_column:
+                    named_after |= {found.value: found for found in _identifiers(own[:1], _data_rows(each))}
 
-    def _with_patients(self, slide_ids: list[str], by_slide: list[Joined]) -> list[Member]:
-        members, naming = [], [(each, each.patient_column) for each in by_slide if each.patient_column]
+        identifiers, has_own_patient = {}, set()
+        for slide_id in wanted:
+            holders = [(each, own) for each, own in by_slide if slide_id in each.rows]
+            self._refuse_two_patients(slide_id, holders)
+            stated = [found for each, own in holders for found in _identifiers(own, each.rows[slide_id])]
+            if stated:
+                has_own_patient.add(slide_id)
+            from_name = self._patients.in_barcode(slide_id) or named_after.get(fold(slide_id))
+            identifiers[slide_id] = [*stated, *filter(None, [from_name])]
         for slide_id in slide_ids:
-            cells = [each.table.columns[key][row] for each, key in naming for row in each.rows.get(slide_id, ())]
-            stated = {self._patient(cell) for cell in cells if not is_missing(cell) or cell == slide_id}
-            in_barcode = read_barcode(slide_id).patient_id
-            if in_barcode and (not stated or any(read_barcode(name).patient_id for name in stated)):
-                stated.add(self._patient(in_barcode))
-            if len(stated) > 1:
-                places = " and ".join(
-                    each.table.place(key, each.rows[slide_id]) for each, key in naming if slide_id in each.rows
-                )
-                raise InputError(f"{places}: slide {slide_id} belongs to {' and '.join(sorted(stated))}; keep one")
-            # A slide may simply be named after its patient.
-            patient = stated.pop() if stated else "" if naming else self._spelling.get(slide_id.casefold(), "")
-            if patient:
-                self.patient_of[slide_id] = patient
-                members.append(Member(slide_id, patient))
+            if slide_id not in has_own_patient and without_scene(slide_id) != slide_id:
+                identifiers[slide_id] += identifiers[without_scene(slide_id)]
+        for own_identifiers in identifiers.values():
+            self._patients.link(own_identifiers)
+
+        patient_id = self._patients.resolve()[0]
+        for slide_id in slide_ids:
+            file_id = without_scene(slide_id)
+            if len({patient_id[found] for found in identifiers[slide_id] + identifiers[file_id]}) <= 1:
+                for each, _ in by_slide:
+                    if file_id in each.rows:
+                        each.rows.setdefault(slide_id, each.rows[file_id])
+        for file_id in set(wanted) - set(slide_ids):
+            for each, _ in by_slide:
+                each.rows.pop(file_id, None)
+        return {slide_id: identifiers[slide_id] for slide_id in slide_ids}
+
+    def _refuse_two_patients(self, slide_id: str, holders: list[tuple[Joined, list[IdColumn]]]) -> None:
+        """A slide may have ids of several kinds, but not two of one kind."""
+        naming = [(own[0], each.rows[slide_id]) for each, own in holders if each.patient_column]
+        stated = [(column.kind, found) for column, rows in naming for found in _identifiers([column], rows)]
+        if in_barcode := self._patients.in_barcode(slide_id):
+            stated.append(("barcode", in_barcode))
+        for (kind, first), (other_kind, second) in combinations(dict.fromkeys(stated), 2):
+            if first.value != second.value and (kind == other_kind or first.scheme == second.scheme):
+                places = " and ".join(column.table.place(column.key, rows) for column, rows in naming)
+                names = " and ".join(sorted(map(self._patients.spelling, (first, second))))
+                raise InputError(f"{places}: slide {slide_id} belongs to {names}; keep one")
+
+    def _match_patients(
+        self, each: Joined, columns: list[IdColumn], members: list[Member], identifiers: dict[str, list[Identifier]]
+    ) -> None:
+        """A slide takes the rows that have its own id, such as its case's. Failing that, it takes its patient's."""
+        by_identifier, by_patient = defaultdict[Identifier, list[int]](list), defaultdict[str, list[int]](list)
+        for row in _data_rows(each):
+            if stated := _identifiers(columns, [row]):
+                by_identifier[stated[0]].append(row)
+                by_patient[self._patient_id[stated[0]]].append(row)
+        for member in members:
+            own = {row for found in identifiers.get(member.slide_id, ()) for row in by_identifier.get(found, ())}
+            each.rows[member.name] = sorted(own) or by_patient.get(member.patient_id, [])
+
+    def _with_patients(self, identifiers: dict[str, list[Identifier]], by_slide: list[Joined]) -> list[Member]:
+        members, naming = [], any(each.patient_column for each in by_slide)
+        for slide_id, own in identifiers.items():
+            if own:
+                self.patient_of[slide_id] = self._patient_id[own[0]]
+                members.append(Member(slide_id, self.patient_of[slide_id]))
             else:
                 in_table = not by_slide or any(slide_id in each.rows for each in by_slide)
                 self.exclude(
@@ -134,14 +198,28 @@ def _read(paths: list[Path], settings: CohortSettings) -> list[Joined]:
     for flag, key in (("--slide-column", slide_key), ("--patient-column", patient_key)):
         if key and not any(key in table.columns for table in tables):
             raise InputError(f"there is no column {key!r} in {' or '.join(map(str, paths))}; check {flag}")
-    return [Joined(table, table.first_of(slide_keys), table.first_of(patient_keys)) for table in tables]
+    return [
+        Joined(table, table.first_of(slide_keys), table.first_of([*patient_keys, *person_columns(table)]))
+        for table in tables
+    ]
+
+
+def _identifiers(columns: list[IdColumn], rows: Sequence[int]) -> list[Identifier]:
+    return [found for column in columns for row in rows if (found := column.identifier(row))]
+
+
+def _data_rows(each: Joined) -> range:
+    """All rows but a last one that has "Total" in place of an id."""
+    table, count = each.table, len(each.table.lines)
+    last_ids = [table.columns[key][-1] for key in (each.slide_column, each.patient_column) if key and count]
+    return range(count - any(fold(cell).rstrip(":") in _TOTALS for cell in last_ids))
 
 
 def _named_slides(by_slide: list[Joined]) -> list[str]:
     """Each slide once, under its fullest name."""
-    cells = (cell for each in by_slide for cell in each.table.columns[each.slide_column or ""])
+    cells = (each.table.columns[each.slide_column or ""][row] for each in by_slide for row in _data_rows(each))
     names: dict[str, str] = {}
     for name in (slide_name(cell) for cell in cells if not is_no_id(cell)):
-        names.setdefault(name.casefold(), name)
+        names.setdefault(fold(name), name)
     abbreviations = {short_name(name) for folded, name in names.items() if short_name(name) != folded}
     return [name for folded, name in names.items() if folded not in abbreviations]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from .. import limits
 from ..errors import InputError, one_line
-from ..slides.files import StrPath
-from .barcodes import read_barcode
-from .ids import SlideIndex, slide_name
+from ..slides.files import StrPath, without_scene
+from .ids import SlideIndex, patient_name, slide_name
+from .names import fold
 from .splits import PARTS, Split
 from .tables import Table, is_table, read_table, to_csv
 
@@ -125,17 +125,17 @@ def _from_clam(table: Table, known: Mapping[str, str]) -> Split:
             f"{table.path} names {len(unknown)} slides that the cohort lacks: {', '.join(unknown[:8])}", stacklevel=3
         )
     for slide in named:
-        listed = [known[each] for each in index.find(slide)]
-        patient_of[slide] = next(iter(listed), read_barcode(slide).patient_id or slide)
+        listed = [known[each] for each in index.find(slide) or index.find(without_scene(slide))]
+        patient_of[slide] = next(iter(listed), patient_name(slide))
     patients = {part: list(dict.fromkeys(patient_of[slide] for slide in names)) for part, names in slides.items()}
     return Split(patients, slides, patient_of)
 
 
 def _refuse_leaks(split: Split, where: str) -> None:
-    parts_of = defaultdict(list)
+    parts_of, spelling = defaultdict[str, dict[str, None]](dict), dict[str, str]()
     for part, patients in split.patients.items():
         for patient in patients:
-            parts_of[patient].append(part)
+            parts_of[spelling.setdefault(fold(patient), patient)][part] = None
     if leaks := [f"{patient} ({' and '.join(parts)})" for patient, parts in parts_of.items() if len(parts) > 1]:
         raise InputError(f"{where} has {len(leaks)} patients on two sides, such as {leaks[0]}; use `tilestream split`")
 

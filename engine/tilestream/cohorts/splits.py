@@ -9,11 +9,14 @@ import numpy as np
 
 from ..errors import InputError
 from ..numerals import parse_number
+from ..slides.files import without_scene
 from ..slides.reader import Flags, Indices
 from .barcodes import read_barcode
 from .cohort import Cohort
 from .deal import deal
+from .disjoint_sets import DisjointSets
 from .ids import SlideIndex
+from .names import fold
 from .settings import SplitSettings
 
 PARTS = ("train", "val", "test")
@@ -32,12 +35,13 @@ class Split:
 
     def part_of(self, slide_id: str, patient_id: str | None = None) -> str | None:
         """The part of a slide's patient, or None. So a test patient's other slides are test slides too."""
-        listed = [self.patient_of[each] for each in self._index.find(slide_id)]
-        candidates = (*listed, patient_id or "", read_barcode(slide_id).patient_id, slide_id)
+        file_id = without_scene(slide_id)
+        listed = [self.patient_of[each] for each in self._index.find(slide_id) or self._index.find(file_id)]
+        candidates = (*listed, patient_id or "", read_barcode(slide_id).patient_id, slide_id, file_id)
         return next((part for name in candidates if (part := self.part_of_patient(name))), None)
 
     def part_of_patient(self, patient_id: str) -> str | None:
-        return self._parts.get(patient_id.casefold())
+        return self._parts.get(fold(patient_id))
 
     @cached_property
     def _index(self) -> SlideIndex:
@@ -45,7 +49,7 @@ class Split:
 
     @cached_property
     def _parts(self) -> dict[str, str]:
-        return {patient.casefold(): part for part, patients in self.patients.items() for patient in patients}
+        return {fold(patient): part for part, patients in self.patients.items() for patient in patients}
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,8 @@ def make_splits(cohort: Cohort, settings: SplitSettings) -> Design:
         cohort.exclude(["" if value else f"no {label}" for value in cohort.text(label)])
     patients = sorted({member.patient_id for member in cohort.members}, key=str.casefold)
     if len(patients) < max(3, 0 if settings.monte_carlo else settings.folds):
-        raise InputError(f"{len(patients)} patients are too few for {settings.folds} folds; lower --folds")
+        problem = f"{len(patients)} patients are too few for {settings.folds} folds; lower --folds."
+        raise InputError(" ".join([problem, *cohort.notes]))
     names = _classes(cohort, label, patients, notes)
     classes = np.unique(names, return_inverse=True)[1]
     groups = np.arange(len(patients)) if settings.ignore_site else _site_groups(cohort, patients, settings, notes)
@@ -77,7 +82,7 @@ def make_splits(cohort: Cohort, settings: SplitSettings) -> Design:
         tests = [deal(groups, classes, shares, rng) == 1 for _ in range(settings.folds)]
     else:
         folds = deal(groups, classes, [settings.test_share] * settings.folds, rng)
-        tests = [folds == fold for fold in range(settings.folds)]
+        tests = [folds == number for number in range(settings.folds)]
     if any(test.all() or not test.any() for test in tests):
         raise InputError(
             "there are too few patients or sites to fill every test set; lower --folds, or give --ignore-site"
@@ -124,21 +129,13 @@ def _classes(cohort: Cohort, label: str | None, patients: list[str], notes: list
 def _site_groups(cohort: Cohort, patients: list[str], settings: SplitSettings, notes: list[str]) -> Indices:
     """A number for each site, and one of their own for patients whose site is unknown."""
     sites = _by_patient(cohort, cohort.sites(), patients)
-    joined: dict[str, str] = {}
-
-    def root(site: str) -> str:
-        while site in joined:
-            site = joined[site]
-        return site
-
     # Sites that share a patient cannot be parted.
+    joined = DisjointSets[str]()
     for own in sites:
-        for other in own[1:]:
-            if root(other) != root(own[0]):
-                joined[root(other)] = root(own[0])
-    known = sorted({root(own[0]) for own in sites if own})
+        joined.join(own)
+    known = sorted({joined.root(own[0]) for own in sites if own})
     numbers = {site: len(patients) + number for number, site in enumerate(known)}
-    groups = np.array([numbers[root(own[0])] if own else alone for alone, own in enumerate(sites)])
+    groups = np.array([numbers[joined.root(own[0])] if own else alone for alone, own in enumerate(sites)])
     if len(known) == 1 and len(set(cohort.text("site"))) == 1:
         return np.arange(len(patients))
     if len(set(groups)) < (2 if settings.monte_carlo else settings.folds):

@@ -8,7 +8,7 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, time
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any
 from .. import limits
 from ..errors import InputError, one_line
 from ..scanning import count_characters
+from .names import as_unicode, fold
 
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt")
 _WORKBOOK = re.compile(r"(.*\.xls[xm]?)(?:#(.+))?", re.IGNORECASE)
@@ -41,6 +42,10 @@ class Table:
     """By `column_key`."""
     titles: dict[str, str]
     """Each column's name as the file spells it."""
+    skipped: list[tuple[int, str]] = field(default_factory=list)
+    """The number of each row below the header that holds text but no data, and what it is instead."""
+    header_line: int = 1
+    encoding: str = "utf-8"
 
     def first_of(self, keys: Iterable[str]) -> str | None:
         return next((key for key in keys if key in self.columns), None)
@@ -54,7 +59,7 @@ class Table:
 @lru_cache(_REMEMBERED_CELLS)
 def column_key(name: str) -> str:
     """Column names match whatever their letter case, and whether spaces, dots or hyphens join their words."""
-    return re.sub(r"[\s._-]+", "_", name.strip().lstrip("#").strip().casefold())
+    return re.sub(r"[\s._-]+", "_", fold(name.strip().lstrip("#").strip()))
 
 
 def is_no_id(cell: str) -> bool:
@@ -78,9 +83,10 @@ def read_table(path: Path, any_of: Collection[str], remedy: str = "add a header 
             usable = [name for name, rows in sheets.items() if _find_header(rows, any_of) is not None]
             if len(usable) > 1:
                 raise InputError(f"{path} has ids in the sheets {', '.join(usable)}; name one as '{path}#{usable[0]}'")
-        for rows in [sheets[name] for name in usable] if workbook else _splits_of_text(path):
+        text, encoding = ("", "utf-8") if workbook else _read_text(path)
+        for rows in [sheets[name] for name in usable] if workbook else _splits_of_text(text, path):
             if (header := _find_header(rows, any_of)) is not None:
-                return _table(path, rows[header][1], rows[header + 1 :])
+                return _table(path, *rows[header], rows[header + 1 :], encoding)
     except OSError as error:
         raise InputError(f"cannot read {path} ({one_line(error)}); check the path") from error
     raise InputError(f"{path} has no {' or '.join(map(repr, list(any_of)[:3]))} column; {remedy}")
@@ -100,14 +106,14 @@ def read_sheets(path: Path) -> list[bytes]:
                 limits.TABLE_BYTES.check(len(data), path)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path} ({one_line(error)}); check the path and the file") from error
-    return [_decoded(bytes(data), path).encode()]
+    return [_decode(bytes(data), path)[0].encode()]
 
 
 def to_csv(rows: Iterable[Iterable[Any]]) -> bytes:
     """Text that a spreadsheet would run as a formula, such as a file named "=1+1", gets a leading apostrophe."""
     text = io.StringIO()
     csv.writer(text).writerows([f"'{cell}" if _is_formula(cell) else cell for cell in row] for row in rows)
-    return text.getvalue().encode(errors="backslashreplace")
+    return as_unicode(text.getvalue()).encode(errors="backslashreplace")
 
 
 def unguarded(cell: str) -> str:
@@ -119,23 +125,30 @@ def _is_formula(cell: Any) -> bool:
     return isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
 
 
-def _decoded(data: bytes, path: Path) -> str:
-    from charset_normalizer import from_bytes
+def _decode(data: bytes, path: Path) -> tuple[str, str]:
+    """The text, and the name of its encoding."""
+    import chardet
 
-    matches = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.1)
-    # What is valid UTF-8 is meant so, though a few symbols such as ✓ score better as cp1252.
-    text = next((each for each in matches if "utf_8" in each.could_be_from_charset), matches.best())
-    if text is None:
-        raise InputError(f"{path} is not text; save it as CSV UTF-8")
-    return str(text).lstrip("\ufeff")
+    found = chardet.detect(
+        data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1, prefer_superset=True
+    )
+    try:
+        text = data.decode(encoding := found["encoding"] or "")
+    except (LookupError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not text; save it as CSV UTF-8") from error
+    return text.lstrip("\ufeff"), "utf-8" if text.isascii() else encoding
 
 
-def _splits_of_text(path: Path) -> Iterator[Rows]:
+def _read_text(path: Path) -> tuple[str, str]:
     limits.TABLE_BYTES.check(path.stat().st_size, path)
     counts = count_characters(path, "\r\n" + _SEPARATORS)
     limits.TABLE_ROWS.check(max(counts["\r"], counts["\n"]), path)
     limits.TABLE_CELLS.check(max(counts.values(), default=0), path)
-    lines = list(io.StringIO(_decoded(path.read_bytes(), path), newline=None))
+    return _decode(path.read_bytes(), path)
+
+
+def _splits_of_text(text: str, path: Path) -> Iterator[Rows]:
+    lines = list(io.StringIO(text, newline=None))
 
     def most_cells(separator: str) -> int:
         """The separator is the one that most rows have equally many of."""
@@ -226,12 +239,14 @@ def _find_header(rows: Rows, any_of: Collection[str]) -> int | None:
     return next((row for row in found if not is_title(row)), found[0] if found else None)
 
 
-def _table(path: Path, header: Sequence[str], body: Rows) -> Table:
+def _table(path: Path, header_line: int, header: Sequence[str], body: Rows, encoding: str) -> Table:
     keys = [column_key(cell) for cell in header]
-    rows = []
+    rows, skipped = [], []
     for line, cells in body:
         is_comment = bool(cells) and cells[0].startswith(_NO_ROW) and not any(cells[1:])
         is_header = bool(cells) and column_key(cells[0]) == keys[0] and [column_key(cell) for cell in cells] == keys
+        if is_comment or is_header:
+            skipped.append((line, "a comment" if is_comment else "a repeated header"))
         if not any(cells) or is_comment or is_header:
             continue
         if any(cells[len(keys) :]):
@@ -240,8 +255,6 @@ def _table(path: Path, header: Sequence[str], body: Rows) -> Table:
             )
         rows.append((line, cells))
     limits.TABLE_CELLS.check(len(rows) * len(keys), path)  # short rows count in full
-    if rows and rows[-1][1][0].casefold() in ("total", "sum"):
-        rows.pop()
 
     columns, titles = dict[str, list[str]](), dict[str, str]()
     for position, key in enumerate(keys):
@@ -249,4 +262,4 @@ def _table(path: Path, header: Sequence[str], body: Rows) -> Table:
         if (key or not position) and columns.setdefault(key, values) != values:
             raise InputError(f"{path} has two different columns named {titles[key]!r}; rename one")
         titles.setdefault(key, header[position])
-    return Table(path, [line for line, _ in rows], columns, titles)
+    return Table(path, [line for line, _ in rows], columns, titles, skipped, header_line, encoding)

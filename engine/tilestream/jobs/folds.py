@@ -8,11 +8,13 @@ from pathlib import Path
 from ..cohorts.barcodes import read_barcode
 from ..cohorts.cohort import Cohort
 from ..cohorts.columns import Member
+from ..cohorts.names import fold
 from ..cohorts.settings import SplitSettings
 from ..cohorts.split_files import load_splits
 from ..cohorts.splits import PARTS, Split, make_splits
 from ..errors import InputError
 from ..runs.run import Run
+from ..slides.files import without_scene
 
 
 def splits_of(cohort: Cohort, file: Path | None, settings: SplitSettings) -> tuple[list[Split], list[str]]:
@@ -21,22 +23,24 @@ def splits_of(cohort: Cohort, file: Path | None, settings: SplitSettings) -> tup
         design = make_splits(cohort, settings)
         return design.splits, design.notes
     stored = load_splits(file, cohort.patient_of)
-    is_known = [any(each.part_of(m.slide_id, m.patient_id) for each in stored) for m in cohort.members]
+    is_known = [any(_parts(each, member, cohort) for each in stored) for member in cohort.members]
     cohort.exclude(["" if known else f"not in {file.name}" for known in is_known])
     return [_narrowed(split, cohort, f"{file}, split {number}") for number, split in enumerate(stored)], []
+
+
+def _parts(split: Split, member: Member, cohort: Cohort) -> set[str]:
+    """The file and the tables may disagree on whose a slide is, so both are asked."""
+    by_id = map(split.part_of_patient, cohort.ids_of(member.patient_id))
+    return set(filter(None, [split.part_of(member.slide_id, member.patient_id), *by_id]))
 
 
 def _narrowed(split: Split, cohort: Cohort, where: str) -> Split:
     part_of, slides = dict[str, str](), defaultdict[str, list[str]](list)
     for member in sorted(cohort.members, key=lambda member: member.slide_id):
-        # The file and the tables may disagree on whose a slide is.
-        for part in filter(
-            None, [split.part_of(member.slide_id, member.patient_id), split.part_of_patient(member.patient_id)]
-        ):
+        for part in _parts(split, member, cohort):
             if part_of.setdefault(member.patient_id, part) != part:
-                raise InputError(
-                    f"{where} has {member.patient_id} on two sides; split these tables with `tilestream split`"
-                )
+                patient = " = ".join(cohort.ids_of(member.patient_id)[:4])
+                raise InputError(f"{where} has {patient} on two sides; split these tables with `tilestream split`")
         slides[member.patient_id].append(member.slide_id)
     patients = {part: sorted((each for each in part_of if part_of[each] == part), key=str.casefold) for part in PARTS}
     own = {part: [slide for patient in members for slide in slides[patient]] for part, members in patients.items()}
@@ -59,8 +63,9 @@ def _filter_note(run: Run, members: list[Member]) -> str:
 def pretrained_on(run: Run, members: Iterable[Member]) -> set[str]:
     """The patients among these that the run's encoder is known to have seen."""
     seen = run.encoder.get("pretrained_on") or {}
-    slides, patients = ({name.casefold() for name in seen.get(kind, ())} for kind in ("slides", "patients"))
-    return {m.patient_id for m in members if m.slide_id.casefold() in slides or m.patient_id.casefold() in patients}
+    slides, patients = ({fold(name) for name in seen.get(kind, ())} for kind in ("slides", "patients"))
+    files = set(map(without_scene, slides))
+    return {m.patient_id for m in members if without_scene(fold(m.slide_id)) in files or fold(m.patient_id) in patients}
 
 
 def _encoder_note(run: Run, members: list[Member]) -> str:

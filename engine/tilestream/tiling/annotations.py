@@ -1,4 +1,4 @@
-"""Reads outlines from QuPath's GeoJSON and from ASAP's and ImageScope's XML."""
+"""Reads outlines from QuPath's GeoJSON and from the XML of ASAP, ImageScope and HALO."""
 
 import io
 import json
@@ -17,10 +17,17 @@ from .. import limits
 from ..errors import SlideError, one_line
 from ..scanning import count_characters, scan_xml
 
-ANNOTATION_EXTENSIONS = (".geojson", ".json", ".xml")
+ANNOTATION_EXTENSIONS = (".geojson", ".json", ".xml", ".annotations")
 
 _DETECTIONS = {"detection", "cell", "tile", "PathDetectionObject", "PathCellObject", "PathTileObject"}
 _QUPATH_PROPERTIES = {"objectType", "object_type", "isLocked", "classification"}
+# What the XML of a slide without any outline holds.
+_TAGS_WITHOUT_GEOMETRY = {
+    *("ASAP_Annotations", "AnnotationGroups", "Group", "Annotations", "Annotation", "Attributes", "Attribute"),
+    *("Regions", "RegionAttributeHeaders", "AttributeHeader", "Plots", "Comments"),
+}
+# ImageScope numbers the types of its regions, and HALO names them.
+_RECTANGLE_TYPES, _ELLIPSE_TYPES, _LINE_TYPES = ("1", "rectangle"), ("2", "ellipse"), ("ruler", "pin")
 _EDGE_PAIRS_AT_ONCE = 1 << 21
 
 
@@ -42,6 +49,8 @@ class Annotations:
 
     def valid(self, shape: shapely.Geometry | None) -> shapely.Geometry | None:
         """A valid area, or None for a point or a line."""
+        if shape is not None and shape.is_empty:
+            return None
         if shape is not None and not np.isfinite(shapely.get_coordinates(shape)).all():
             raise ValueError("a coordinate is not a number")
         if shape is not None and shapely.get_dimensions(shape) == 2 and not shape.is_valid:
@@ -64,18 +73,15 @@ class Annotations:
 def read_annotations(path: Path) -> Annotations:
     annotations = Annotations()
     try:
-        is_xml = path.suffix.lower() == ".xml"
+        is_xml = path.suffix.lower() in (".xml", ".annotations")
         limits.ANNOTATION_BYTES.check(path.stat().st_size, path)
         # Each vertex opens a bracket, as does whatever else the parser makes an object of.
         limits.ANNOTATION_VERTICES.check(count_characters(path, "<" if is_xml else "[{").total(), path)
-        if not is_xml:
-            _read_geojson(json.loads(path.read_bytes()), annotations)
-        elif (root := _parse_xml(path.read_bytes().lstrip())).tag == "ASAP_Annotations":
-            _read_asap(root, annotations)
-        elif root.tag == "Annotations":
-            _read_imagescope(root, annotations)
+        if is_xml:
+            is_blank = _read_xml(_parse_xml(path.read_bytes().lstrip()), annotations)
         else:
-            raise ValueError(f"<{root.tag}> is neither ASAP's nor ImageScope's")
+            _read_geojson(json.loads(path.read_bytes()), annotations)
+            is_blank = not +annotations.remarks
     except SlideError:
         raise
     except KeyError as error:
@@ -91,7 +97,23 @@ def read_annotations(path: Path) -> Annotations:
         shapely.errors.ShapelyError,
     ) as error:
         raise SlideError(f"cannot read {path} ({one_line(error)}); export the annotations again") from error
+    if not annotations.areas and not is_blank:
+        raise SlideError(
+            f"{path} has no polygon, only points, lines, negative regions or shapes of an unknown kind; "
+            "outline areas, and export them as GeoJSON or as the XML of ASAP, ImageScope or HALO"
+        )
     return annotations
+
+
+def _read_xml(root: ElementTree.Element, annotations: Annotations) -> bool:
+    """Returns whether nothing at all was drawn."""
+    if root.tag == "ASAP_Annotations":
+        _read_asap(root, annotations)
+    elif root.tag == "Annotations":
+        _read_layers(root, annotations)
+    else:
+        raise ValueError(f"<{root.tag}> is not the XML of ASAP, ImageScope or HALO")
+    return not +annotations.remarks and all(element.tag in _TAGS_WITHOUT_GEOMETRY for element in root.iter())
 
 
 def _parse_xml(text: bytes) -> ElementTree.Element:
@@ -153,7 +175,7 @@ def _geojson_shape(geometry: Any) -> shapely.Geometry | None:
     kind = geometry["type"] if geometry else "Point"
     if kind == "GeometryCollection":
         parts = filter(None, map(_geojson_shape, geometry["geometries"]))
-        return shapely.union_all([shapely.make_valid(_repairable(part)) for part in parts])
+        return shapely.union_all([shapely.make_valid(_repairable(part)) for part in parts]) or None
     if kind in ("Point", "MultiPoint", "LineString", "MultiLineString"):
         return None
     if kind not in ("Polygon", "MultiPolygon"):
@@ -164,6 +186,8 @@ def _geojson_shape(geometry: Any) -> shapely.Geometry | None:
         if rings
     ]
     found = [polygon for polygon in polygons if polygon is not None]
+    if polygons and not found:
+        return None
     return found[0] if len(found) == 1 else shapely.MultiPolygon(found)
 
 
@@ -175,12 +199,15 @@ def _polygon(outline: Any, *holes: Any) -> shapely.Polygon | None:
 
 
 def _points(vertices: list[ElementTree.Element]) -> list[list[float]]:
-    # Both programs write the decimal comma of the computer that they run on.
+    # These programs write the decimal comma of the computer that they run on.
     return [[float(vertex.attrib[axis].replace(",", ".")) for axis in "XY"] for vertex in vertices]
 
 
 def _read_asap(root: ElementTree.Element, annotations: Annotations) -> None:
     parents = {group.get("Name"): group.get("PartOfGroup") for group in root.iter("Group")}
+    # CAMELYON16 numbers its groups: _0 and _1 are tumour, and _2 is normal tissue to cut out of it.
+    if {element.get("PartOfGroup") for element in root.iter("Annotation")} <= {"_0", "_1", "_2"}:
+        parents["_2"] = "Exclusion"
     for element in root.iter("Annotation"):
         groups, group = list[str](), element.get("PartOfGroup")
         while group and group != "None" and group not in groups:
@@ -192,15 +219,15 @@ def _read_asap(root: ElementTree.Element, annotations: Annotations) -> None:
         annotations.add(_polygon(_points(vertices)) if is_area else None, *groups)
 
 
-def _read_imagescope(root: ElementTree.Element, annotations: Annotations) -> None:
-    """A region's class is its text or its layer's name. Negative regions cut holes in their layer."""
+def _read_layers(root: ElementTree.Element, annotations: Annotations) -> None:
+    """ImageScope and HALO. A region's class is its text or its layer's name. Negative regions cut holes in a layer."""
     for layer in root.iter("Annotation"):
         attributes = [(each.get("Name"), each.get("Value")) for each in layer.iterfind("Attributes/Attribute")]
         names = [layer.get("Name"), *(value or (name if name != "Description" else None) for name, value in attributes)]
         regions = [(each, shape) for each in layer.iter("Region") if (shape := annotations.valid(_region(each)))]
-        holes = shapely.STRtree([shape for region, shape in regions if region.get("NegativeROA") == "1"])
+        holes = shapely.STRtree([shape for region, shape in regions if _is_set(region, "NegativeROA")])
         for region, shape in regions:
-            if region.get("NegativeROA") != "1":
+            if not _is_set(region, "NegativeROA"):
                 # A region drawn inside a hole is an island.
                 cutting = [hole for hole in holes.geometries[holes.query(shape)] if not hole.covers(shape)]
                 annotations.add(
@@ -208,12 +235,20 @@ def _read_imagescope(root: ElementTree.Element, annotations: Annotations) -> Non
                 )
 
 
+def _is_set(element: ElementTree.Element, flag: str) -> bool:
+    return element.get(flag, "").strip().lower() in ("1", "true")
+
+
 def _region(region: ElementTree.Element) -> shapely.Geometry | None:
-    points = _points(list(region.iter("Vertex")))
-    if len(points) != 2 or region.get("Type") not in ("1", "2"):
+    kind = region.get("Type", "").strip().lower()
+    # HALO gives end caps to an outline that was left open.
+    if kind in _LINE_TYPES or _is_set(region, "HasEndcaps"):
+        return None
+    points = _points([*region.iter("Vertex"), *region.iter("V")])
+    if len(points) != 2 or kind not in _RECTANGLE_TYPES + _ELLIPSE_TYPES:
         return _polygon(points)
     (left, top), (right, bottom) = points
-    if region.get("Type") == "1":
+    if kind in _RECTANGLE_TYPES:
         return shapely.box(left, top, right, bottom)
     circle = shapely.Point((left + right) / 2, (top + bottom) / 2).buffer(1, quad_segs=32)
     return affinity.scale(circle, abs(right - left) / 2, abs(bottom - top) / 2)
