@@ -5,6 +5,8 @@ import pickle
 import shutil
 import subprocess
 import sys
+import weakref
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,9 +28,12 @@ from tilestream.encoders import fp8
 from tilestream.encoders.blocks import transformer_blocks
 from tilestream.encoders.catalogue import NAMED_ENCODERS, default_tiles, find_named, listing
 from tilestream.encoders.encoder import Encoder
+from tilestream.encoders.half_precision import automatic_precision
 from tilestream.encoders.network import Pooled
+from tilestream.encoders.probe import probe_images, same_output, summarise_output
 from tilestream.encoders.settings import EncoderSettings
 from tilestream.encoders.sources import load_network
+from tilestream.training.stepper import best_precision
 
 # Millions of parameters, width, and tokens before the patches.
 PUBLISHED = {
@@ -405,3 +410,63 @@ def test_fp8_is_refused_where_it_cannot_run(monkeypatch, tiny_weights):
     monkeypatch.setattr(fp8, "require_support", lambda device: None)
     with pytest.raises(ts.InputError, match="has none"):
         make("test_resnet", weights=tiny_weights, precision="fp8")
+
+
+@pytest.mark.parametrize("name", ["uni", "phikon-v2"])
+def test_the_probe_is_the_same_in_every_precision_and_on_every_device(shrunk, torch_device, fp8_anywhere, name):
+    weights = shrunk(name)[1]
+    expected = make(name, weights=weights).describe()["probe"]
+    for precision in ("float32", "float16", "bfloat16", *["fp8"] * (torch_device.type == "cpu")):
+        assert same_output(make(name, torch_device, weights=weights, precision=precision).describe()["probe"], expected)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_probe_notices_a_change_of_direction_or_scale(seed):
+    features, noise = np.random.default_rng(seed).normal(size=(2, 2, 384)).astype(np.float32)
+    stored = summarise_output(features)
+    assert same_output(stored, summarise_output(features + 0.005 * noise))
+    assert same_output(stored, None)
+    for changed in (features + 0.1 * noise, 1.05 * features, features[:, ::-1], 0 * features, np.nan * features):
+        assert not same_output(stored, summarise_output(changed))
+
+
+def test_the_probe_never_changes_because_runs_store_it():
+    assert zlib.crc32(probe_images(64).tobytes()) == 1989114195
+    assert summarise_output(np.arange(8, dtype=np.float32)).startswith("AACAwQAAAAAAAAAAAACAwAAA")
+
+
+def test_a_model_that_takes_only_the_runs_tile_size_has_a_probe():
+    module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 4))
+    before = make(module=module).describe(8)["probe"]
+    assert not same_output(make(module=module.append(nn.Tanh()).append(nn.ReLU())).describe(8)["probe"], before)
+
+
+@pytest.mark.parametrize(("offset", "fault"), [(0, None), (3e3, "have cosine"), (1e5, "overflows")])
+def test_float16_falls_back_to_autocast_where_it_differs(shrunk, tiles, torch_device, recwarn, offset, fault):
+    model, weights = shrunk("uni")
+    model.pos_embed += offset  # layer norm removes it, but float16 cannot hold the residual stream beside it
+    save_file(model.state_dict(), weights)
+    encoder, images = make("uni", torch_device, weights=weights, precision="float16", no_compile=True), tiles(3)
+    encoder(torch.zeros_like(images).to(torch_device))
+    expected = model(normalised(images, encoder.preprocessing))
+    for _ in range(2):
+        assert torch.cosine_similarity(encoder(images.to(torch_device), 3).float().cpu(), expected).min() > 0.999
+    warned = [str(each.message) for each in recwarn if "under autocast" in str(each.message)]
+    assert [fault in message for message in warned] == [True] * bool(fault)
+    assert next(encoder._forward.model.parameters()).dtype == (torch.float32 if fault else torch.float16)
+
+
+def test_the_float32_weights_are_freed_after_the_first_tiles(shrunk, tiles):
+    encoder = make("uni", weights=shrunk("uni")[1], precision="float16", input_size=32)
+    reference = weakref.ref(encoder._half_check.autocast.model)
+    for is_kept in True, False:
+        encoder(tiles(32, 32))
+        assert (reference() is not None) == is_kept
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 0), "float16"), ((7, 5), "float16"), ((8, 0), "bfloat16")])
+def test_bfloat16_is_not_chosen_before_ampere(monkeypatch, capability, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    gpu = Device(torch.device("cuda"), kernels=True)
+    assert (automatic_precision("bfloat16", gpu), best_precision(gpu.memory)) == (expected, expected)
+    assert automatic_precision("float16", gpu) == "float16"

@@ -47,11 +47,6 @@ class Device:
     def is_cuda(self) -> bool:
         return self.memory.type == "cuda"
 
-    @property
-    def has_bfloat16(self) -> bool:
-        """Whether this is a GPU with bfloat16 arithmetic. PyTorch emulates it slowly on cards before Ampere."""
-        return self.is_cuda and torch.cuda.get_device_capability(self.memory) >= (8, 0)
-
     def usable_bytes(self) -> int:
         """The GPU's memory, less what other processes hold."""
         return torch.cuda.mem_get_info(self.memory)[0] + torch.cuda.memory_reserved(self.memory)
@@ -98,6 +93,11 @@ def resolve_device(device: DeviceLike) -> Device:
     if find_spec("cupy") is None:
         raise InputError("decoding on the GPU needs CuPy; install cupy-cuda13x, or use --device cpu")
     return Device(torch.device("cuda", index), kernels=True)
+
+
+def has_bfloat16(gpu: torch.device) -> bool:
+    """Whether the GPU has bfloat16 arithmetic. PyTorch emulates it slowly on cards before Ampere."""
+    return torch.cuda.get_device_capability(gpu) >= (8, 0)
 
 
 def adopt(*tensors: torch.Tensor) -> None:

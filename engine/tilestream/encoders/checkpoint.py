@@ -27,11 +27,15 @@ class Checkpoint:
     step: int
     precision: str
     tiles: dict[str, Any]
-    """`TILE_SETTINGS`. The model takes RGB from 0 to 1."""
+    """`TILE_SETTINGS`."""
     stain_target: dict[str, Any]
     seen: dict[str, list[str]]
     """The ids of the `slides` and `patients` that it may have been trained on."""
     file: Path = field(compare=False)
+    mean: tuple[float, ...] = (0, 0, 0)
+    """With `std`: the normalisation of RGB from 0 to 1 that the model takes."""
+    std: tuple[float, ...] = (1, 1, 1)
+    collapsed: bool = False
 
     @property
     def target(self) -> StainTarget:

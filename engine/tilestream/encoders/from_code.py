@@ -4,6 +4,7 @@ import copy
 import re
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..errors import InputError, one_line
 from .from_timm import timm_network
 from .network import Network
 from .settings import EncoderSettings
-from .weights import load_strictly, read_weights
+from .weights import has_parameters, load_strictly, read_weights, select_weights
 
 _FUNCTION = re.compile(r"(?!timm:|hf_hub:)(.+\.py|[\w.]+):(\w+)")
 
@@ -31,7 +32,8 @@ def code_network(settings: EncoderSettings) -> Network:
         own = replace(settings, module=copy.deepcopy(settings.module))  # the caller's stays on its device, as it is
     network = timm_network(own.encoder, own.module)
     if settings.weights:
-        load_strictly(network.model, read_weights(settings.weights))
+        tensors = select_weights(read_weights(settings.weights), partial(has_parameters, network.model))
+        load_strictly(network.model, tensors)
     return replace(network, preprocessing=network.preprocessing.overridden(own))
 
 

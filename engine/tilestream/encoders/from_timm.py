@@ -1,7 +1,10 @@
 """timm's models: by timm's name, or built from a row of the catalogue."""
 
+import math
+import re
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,7 @@ from ..training.stepper import Tensors
 from .catalogue import NAMED_ENCODERS, NamedEncoder
 from .network import Network
 from .preprocessing import Preprocessing
-from .weights import config_folder, load_strictly, read_weights
+from .weights import config_folder, has_parameters, load_strictly, read_weights, select_weights
 
 _PATCH_WEIGHTS = "patch_embed.proj.weight"
 
@@ -23,12 +26,18 @@ def timm_network(name: str, model: Any) -> Network:
     preprocessing = Preprocessing(None)
     if config := getattr(model, "pretrained_cfg", None):
         mean, std = tuple(config["mean"]), tuple(config["std"])
-        preprocessing = Preprocessing(config["input_size"][-1], config["interpolation"], mean, std)
+        # The configuration keeps its default size when the model is built for another one.
+        built_for = config.get("fixed_input_size") and getattr(getattr(model, "patch_embed", None), "img_size", None)
+        size = (built_for if isinstance(built_for, tuple) else config["input_size"])[-1]
+        preprocessing = Preprocessing(size, config["interpolation"], mean, std)
     has_class_token = getattr(model, "cls_token", None) is not None
     return Network(name, model, preprocessing, getattr(model, "num_prefix_tokens", 0) if has_class_token else 0)
 
 
-def create_timm(name: str, weights: Path | None, pretrained: bool) -> Any:
+def create_timm(
+    name: str, weights: Path | None, pretrained: bool, size: int | None = None, size_from_weights: bool = False
+) -> Any:
+    """A model with a fixed input size is built for `size`, or else for the size of its weights or its default."""
     import timm
 
     if ":" not in name and not timm.is_model(name):
@@ -36,16 +45,25 @@ def create_timm(name: str, weights: Path | None, pretrained: bool) -> Any:
         raise InputError(f"unknown encoder {name!r}; use {similar}, or see `tilestream encoders`")
     if ":" in name and (folder := config_folder(weights)):
         name = f"local-dir:{folder}"
-    model = timm.create_model(name, pretrained=pretrained and not weights, num_classes=0)
-    if pretrained and weights:
-        _load(model, read_weights(weights))
+    create = partial(timm.create_model, name, pretrained=pretrained and not weights, num_classes=0)
+    model = create()
+    tensors = select_weights(read_weights(weights), partial(_fits, model)) if pretrained and weights else None
+    if tensors and size_from_weights:
+        size = size or _trained_size(model, tensors)
+    config = model.pretrained_cfg
+    if size and config.get("fixed_input_size") and size != config["input_size"][-1]:
+        model = create(img_size=size)
+    if tensors is not None:
+        _load(model, tensors)
     return model
 
 
-def create_named_vit(named: NamedEncoder, weights: Path | None, pretrained: bool) -> Any:
+def create_named_vit(named: NamedEncoder, weights: Path | None, pretrained: bool, size: int | None) -> Any:
     import timm
 
-    arguments: dict[str, Any] = named.arguments | {"img_size": named.preprocessing.crop or named.preprocessing.size}
+    arguments: dict[str, Any] = named.arguments | {
+        "img_size": size or named.preprocessing.crop or named.preprocessing.size
+    }
     if "mlp_layer" in arguments:
         arguments["mlp_layer"] = getattr(timm.layers, arguments["mlp_layer"])
     # Drawing a billion random weights only to replace them takes longer than reading the real ones.
@@ -54,20 +72,45 @@ def create_named_vit(named: NamedEncoder, weights: Path | None, pretrained: bool
     if not pretrained:
         return model
     if weights:
-        tensors = read_weights(weights)
+        tensors = select_weights(read_weights(weights), partial(_fits, model))
     else:
         tensors = timm.models.load_state_dict_from_hf(named.hub_id, named.weights_file, weights_only=True)
-    # timm would resample them, and so take a sibling's weights for this model's.
-    if _PATCH_WEIGHTS in tensors and tensors[_PATCH_WEIGHTS].shape != model.get_parameter(_PATCH_WEIGHTS).shape:
-        raise ValueError(f"{_PATCH_WEIGHTS} has the shape {list(tensors[_PATCH_WEIGHTS].shape)}")
     _load(model, tensors, assign=True)
     return model.float()
 
 
+def _trained_size(model: Any, tensors: Tensors) -> int | None:
+    """The input size that a ViT's position embedding was trained for, if it is not the size of `model`."""
+    positions, patches = tensors.get("pos_embed"), getattr(model, "patch_embed", None)
+    if positions is None or positions.ndim != 3 or patches is None or not getattr(patches, "grid_size", None):
+        return None
+    side = math.isqrt(positions.shape[1])  # rounding down leaves out the class token and the registers
+    if positions.shape[1] == model.pos_embed.shape[1] or side == patches.grid_size[0]:
+        return None
+    return side * (patches.img_size[0] // patches.grid_size[0])
+
+
+def _to_timm_layout(model: Any, tensors: Tensors) -> Tensors:
+    if "mask_token" in tensors:  # DINOv2's training code numbers its blocks as blocks.CHUNK.BLOCK
+        tensors = {re.sub(r"^blocks\.\d+\.(?=\d+\.)", "blocks.", key): value for key, value in tensors.items()}
+    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    return convert(dict(tensors), model) if convert else tensors
+
+
+def _fits(model: Any, tensors: Tensors) -> bool:
+    try:
+        return has_parameters(model, _to_timm_layout(model, tensors))
+    except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError):  # timm cannot convert them
+        return False
+
+
 def _load(model: Any, tensors: Tensors, assign: bool = False) -> None:
     """timm's own loader lets any key be missing once the classifier is dropped."""
-    if to_timm_layout := getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None):
-        tensors = to_timm_layout(tensors, model)
+    # timm would resample the patch embedding, and so accept the weights of a model with another patch size.
+    given, own = tensors.get(_PATCH_WEIGHTS), model.state_dict().get(_PATCH_WEIGHTS)
+    if given is not None and own is not None and given.numel() != own.numel():
+        raise ValueError(f"{_PATCH_WEIGHTS} has the shape {list(given.shape)}, not {list(own.shape)}")
+    tensors = _to_timm_layout(model, tensors)
     classifier = model.pretrained_cfg.get("classifier") or ()
     heads = (classifier,) if isinstance(classifier, str) else classifier
     load_strictly(model, tensors, tuple(head.partition(".")[0] + "." for head in (*heads, "AuxLogits")), assign)

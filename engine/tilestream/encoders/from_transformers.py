@@ -14,7 +14,7 @@ from ..errors import InputError
 from .catalogue import NamedEncoder
 from .network import Network
 from .preprocessing import Preprocessing
-from .weights import config_folder, read_weights, require_fit
+from .weights import config_folder, read_weights, require_fit, select_weights
 
 _PILLOW_FILTERS: dict[int, Filter] = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _CLASS_TOKENS = ("cls_token", "class_embedding", "distillation_token")
@@ -96,6 +96,11 @@ def _create(config: Any, source: str, weights: Path | None, pretrained: bool) ->
     if not pretrained:
         return kind(config, **options)
     tensors = read_weights(weights) if weights and weights != config_folder(weights) else None
+    if tensors is not None:
+        # Only the top-level names are compared, because transformers renames the others as it loads them.
+        with torch.device("meta"):
+            parts = {key.partition(".")[0] for key, _ in kind(config, **options).named_parameters()}
+        tensors = select_weights(tensors, lambda found: parts <= {key.partition(".")[0] for key in found})
     model, report = kind.from_pretrained(
         source if tensors is None else None,
         config=config,

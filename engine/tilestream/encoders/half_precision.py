@@ -6,7 +6,7 @@ A model that is wholly in float16 is faster, but its residual stream can overflo
 
 import torch
 
-from ..devices import Device
+from ..devices import Device, has_bfloat16
 from .forward import Forward
 
 CHECKED_TILES = 64
@@ -17,7 +17,7 @@ def automatic_precision(preferred: str, device: Device) -> str:
     """What `--precision auto` means for a model that prefers float16 or bfloat16."""
     if not device.is_cuda:
         return "float32"
-    return preferred if device.has_bfloat16 else "float16"
+    return preferred if has_bfloat16(device.memory) else "float16"
 
 
 class HalfCheck:

@@ -20,5 +20,12 @@ class Preprocessing:
     """The side of the central square that the model sees, where it is not the whole tile."""
 
     def overridden(self, settings: EncoderSettings) -> "Preprocessing":
-        sized = replace(self, size=settings.input_size, crop=None) if settings.input_size else self
-        return replace(sized, mean=tuple(settings.mean or self.mean), std=tuple(settings.std or self.std))
+        size, crop = self.size, self.crop
+        if settings.input_size and settings.crop_from:
+            size, crop = settings.crop_from, settings.input_size
+        elif settings.input_size is not None:
+            size, crop = settings.input_size or None, None
+        if settings.no_crop and crop:
+            size, crop = crop, None
+        mean, std = tuple(settings.mean or self.mean), tuple(settings.std or self.std)
+        return replace(self, size=size, crop=crop, mean=mean, std=std)

@@ -17,42 +17,44 @@ from .weights import config_folder, explaining_failure
 
 
 def load_network(settings: EncoderSettings, checkpoint: Checkpoint | None, pretrained: bool) -> Network:
-    name, weights = settings.encoder, settings.weights
+    name, weights, size = settings.encoder, settings.weights, settings.input_size
     if weights and not weights.exists():
         raise InputError(f"there is no weights file {weights}; check the path")
     if checkpoint:
         return _pretrained_here(checkpoint)
     if named := find_named(settings):
         with explaining_failure(named.name, bool(weights), named.hub_id, named.gated):
-            return _named(named, weights, pretrained)
+            return _named(named, weights, pretrained, size)
     folder = Path(name).expanduser()
     is_folder = folder.is_dir() and bool(config_folder(folder))
     with explaining_failure(name, bool(weights) or is_folder, hub_id=name.rpartition(":")[2]):
         if is_code(settings):
             return code_network(settings)
         if is_folder:
-            return _configured(folder.resolve().name, str(folder), weights or folder, pretrained)
+            return _configured(folder.resolve().name, str(folder), weights or folder, pretrained, size)
         if "/" in name and ":" not in name:
-            return _configured(name, name, weights, pretrained)
-        return timm_network(name, create_timm(name, weights, pretrained))
+            return _configured(name, name, weights, pretrained, size)
+        return timm_network(name, create_timm(name, weights, pretrained, size, size_from_weights=True))
 
 
 def _pretrained_here(checkpoint: Checkpoint) -> Network:
+    if checkpoint.collapsed:
+        raise InputError(f"{checkpoint.file} collapsed in training and gives all tiles the same output; train it again")
     return replace(
         timm_network(f"{checkpoint.arch} from pretrain", checkpoint.backbone()),
-        preprocessing=Preprocessing(checkpoint.tiles["size"]),
+        preprocessing=Preprocessing(checkpoint.tiles["size"], mean=tuple(checkpoint.mean), std=tuple(checkpoint.std)),
         # A model trained in bfloat16 has had no reason to stay within float16's range.
         half="bfloat16" if checkpoint.precision == "bfloat16" else "float16",
         facts={"pretrained_on": checkpoint.seen},
     )
 
 
-def _named(named: NamedEncoder, weights: Path | None, pretrained: bool) -> Network:
+def _named(named: NamedEncoder, weights: Path | None, pretrained: bool, size: int | None) -> Network:
     if named is RESNET50:
         model = create_timm(named.architecture, weights, pretrained)
         return Network(named.name, model, named.preprocessing, stored_in=("float16", "bfloat16"))
     if named.library == "timm":
-        network = timm_network(named.name, create_named_vit(named, weights, pretrained))
+        network = timm_network(named.name, create_named_vit(named, weights, pretrained, size))
     else:
         network = transformers_network(named.name, named.hub_id, weights, pretrained, named)
     return replace(
@@ -65,7 +67,7 @@ def _named(named: NamedEncoder, weights: Path | None, pretrained: bool) -> Netwo
     )
 
 
-def _configured(name: str, source: str, weights: Path | None, pretrained: bool) -> Network:
+def _configured(name: str, source: str, weights: Path | None, pretrained: bool, size: int | None) -> Network:
     """A hub repository or a folder, whose config.json tells which library it is for."""
     from huggingface_hub import hf_hub_download
 
@@ -73,4 +75,5 @@ def _configured(name: str, source: str, weights: Path | None, pretrained: bool) 
     config = folder / "config.json" if folder else Path(hf_hub_download(source, "config.json"))
     if "architecture" not in json.loads(config.read_bytes()):
         return transformers_network(name, source, weights, pretrained)
-    return timm_network(name, create_timm(f"local-dir:{folder}" if folder else f"hf-hub:{source}", weights, pretrained))
+    timm_name = f"local-dir:{folder}" if folder else f"hf-hub:{source}"
+    return timm_network(name, create_timm(timm_name, weights, pretrained, size, size_from_weights=True))

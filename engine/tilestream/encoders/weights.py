@@ -1,18 +1,20 @@
 """Weights from files and from the hub: never unpickled as code, and loaded whole or not at all."""
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import InputError, one_line
-from ..training.stepper import Tensors
+from ..training.stepper import Tensors, within
 
 _USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_DEEPEST_PREFIX = 4
 
 
 def read_weights(path: Path) -> Tensors:
@@ -20,6 +22,37 @@ def read_weights(path: Path) -> Tensors:
     from timm.models import load_state_dict
 
     return load_state_dict(str(_file_in(path) if path.is_dir() else path), weights_only=True)
+
+
+def select_weights(tensors: Tensors, fits: Callable[[Tensors], bool]) -> Tensors:
+    """The model's own weights from a training checkpoint, which may hold them under a prefix such as `backbone.`.
+
+    If no set of keys fits, the checkpoint is returned unchanged, so that loading it reports what is missing.
+    """
+    if fits(tensors):
+        return tensors
+    flat = dict(_flatten(tensors))
+    paths = [key.split(".")[:-1] for key in flat]
+    prefixes = {".".join(path[:depth]) + "." for path in paths if path for depth in range(1, _DEEPEST_PREFIX + 1)}
+    fitting = [prefix for prefix in sorted(prefixes) if fits(within(flat, prefix))]
+    if len(fitting) > 1:
+        raise InputError(
+            f"the weights file holds {len(fitting)} models that fit, under {' and '.join(fitting)}; "
+            "save the one that you want in a file of its own"
+        )
+    return within(flat, fitting[0]) if fitting else tensors
+
+
+def has_parameters(model: nn.Module, tensors: Tensors) -> bool:
+    return all(name in tensors for name, _ in model.named_parameters())
+
+
+def _flatten(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif torch.is_tensor(value):
+            yield f"{prefix}{key}", value
 
 
 def config_folder(weights: Path | None) -> Path | None:
@@ -48,7 +81,9 @@ def weights_hash(model: nn.Module) -> str:
 
 
 @contextmanager
-def explaining_failure(name: str, is_local: bool, hub_id: str = "", gated: bool = False) -> Iterator[None]:
+def explaining_failure(
+    name: str, is_local: bool, hub_id: str = "", gated: bool = False, alternative: str = "give --weights"
+) -> Iterator[None]:
     """Turns the errors of the hub, safetensors, PyTorch and the model libraries into one line with a remedy."""
     from huggingface_hub.errors import GatedRepoError
 
@@ -62,11 +97,11 @@ def explaining_failure(name: str, is_local: bool, hub_id: str = "", gated: bool 
             cause = "is gated" if is_refused else f"is gated, and the download failed ({one_line(error)})"
             raise InputError(
                 f"{name} {cause}; ask for access at https://huggingface.co/{hub_id or name}, "
-                "then run `hf auth login` or set HF_TOKEN, or give --weights"
+                f"then run `hf auth login` or set HF_TOKEN, or {alternative}"
             ) from error
         # PyTorch gives the tensor that does not fit on the line after its heading.
         cause = one_line(Exception(str(error).replace(":\n\t", ": ")))[:300]
-        remedy = "check that they are for this model" if is_local else "check the name and network, or give --weights"
+        remedy = "check that they are for this model" if is_local else f"check the name and network, or {alternative}"
         raise InputError(f"cannot load the weights of {name} ({cause}); {remedy}") from error
 
 

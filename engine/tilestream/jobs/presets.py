@@ -1,11 +1,11 @@
-"""Other tools' tile geometry and pooling, as data."""
+"""Other tools' tile geometry, resizing and pooling, as data."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ..encoders.catalogue import default_tiles
+from ..encoders.catalogue import default_tiles, find_named
 from ..encoders.settings import EncoderSettings, Pooling
 from ..errors import InputError
 from ..options import flag
@@ -19,11 +19,20 @@ class Preset:
     tiles: dict[str, Any]
     pooling: dict[str, Pooling] = field(default_factory=dict)
     """By part of an encoder's name. Other transformers give their class token."""
+    inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """`EncoderSettings` for the named encoders that the tool resizes differently from our default."""
+    uses_encoders_tile_size: bool = False
 
 
 PRESETS: dict[str, Preset] = {
-    "trident": Preset({"size": 256, "mpp": 0.5, "scale": "trident"}, {"virchow": "cls+mean"}),
-    "clam": Preset({"size": 256, "scale": "level-0"}),
+    "trident": Preset(
+        {"size": 256, "mpp": 0.5, "scale": "trident"},
+        pooling={"virchow": "cls+mean"},
+        # Trident gives Lunit's model timm's evaluation transform, which keeps the central 90% of a tile.
+        inputs={"resnet50": {"input_size": 224}, "lunit-vits8": {"input_size": 224, "crop_from": 248}},
+        uses_encoders_tile_size=True,
+    ),
+    "clam": Preset({"size": 256, "scale": "level-0"}, inputs={"resnet50": {"input_size": 224}}),
     "stamp": Preset({"size": 224, "mpp": 256 / 224, "scale": "exact"}),
 }
 
@@ -39,6 +48,8 @@ def settle_tiles(
     defaults = _encoders_own(model) if model else {}
     if preset or coords_from:
         defaults |= (PRESETS[preset].tiles if preset else {}) | {"overlap": 0.0}
+    if preset and model and PRESETS[preset].uses_encoders_tile_size:
+        defaults |= default_tiles(model)
     if coords_from:
         from ..runs.tile_lists import TileLists
 
@@ -62,5 +73,7 @@ def _encoders_own(model: EncoderSettings) -> dict[str, Any]:
 def settle_model(model: EncoderSettings, preset: Tool | None) -> EncoderSettings:
     if not preset:
         return model
-    named = (pooling for name, pooling in PRESETS[preset].pooling.items() if name in model.encoder.lower())
-    return replace(model, token_pooling=next(named, "cls"))
+    tool, named = PRESETS[preset], find_named(model)
+    poolings = (pooling for name, pooling in tool.pooling.items() if name in model.encoder.lower())
+    inputs = tool.inputs.get(named.name, {}) if named and model.input_size is None else {}
+    return replace(model, token_pooling=next(poolings, "cls"), **inputs)

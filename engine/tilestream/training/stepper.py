@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..devices import side_streams_paused
+from ..devices import has_bfloat16, side_streams_paused
 from ..errors import InputError, one_line
 from ..models.backbones import channels_last
 from .ranks import Ranks
@@ -20,7 +20,6 @@ MakeOptimiser = Callable[[Iterable[nn.Parameter], torch.Tensor], torch.optim.Opt
 
 # These choose cuDNN's algorithms and compile, which a capture cannot.
 _STEPS_BEFORE_CAPTURE = 3
-_FIRST_BFLOAT16_GPUS = 8
 
 
 def sgd(momentum: float, weight_decay: float) -> MakeOptimiser:
@@ -143,4 +142,4 @@ def within(state: Tensors, prefix: str) -> Tensors:
 def best_precision(device: torch.device) -> str:
     if device.type != "cuda":
         return "float32"
-    return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= _FIRST_BFLOAT16_GPUS else "float16"
+    return "bfloat16" if has_bfloat16(device) else "float16"
