@@ -17,7 +17,9 @@ import torch
 from filelock import FileLock
 from PIL import Image
 from safetensors.torch import load_file
+from scipy.spatial.distance import pdist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchvision.transforms import Normalize
 
 import tilestream as ts
 from tests.support.command import tilestream
@@ -27,6 +29,7 @@ from tilestream.demo.slides import write_slide
 from tilestream.jobs.pretrain import feed
 from tilestream.jobs.pretrain.monitor import Monitor
 from tilestream.jobs.pretrain.training_set import training_set
+from tilestream.models.moco import MoCo, mean_cosine
 from tilestream.stream import random_access
 from tilestream.training.tensor_files import read_facts, write_tensors
 
@@ -329,3 +332,43 @@ def test_a_slide_that_vanishes_under_two_ranks_hangs_neither(six_slides, tmp_pat
     assert "b: cannot read the file" in job.communicate(timeout=300)[1]
     assert [row["status"] for row in rows(tmp_path / "out/slides.csv")] == ["done", "failed", "done"]
     assert described(tmp_path / "out")["step"] == 260
+
+
+def test_a_tag_starts_from_those_weights_with_their_normalisation(six_slides, tmp_path):
+    try:
+        model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    except Exception as error:
+        pytest.skip(f"the weights cannot be downloaded ({type(error).__name__})")
+    flags = "--arch", "resnet18.a1_in1k", "--steps", 1, "--learning-rate", 1e-9, "--stain", "none"
+    for _ in range(2):  # the second call writes the encoder again from the stored state
+        assert pretrain(six_slides[:2], tmp_path / "out", *flags).status == 0
+    weights = load_file(tmp_path / "out/model.safetensors")
+    for name, pretrained in model.named_parameters():
+        torch.testing.assert_close(weights[name], pretrained.detach())
+
+    model.load_state_dict(weights)
+    images = torch.tensor(collect(six_slides[0], size=32, mpp=2, overlap=0.25)[0]).permute(0, 3, 1, 2)
+    normalisation = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    run = ts.embed(six_slides[:1], tmp_path / "run", tmp_path / "out", device="cpu", workers=0)
+    with torch.no_grad():
+        expected = model(Normalize(**normalisation)(images / 255))
+        in_training = MoCo(model, 512, 0.07, 0.999, normalisation=normalisation).query.features(images)
+    np.testing.assert_allclose(run.features("a"), expected, 0.02, 0.02)
+    np.testing.assert_allclose(in_training, expected, 0.001, 0.001)
+
+
+@pytest.mark.parametrize(("arch", "rate"), [("test_vit", 3), ("test_resnet", 1000)])
+def test_a_collapsed_model_is_a_failure(six_slides, tmp_path, arch, rate):
+    flags = "--arch", arch, "--steps", 60, "--learning-rate", rate, "--stain", "none"
+    for _ in range(2):
+        result = pretrain(six_slides[:2], tmp_path / "out", *flags)
+        assert (result.status, "collapsed" in result.err) == (2, True)
+    assert np.mean([loss for _, loss in losses(tmp_path / "out")[-10:]]) > 0.95 * np.log(8)
+    result = tilestream("embed", six_slides[0], "--out", tmp_path / "run", "--encoder", tmp_path / "out")
+    assert (result.status, "collapsed in training" in result.err) == (2, True)
+
+
+def test_mean_cosine_is_that_of_all_pairs():
+    rows = torch.rand(7, 5, generator=torch.Generator().manual_seed(0))
+    assert mean_cosine(rows).item() == pytest.approx(1 - pdist(rows, "cosine").mean(), abs=1e-5)
+    assert mean_cosine(0 * rows).item() == pytest.approx(1, abs=1e-5)

@@ -12,6 +12,11 @@ from torch.nn.functional import cross_entropy, normalize
 
 DIMENSIONS = 128
 
+Normalisation = dict[str, list[float]]
+"""The `mean` and `std` of RGB from 0 to 1."""
+
+# Gives rows of zeros a direction, so that they count as equal.
+_TINY = 1e-10
 _GROUPS_IN_BATCH, _GROUPS_WITH_QUEUE = (1, 2), (4, 4)
 
 
@@ -25,9 +30,17 @@ class MoCo(nn.Module):
     queue: torch.Tensor
     queued: torch.Tensor
 
-    def __init__(self, backbone: nn.Module, width: int, temperature: float, momentum: float, queue: int = 0) -> None:
+    def __init__(
+        self,
+        backbone: nn.Module,
+        width: int,
+        temperature: float,
+        momentum: float,
+        queue: int = 0,
+        normalisation: Normalisation | None = None,
+    ) -> None:
         super().__init__()
-        self.query = _Projected(backbone, width)
+        self.query = _Projected(backbone, width, normalisation)
         self.key = copy.deepcopy(self.query).requires_grad_(False)
         self.temperature, self.momentum = temperature, momentum
         self.register_buffer("queue", normalize(torch.randn(queue, DIMENSIONS)))
@@ -55,7 +68,8 @@ class MoCo(nn.Module):
             else:
                 logits, answers = queries @ keys.T, torch.arange(len(keys), device=keys.device)
             loss = cross_entropy(logits / self.temperature, answers)
-        return {"loss": loss, "accuracy": (logits.argmax(dim=1) == answers).float().mean()}
+            cosine = mean_cosine(queries.detach())
+        return {"loss": loss, "accuracy": (logits.argmax(dim=1) == answers).float().mean(), "cosine": cosine}
 
     def _enqueue(self, keys: torch.Tensor) -> None:
         if distributed.is_available() and distributed.is_initialized():
@@ -66,16 +80,32 @@ class MoCo(nn.Module):
         self.queued += len(keys)
 
 
+def mean_cosine(rows: torch.Tensor) -> torch.Tensor:
+    """The mean over all pairs of different rows, from the length of the sum of their unit vectors."""
+    unit = normalize(rows.float() + _TINY)
+    return (unit.sum(dim=0).square().sum() - len(rows)) / (len(rows) * (len(rows) - 1))
+
+
 class _Projected(nn.Module):
-    def __init__(self, backbone: nn.Module, width: int) -> None:
+    def __init__(self, backbone: nn.Module, width: int, normalisation: Normalisation | None) -> None:
         super().__init__()
         self.backbone, self.head = backbone, nn.Linear(width, DIMENSIONS)
+        self.normalise = _Normalise(**normalisation) if normalisation else nn.Identity()
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
-        return self.backbone((images / 255).contiguous(memory_format=torch.channels_last))
+        return self.backbone(self.normalise(images / 255).contiguous(memory_format=torch.channels_last))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return normalize(self.head(self.features(images)).float())
+
+
+class _Normalise(nn.Module):
+    def __init__(self, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.mean, self.std = (nn.Buffer(torch.tensor(each).view(3, 1, 1), persistent=False) for each in (mean, std))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return (images - self.mean) / self.std
 
 
 @contextmanager

@@ -40,6 +40,9 @@ class Progress:
     precision: str = ""
     faults: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The `FAULT_FIELDS` of each slide that gave trouble in training."""
+    normalisation: dict[str, list[float]] | None = None
+    """The `mean` and `std` of the pretrained weights that the job started from. None after a random start."""
+    collapsed: bool = False
 
     def facts(self) -> dict[str, Any]:
         return {"training": asdict(self)}

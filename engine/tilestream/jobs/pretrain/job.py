@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ import torch
 from rich.console import Console
 
 from ...cohorts.slide_list import Slides
+from ...encoders.from_timm import create_timm
+from ...encoders.weights import explaining_failure
 from ...errors import InputError, one_line
 from ...models.backbones import compile_blocks, create_backbone
-from ...models.moco import MoCo
+from ...models.moco import MoCo, Normalisation
 from ...stream.report import SlideReport
 from ...stream.samplers import Sampler, TwoLevelSampler, UniformSampler
 from ...stream.settings import CacheSettings
@@ -28,8 +30,9 @@ from ...training.settings import LoopSettings
 from ...training.stepper import Stepper, sgd
 from ..progress import plain_console
 from ..recipes import stored_settings
+from .collapse import CollapseDetector
 from .feed import ViewFeed
-from .folder import owned, stored_progress
+from .folder import Progress, owned, stored_progress
 from .keeper import Keeper
 from .monitor import Monitor
 from .probe import Probe
@@ -68,24 +71,35 @@ def pretrain(
     stream = TileStream(
         chosen.slides, sampler=sampler, batch_size=method.batch, device=ranks.device, views=views, **options
     )
-    model = _model(method, tiles.size, ranks, training.compile)
     try:
         with ExitStack() as stack:
-            stored_progress(out, settings := _fixed_settings(stream, method, ranks))
+            stored = stored_progress(out, settings := _fixed_settings(stream, method, ranks))
+            model, normalisation = _model(method, tiles.size, ranks, training.compile, stored)
             if ranks.is_first:
                 stack.enter_context(owned(out))
             console = plain_console(quiet or not ranks.is_first)
+            if _has_weights_tag(method.arch) and not normalisation:
+                console.print(
+                    f"an earlier version started {out} from random weights, not from those of {method.arch}; "
+                    "choose another --out to start from them",
+                    style="yellow",
+                )
             if chosen.left_out:
                 console.print(f"split {method.split or 0} leaves out these slides: {chosen.summary()}")
             stream.plan(_planning_listener(console, len(stream.slides)))
             stack.enter_context(ranks.joined())
             stepper = Stepper(model, sgd(_MOMENTUM, method.weight_decay), ranks, training)
-            keeper = Keeper(out, stream, chosen, method, stepper, settings, console)
+            keeper = Keeper(out, stream, chosen, method, stepper, settings, normalisation, console)
             if keeper.progress.step == keeper.progress.steps:
                 keeper.restore_encoder()
                 signal = 0
             else:
                 signal = _train(model, keeper, ViewFeed(stream, plain_console(quiet)), method, training, console)
+            if keeper.progress.collapsed:
+                raise InputError(
+                    f"the model in {out} collapsed, and gives all tiles the same output; "
+                    "train again into another --out with a lower --learning-rate, a larger --batch or more steps"
+                )
             return Outcome(keeper.progress.step, keeper.progress.steps, signal, keeper.failed_slides, ranks.is_first)
     except OSError as error:
         raise InputError(f"cannot write {out} ({one_line(error)}); make room, then run it again") from error
@@ -98,14 +112,19 @@ def _train(
     stepper, first, steps = keeper.stepper, keeper.progress.step, keeper.progress.steps
     ranks = stepper.ranks
     monitor = Monitor(keeper.folder, console, first, steps, method.batch * ranks.count) if ranks.is_first else None
-    probe = Probe(feed.access)
+    probe, collapse = Probe(feed.access), CollapseDetector()
 
     def observe(step: int, metrics: Metrics) -> None:
-        metrics = metrics | feed.metrics(step)
+        metrics, is_probed = metrics | feed.metrics(step), step % _PROBE_STEPS == 0 or step == steps
         if monitor:
-            monitor.add(
-                step, metrics | (probe.score(model, stepper) if step % _PROBE_STEPS == 0 or step == steps else {})
-            )
+            metrics |= probe.score(model, stepper) if is_probed else {}
+            monitor.add(step, metrics)
+        has_collapsed = collapse.update(step, metrics)
+        # A model can recover, so only a collapse that lasts to the end fails the job.
+        if step == steps:
+            keeper.progress = replace(keeper.progress, collapsed=any(ranks.gather(has_collapsed)))
+        elif has_collapsed and is_probed:
+            console.print(f"at step {step:,} the model has collapsed: all tiles get the same output", style="yellow")
 
     schedule = Schedule(steps, method.learning_rate, ranks.count)
     loop = Loop(stepper, schedule, method.seed, keeper.save, 60 * training.checkpoint_minutes, observe)
@@ -119,15 +138,30 @@ def _sampler(method: PretrainSettings, ranks: Ranks) -> Sampler:
     return TwoLevelSampler(method.slides_a_batch, **options) if method.slides_a_batch else UniformSampler(**options)
 
 
-def _model(method: PretrainSettings, size: int, ranks: Ranks, compile: bool) -> MoCo:
+def _has_weights_tag(arch: str) -> bool:
+    """timm names pretrained weights as ARCHITECTURE.TAG."""
+    return "." in arch
+
+
+def _model(
+    method: PretrainSettings, size: int, ranks: Ranks, compile: bool, stored: Progress | None
+) -> tuple[MoCo, Normalisation | None]:
+    """A job that resumes keeps the normalisation that it started with, and needs no download."""
     queue = 0 if method.slides_a_batch else method.queue
     if 0 < queue < method.batch * ranks.count:
         raise InputError(f"--queue {queue} is less than a step's {method.batch * ranks.count} keys; raise it")
     torch.manual_seed(method.seed)
-    model = MoCo(*create_backbone(method.arch, size), method.temperature, method.key_momentum, queue)
+    backbone, width = create_backbone(method.arch, size)
+    normalisation = stored.normalisation if stored else None
+    if _has_weights_tag(method.arch) and not stored:
+        with explaining_failure(method.arch, is_local=False, alternative="leave out the tag to start from scratch"):
+            pretrained = create_timm(method.arch, None, pretrained=True, size=size)
+            backbone.load_state_dict(pretrained.state_dict())
+        normalisation = {name: list(pretrained.pretrained_cfg[name]) for name in ("mean", "std")}
+    model = MoCo(backbone, width, method.temperature, method.key_momentum, queue, normalisation)
     for encoder in (model.query, model.key) if compile else ():
         compile_blocks(encoder.backbone)
-    return model
+    return model, normalisation
 
 
 def _fixed_settings(stream: TileStream, method: PretrainSettings, ranks: Ranks) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from ...encoders.checkpoint import TILE_SETTINGS, WEIGHTS, Checkpoint
 from ...errors import InputError
+from ...models.moco import Normalisation
 from ...stream.tile_stream import TileStream
 from ...training.stepper import Stepper, Tensors, within
 from ...training.tensor_files import read_tensors, write_tensors
@@ -27,10 +28,11 @@ class Keeper:
         method: PretrainSettings,
         stepper: Stepper,
         settings: dict[str, Any],
+        normalisation: Normalisation | None,
         console: Console,
     ) -> None:
         self.folder, self.stepper, self._stream, self._chosen, self._method = folder, stepper, stream, chosen, method
-        self.progress = self._take_up(settings, console)
+        self.progress = replace(self._take_up(settings, console), normalisation=normalisation)
         if self.progress.step:
             try:
                 stepper.restore(read_tensors(folder / STATE))
@@ -61,6 +63,7 @@ class Keeper:
 
     def _derive(self, state: Tensors) -> None:
         progress, recipe = self.progress, self._stream.recipe
+        normalisation: dict[str, Any] = progress.normalisation or {}
         if self.stepper.ranks.is_first:
             Checkpoint(
                 arch=self._method.arch,
@@ -70,6 +73,8 @@ class Keeper:
                 stain_target=asdict(recipe.target),
                 seen=progress.seen,
                 file=self.folder / WEIGHTS,
+                collapsed=progress.collapsed,
+                **normalisation,
             ).save(within(state, "model.query.backbone."))
             reports = [
                 replace(each, **progress.faults.get(each.slide_id, {})) for each in self._stream.reports.values()

@@ -1,4 +1,4 @@
-"""Scores the batch effect during training, always on the same tiles."""
+"""Scores the batch effect and the similarity of features during training, always on the same tiles."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ...errors import SlideError
-from ...models.moco import MoCo
+from ...models.moco import MoCo, mean_cosine
 from ...stats.batch_effect import batch_effect, batch_effect_by_chance
 from ...stream.batches import Batch
 from ...stream.random_access import RandomAccess
@@ -34,7 +34,7 @@ class Probe:
             features = torch.cat([model.query.features(part) for part in parts])
         model.train()
         score, chance = batch_effect(features, batch.slide), batch_effect_by_chance(batch.slide)
-        return {"batch_effect": score, "batch_effect_by_chance": chance}
+        return {"batch_effect": score, "batch_effect_by_chance": chance, "feature_cosine": mean_cosine(features).item()}
 
     def _draw(self) -> Batch:
         counts = self._access.counts

@@ -23,7 +23,9 @@ class PretrainTiles(TileSettings):
 class PretrainSettings:
     """What is learnt, and from what. The defaults are those of Zhu et al. 2022."""
 
-    arch: str = option("inception_v4", "Any timm model name.")
+    arch: str = option(
+        "inception_v4", "Any timm model name. With a tag, as in resnet18.a1_in1k, it starts from those weights."
+    )
     batch: int = option(128, "Tiles a step on each rank.")
     slides_per_batch: str = option("4", "The slides that share a batch, or `random` for classic MoCo with a queue.")
     epochs: float | None = option(None, f"An epoch is one batch for each slide. By default {EPOCHS}.")
