@@ -86,5 +86,6 @@ def search(
 
 
 def _finish(result: "Result", summary: str) -> None:
-    print(*(f"note: {note}" for note in result.facts["notes"]), f"{summary}; see {result.path}", sep="\n")
+    notes = (f"note: {note}" for note in result.facts["notes"])
+    print(*result.facts["cohort_notes"], *notes, f"{summary}; see {result.path}", sep="\n")
     raise typer.Exit(int(result.facts["failed_slides"] > 0))

@@ -42,7 +42,7 @@ def study(
     changes: Annotated[
         list[str] | None, typer.Option("--set", help="NAME=VALUE or STEP.KEY=VALUE. May be repeated.")
     ] = None,
-    redo: Annotated[list[str] | None, typer.Option(help="Run this step even if it is up to date.")] = None,
+    redo: Annotated[list[str] | None, typer.Option(help="Do all of this step's work again. May be repeated.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the file, and say what would run.")] = False,
 ) -> None:
     """Run a study file's steps in order, and skip those that are up to date."""

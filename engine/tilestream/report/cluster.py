@@ -25,6 +25,7 @@ def section(result: Result) -> Section:
             f"{method} grouped the tiles of {fit['slides']:,} slides by how the encoder sees them. It was given no "
             "diagnosis, so a cluster has a number, from the largest down, and what it shows is for you to name."
         ),
+        *map(Text, facts.get("cohort_notes", ())),
         *map(Caution, facts["notes"]),
     ]
     narrow = [str(each["cluster"]) for each in clusters if each["main_slide_share"] >= _ONE_SLIDE_SHARE]

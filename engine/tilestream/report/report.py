@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ..errors import InputError, one_line
 from ..runs.pixels import RunPixels
-from ..runs.results import Result, result_folders, usual_place
+from ..runs.results import Result, result_folders, tell, usual_place
 from ..runs.run import Run
 from ..safe_files import replace_file
 from . import slides as slides_section
-from .blocks import Caution, Section
+from .blocks import Caution, Folded, Section
 from .page import MARK, render_page, with_pictures_read
 from .settings import ReportSettings
 
@@ -68,8 +68,13 @@ def _sections(folders: list[Path]) -> tuple[list[Section], list[str]]:
 def _section(result: Result) -> Section:
     section: Section = import_module(f".{result.kind}", __package__).section(result)
     if fault := result.outdated():
-        return replace(section, blocks=[Caution(f"This section is out of date: {fault}."), *section.blocks])
-    return section
+        tell(f"{result.path} is out of date: {fault}")
+        blocks = [Caution(f"This section is out of date: {fault}."), Folded("The outdated result", section.blocks)]
+        return replace(section, title=f"Out of date: {section.title}", blocks=blocks)
+    cautions = result.cautions()
+    for caution in cautions:
+        tell(f"{result.path}: {caution}")
+    return replace(section, blocks=[*map(Caution, cautions), *section.blocks])
 
 
 def _short_name(folder: Path, among: list[Path]) -> str:

@@ -1,6 +1,7 @@
 """Tells whether two results answer the same question, and names a result by what sets it apart."""
 
 import re
+import sys
 import zlib
 from pathlib import PurePath
 from typing import Any
@@ -55,8 +56,13 @@ def suffix_for(changed: Facts) -> str:
     names = sorted(changed, key=lambda name: (name not in _MOST_TELLING, changed[name] is None))
     telling = [name for name in names if name in _MOST_TELLING] or names
     parts = (_part(name, changed[name]) for name in telling[:_PARTS_OF_A_NAME])
-    # ASCII can be written in every locale, and keeps the name's length in bytes small.
-    return ".".join(re.sub(r"[^A-Za-z0-9.]+", "-", part)[:_LONGEST_PART].strip("-.") for part in parts)
+    return ".".join(map(_as_file_name, parts))
+
+
+def _as_file_name(text: str) -> str:
+    encoding = sys.getfilesystemencoding()
+    shortened = re.sub(r"[^\w.]+", "-", text).encode(encoding, "ignore")[:_LONGEST_PART]
+    return shortened.decode(encoding, "ignore").strip("-.")
 
 
 def _part(name: str, value: Any) -> str:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from ..cohorts.tables import to_csv, unguarded
 from ..errors import InputError
 from ..safe_files import remove_abandoned, replace_folder, unfinished_name, write_synced
-from . import provenance
+from . import old_results, provenance
 from .questions import Facts, changed_settings, question_checksum, suffix_for
 from .run import Run, read_json
 
@@ -33,7 +33,6 @@ MANIFEST = "tilestream-result.json"
 EDITABLE = (".csv", ".geojson")
 
 _PLACES = {"cluster": "clusters", "heatmap": "heatmaps", "report": "report.html"}
-_EXPLANATIONS = ("heatmap", "translate", "morphometry", "expression")
 _FILTER_TABLE = "slides.csv"
 
 
@@ -65,6 +64,7 @@ class Result:
         self.path, self.facts = path, read_json(path / MANIFEST)
         self.kind: str = self.facts.get("kind", "")
         """The command that made it."""
+        self._old_checks: dict[Path, bool | None] = {}
         if self.facts.get("format") != FORMAT:
             raise InputError(f"{path} has result format {self.facts.get('format')}, not {FORMAT}; upgrade tilestream")
         if kind and self.kind != kind:
@@ -73,7 +73,7 @@ class Result:
             if fault := self.outdated(run):
                 raise InputError(f"{path} is out of date: {fault}")
             for caution in self.cautions():
-                _tell(f"{path}: {caution}")
+                tell(f"{path}: {caution}")
 
     def json(self, name: str) -> Any:
         return read_json(self.path / name)
@@ -87,14 +87,15 @@ class Result:
 
     def source(self, kind: str) -> Path:
         """Returns the folder of the result that this was made from, also if it was kept under another name since."""
-        recorded = next(provenance.candidates(self.facts["sources"][kind], self.path))
-        folders = (each for each in (recorded, *_kept_beside(recorded)) if _kind_of(each) == kind)
-        return next((each for each in folders if self.follows(Result(each))), recorded)
+        return _source_of(self.facts, self.path, kind)
+
+    def source_was_set_aside(self, kind: str) -> bool:
+        """Whether a result of another question has taken the place of the one that this was made from."""
+        return self.source(kind) != next(provenance.candidates(self.facts["sources"][kind], self.path))
 
     def follows(self, source: Result) -> bool:
         """Whether this was made from that result as it is now."""
-        used = self.facts.get("sources", {}).get(source.kind)
-        return bool(used) and source.facts["files"].get(used["file"]) == used["checksum"]
+        return _follows(self.facts, source)
 
     def outdated(self, run: Run | None = None) -> str:
         """Says why, if a run or a result that this was computed from has changed. One that is gone proves nothing."""
@@ -108,18 +109,44 @@ class Result:
         for number, recorded in enumerate(self.facts.get("runs", ())):
             found = run if run and not number else provenance.find_run(recorded, self.path)
             if found and (changed := provenance.changed_slides(recorded, found)):
-                return self._fault(found, changed)
+                which = f" (slides that differ: {len(changed):,}, such as {changed[0]})"
+                return self._fault(found, which, provenance.find_run(recorded, self.path))
+        if (found := run or self._old_run) and self._is_old and self._matches_old(found) is False:
+            return self._fault(found, "", self._old_run)
         return ""
 
-    def _fault(self, run: Run, changed: list[str]) -> str:
-        return (
-            f"the tiles or features in {run.path} are not those that `{self.kind}` read "
-            f"(slides that differ: {len(changed):,}, such as {changed[0]}); run `tilestream {self.kind}` again"
-        )
+    def _fault(self, run: Run, which: str, own: Run | None) -> str:
+        remedy = f"run `tilestream {self.kind}` again"
+        if own and own.path.resolve() != run.path.resolve():
+            remedy += f", or give its run, {own.path}"
+        return f"the tiles or features in {run.path} are not those that `{self.kind}` read{which}; {remedy}"
+
+    @property
+    def _is_old(self) -> bool:
+        """Whether it was computed from features before results recorded their runs."""
+        return "runs" not in self.facts and self.kind in old_results.KINDS_THAT_READ_FEATURES
+
+    @property
+    def _old_run(self) -> Run | None:
+        name = _PLACES.get(self.kind, self.kind)
+        return old_results.run_of(self.path, self.facts, name) if self._is_old else None
+
+    def _matches_old(self, run: Run) -> bool | None:
+        if (key := run.path.resolve()) not in self._old_checks:
+            self._old_checks[key] = old_results.matches(self.path, self.facts, run)
+        return self._old_checks[key]
 
     def cautions(self) -> list[str]:
         """Returns sentences on the changes that may matter, although the result is still true of what it read."""
         cautions = []
+        if self._is_old and not ((run := self._old_run) and self._matches_old(run)):
+            cautions.append(
+                f"An earlier version made this result and did not record its features. If any slide was embedded again "
+                f"since, run `tilestream {self.kind}` again."
+            )
+        for kind in self.facts.get("sources", ()):
+            if self.source_was_set_aside(kind):
+                cautions.append(f"This belongs to an earlier result of `{kind}`, which is in {self.source(kind).name}.")
         for recorded in self.facts.get("input_files", ()):
             file = next(filter(Path.is_file, provenance.candidates(recorded, self.path)), None)
             if file and provenance.file_checksum(file) != recorded["checksum"]:
@@ -220,14 +247,19 @@ def writing_result(
         draft.ask(**{name: value for name, value in facts["settings"].items() if provenance.paths_in(value)})
         draft.ask(**question or {})
         if (keep := facts["settings"].get("keep")) and _kind_of(Path(keep)) == "filter":
-            draft.made_from(Result(Path(keep), "filter"), _FILTER_TABLE)
+            chooser = Result(Path(keep), "filter")
+            if kind != "filter":  # A filter may take the place of the one that chose its tiles.
+                draft.made_from(chooser, _FILTER_TABLE)
         yield draft
         draft.json(MANIFEST, draft.facts | {"files": _checksums(draft.folder)})
         if earlier := draft.replaces(out):
-            _carry_over(earlier, draft)
+            _carry_over(earlier, draft, _users_files(earlier))
         elif _kind_of(out):
             earlier, later = Result(out), Result(draft.folder)
-            _keep_beside(earlier, suffix_for(_differences(earlier, later.facts, later.path)), later)
+            # The user's files stay with their result. Those that this command was given are needed here too.
+            given = {each["absolute"] for each in later.facts["input_files"]}
+            _carry_over(earlier, draft, [name for name in _users_files(earlier) if str(out / name) in given])
+            _keep_beside(earlier, suffix_for(_differences(earlier, later.facts, later.path)))
         shutil.rmtree(replace_folder(out, draft.folder), ignore_errors=True)
     finally:
         shutil.rmtree(draft.folder, ignore_errors=True)
@@ -237,38 +269,37 @@ def _differences(earlier: Result, facts: Facts, folder: Path) -> Facts:
     """Returns how the question of `earlier` differs from that of the result with these facts in this folder."""
     changed = dict[str, Any]()
     for kind in sorted(earlier.facts.get("sources", {}).keys() & facts.get("sources", {}).keys()):
-        old, new = earlier.source(kind), next(provenance.candidates(facts["sources"][kind], folder))
+        old, new = earlier.source(kind), _source_of(facts, folder, kind)
         if old != new:
             is_readable = _kind_of(old) == _kind_of(new) == kind
             changed |= _differences(Result(old), Result(new).facts, new) if is_readable else {kind: old.name}
     return changed | changed_settings(earlier.facts, facts)
 
 
-def _keep_beside(earlier: Result, suffix: str, later: Result | None = None) -> None:
-    """Renames a result, and those made from it that the next commands would otherwise take for the new question's."""
-    made_from_it = [
-        Result(folder)
-        for kind in _EXPLANATIONS
-        if _kind_of(folder := usual_place(earlier.path.parent, kind)) == kind
-        and earlier.kind in (dependent := Result(folder)).facts.get("sources", ())
-        and dependent.source(earlier.kind) == earlier.path
-        and dependent.follows(earlier)
-        and not (later and dependent.follows(later))
-    ]
+def _source_of(facts: Facts, folder: Path, kind: str) -> Path:
+    recorded = next(provenance.candidates(facts["sources"][kind], folder))
+    folders = (each for each in (recorded, *_kept_beside(recorded)) if _kind_of(each) == kind)
+    return next((each for each in folders if _follows(facts, Result(each))), recorded)
+
+
+def _follows(facts: Facts, source: Result) -> bool:
+    used = facts.get("sources", {}).get(source.kind)
+    return bool(used) and source.facts["files"].get(used["file"]) == used["checksum"]
+
+
+def _keep_beside(earlier: Result, suffix: str) -> None:
+    """Renames a result. Those that were made from it stay where they are, and find it by `Result.source`."""
     names = (f"{earlier.path.name}.{suffix}" + f"-{number}" * (number > 1) for number in count(1))
     kept = next(path for path in map(earlier.path.with_name, names) if not path.exists() or _supersedes(earlier, path))
     shutil.rmtree(replace_folder(kept, earlier.path), ignore_errors=True)
-    _tell(f"the earlier result of `{earlier.kind}` answers another question, and is kept in {kept}")
-    for dependent in made_from_it:
-        if dependent.path.exists():
-            _keep_beside(dependent, suffix)
+    tell(f"the earlier result of `{earlier.kind}` answers another question, and is kept in {kept}")
 
 
 def _supersedes(result: Result, folder: Path) -> bool:
     """Whether the folder holds nothing but an older answer to the result's question."""
     if _kind_of(folder) != result.kind or _differences(older := Result(folder), result.facts, result.path):
         return False
-    return not _users_files(older)
+    return "question" in older.facts and "question" in result.facts and not _users_files(older)
 
 
 def _kept_beside(folder: Path) -> list[Path]:
@@ -276,7 +307,7 @@ def _kept_beside(folder: Path) -> list[Path]:
     return sorted(each for each in siblings if each.name.startswith(f"{folder.name}."))
 
 
-def _tell(sentence: str) -> None:
+def tell(sentence: str) -> None:
     print(f"note: {sentence}", file=sys.stderr)
 
 
@@ -299,8 +330,8 @@ def _users_files(result: Result) -> list[str]:
     return [name for name, checksum in found if name != MANIFEST and result.facts["files"].get(name) != checksum]
 
 
-def _carry_over(earlier: Result, draft: Draft) -> None:
-    for name in _users_files(earlier):
+def _carry_over(earlier: Result, draft: Draft, names: Iterable[str]) -> None:
+    for name in names:
         kept = draft.file(name)
         while kept.exists():
             kept = kept.with_suffix(f".edited{kept.suffix}")

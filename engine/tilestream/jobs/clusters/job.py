@@ -33,9 +33,17 @@ def cluster(
     device, out = resolve_device(device_name), out or usual_place(inputs.run, "cluster")
     pixels, choice = inputs.open()
     run, slide_ids = pixels.run, choice.slide_ids
-    with writing_result(out, "cluster", inputs.cohort, inputs.regions, pictures) as draft:
+    question = {
+        "tables": inputs.tables,
+        "splits": split and split[0],
+        "model": source if isinstance(source, Path) else None,
+    }
+    with writing_result(
+        out, "cluster", inputs.cohort, inputs.regions, pictures, runs=[run], question=question
+    ) as draft:
+        draft.used_slides(slide_ids)
         if isinstance(source, Path):
-            model, tiles = ClusterModel.load(Result(source, "cluster").path / MODEL, device), None
+            model, tiles = ClusterModel.load(Result(source, "cluster", as_model=True).path / MODEL, device), None
         else:
             tell("reading the features")
             tiles = TileRows.for_fitting(run, choice.training(*split) if split else slide_ids, source.pca, device)
@@ -61,6 +69,7 @@ def cluster(
             "fit": model.fit | {"slides": len(model.fit["slides"])},
             "maps": draw_maps(draft, pixels, found, pictures.maps),
             "notes": notes,
+            "cohort_notes": choice.cohort_notes,
         }
     return Result(out)
 

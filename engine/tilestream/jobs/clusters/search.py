@@ -33,7 +33,11 @@ def search(inputs: Inputs, slide: str, x: int, y: int, out: Path | None, setting
             each for each in slide_ids if each != slide_id and not (patient and choice.patient_of(each) == patient)
         ]
     tiles, out = TileRows(pixels.run, slide_ids, CPU), out or usual_place(inputs.run, "search")
-    with writing_result(out, "search", settings, inputs.cohort, inputs.regions) as draft:
+    question = {"tables": inputs.tables, "query": {"slide_id": slide_id, "x": corner[0], "y": corner[1]}}
+    with writing_result(
+        out, "search", settings, inputs.cohort, inputs.regions, runs=[pixels.run], question=question
+    ) as draft:
+        draft.used_slides([slide_id, *slide_ids])
         cosines, numbers = _nearest(tiles, query, settings.count + 1)
         found_ids, coords = tiles.locate(numbers)
         table = tile_table(found_ids, coords, cosine=cosines.astype(np.float64).round(6))
@@ -44,7 +48,7 @@ def search(inputs: Inputs, slide: str, x: int, y: int, out: Path | None, setting
         notes = _draw(draft, pixels, [slide_id, *table.slide_id], np.vstack([corner, table[["x", "y"]]]))
         if settings.other_patients and not patient:
             notes.append(f"The patient of {slide_id} is unknown, so only that slide is left out; give --table.")
-        draft.facts |= {"query": {"slide_id": slide_id, "x": corner[0], "y": corner[1]}, "tiles": len(tiles.rows)}
+        draft.facts |= {"query": question["query"], "tiles": len(tiles.rows), "cohort_notes": choice.cohort_notes}
         draft.facts |= {"failed_slides": choice.failed, "notes": notes + choice.notes()}
     return Result(out)
 

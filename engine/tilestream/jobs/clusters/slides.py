@@ -47,6 +47,11 @@ class SlideChoice:
                 f"no slide of {run.path} has tiles to use ({self._reasons() or 'it has none'}); check the flags"
             )
 
+    @property
+    def cohort_notes(self) -> list[str]:
+        """Sentences on how the tables were read, such as which columns gave the ids."""
+        return list(self._cohort.notes) if self._cohort else []
+
     def notes(self) -> list[str]:
         return [f"Left out: {len(self.left_out)} of the slides ({self._reasons()})."] * bool(self.left_out)
 

@@ -34,9 +34,12 @@ _MOST_SLIDES_AT_ONCE, _BEST_FOLDS = 3, 3
 def heatmap(
     path: Path, out: Path | None, slides: Slides | None, device: str, settings: HeatmapSettings, regions: RegionSettings
 ) -> Result:
-    run, classifier = Run(path), Result(settings.classifier or usual_place(path, "classify"), "classify")
+    run = Run(path)
+    classifier = Result(settings.classifier or usual_place(path, "classify"), "classify", run=run)
     job, out = _Job(classifier, RunPixels(run, slides), settings, regions, device), out or usual_place(path, "heatmap")
-    with writing_result(out, "heatmap", settings, regions) as draft:
+    question = {"label": classifier.facts["label"]}
+    with writing_result(out, "heatmap", settings, regions, runs=[run], question=question) as draft:
+        draft.used_slides(job.wanted.slide_id)
         job.write(draft)
     return Result(out)
 

@@ -30,7 +30,7 @@ def morphometry(path: Path, out: Path | None, slides: Slides | None, settings: M
     sheets, out = each_once(settings.ratings), out or usual_place(path, "morphometry")
     ratings = read_ratings(sheets, settings.blanks) if sheets else None
 
-    with writing_result(out, "morphometry", settings) as draft:
+    with writing_result(out, "morphometry", settings, question={"label": heatmaps.facts["label"]}) as draft:
         draft.facts |= {name: heatmaps.facts[name] for name in ("classes", "label", "random_from")} | {"notes": []}
         draft.made_from(heatmaps, TOP_TILES)
         translation = _translation(draft, settings.translation, path, heatmaps)
@@ -58,8 +58,8 @@ def _translation(draft: Draft, given: Path | None, run: Path, heatmaps: Result) 
     folder = given or usual_place(run, "translate")
     if not given and not (folder / MANIFEST).exists():
         return None
-    translation = Result(folder, "translate")
-    if not translation.follows(heatmaps):
+    translation = Result(folder, "translate", as_model=True)  # One that is out of date is left out below.
+    if not translation.follows(heatmaps) or translation.outdated():
         fault = "were made from other top tiles; run `tilestream translate` again"
     elif translation.table("tiles.csv").mpp.max() > COARSEST_MPP:
         fault = "are too coarse to show nuclei"
@@ -98,10 +98,11 @@ def _measured(
 
 
 def _write_sheet(draft: Draft, pictures: pd.Series, out: Path, given: list[Path]) -> None:
-    """A sheet that was filled in where it lay is the user's, and keeps its name through every rerun."""
-    is_filled = (out / MANIFEST).exists() and Result(out).is_users(SHEET)
+    """A sheet that was filled in where it lay is the user's. It keeps its name while it belongs to this result."""
+    is_given = (out / SHEET).resolve() in {path.resolve() for path in given}
+    is_filled = (out / MANIFEST).exists() and Result(out).is_users(SHEET) and (is_given or draft.replaces(out))
     draft.table(SPARE_SHEET if is_filled else SHEET, blank_sheet(pictures))
-    if is_filled and (out / SHEET).resolve() not in {path.resolve() for path in given}:
+    if is_filled and not is_given:
         draft.facts["notes"].append(f"{SHEET} has been written in, and is not counted; give it as --ratings.")
 
 

@@ -12,8 +12,10 @@ from typing import Protocol
 from ...errors import InputError
 from ...runs.results import result_folders, usual_place
 from ...slides.urls import locate
+from .encoder_code import code_files
 from .file import Step, read_steps, unknown
-from .stamps import last_status, of_inputs, stamp
+from .redo import redo_arguments, set_aside_pretraining
+from .stamps import last_status, of_inputs, other_version, stamp
 
 # The results that a command finds in its run by itself.
 _READS = {
@@ -71,23 +73,34 @@ def run_study(
         for step in steps:
             with _blaming(step):
                 plan.append(_planned(step, commands, [each.out for each in plan]))
+        retrained = list[Path]()
         for number, each in enumerate(plan, 1):
             step, heading, started = each.step, f"[{number}/{len(plan)}] {each.step.name}", time.perf_counter()
             waits = any(_overlap(out, read) for out in stale for read in each.inputs)
+            is_asked_for = bool({step.table, step.name} & {*redo})
+            # A run refuses to mix two encoders, so one whose encoder was trained again is embedded afresh.
+            encoders = [_path(str(name)) for name in step.values.get("encoder", ())] * (step.command == "embed")
+            is_redone = is_asked_for or any(_overlap(out, encoder) for out in retrained for encoder in encoders)
+            arguments = redo_arguments(each.arguments) if is_redone else each.arguments
+            retrains = is_redone and step.command == "pretrain"
+            retrained += [each.out] * retrains
             with _blaming(step):
                 inputs = of_inputs(each.arguments, each.reads(), each.slides)
-                status = None if waits or {step.table, step.name} & {*redo} else last_status(each.out, inputs)
+                status = None if waits or is_redone else last_status(each.out, inputs)
                 if status == 0 or (status and step.command not in _RETRY_SLIDES):
-                    say(f"{heading}: up to date" + ", though some slides failed" * status)
+                    made_by = f", as tilestream {old} made it" if (old := other_version(each.out)) else ""
+                    say(f"{heading}: up to date{made_by}" + ", though some slides failed" * status)
                 elif dry_run and status:
                     say(f"{heading}: would try its failed slides again")
                 elif dry_run:
                     stale.append(each.out)
-                    say(f"{heading}: would run tilestream {shlex.join(each.arguments)}")
+                    say(f"{heading}: would run tilestream {shlex.join(arguments)}")
                     continue
                 else:
                     say(heading)
-                    if (status := commands.run(each.arguments, step.ranks)) > 1:
+                    if retrains and (kept := set_aside_pretraining(each.out)):
+                        say(f"the earlier encoder and its training state are kept in {kept}")
+                    if (status := commands.run(arguments, step.ranks)) > 1:
                         return status
                     stamp(each.out, inputs, status)
                     say(f"{heading}: {time.perf_counter() - started:.1f} s")
@@ -122,6 +135,7 @@ def _planned(step: Step, commands: Commands, earlier: list[Path]) -> _Planned:
     ]
     # An encoder is a name or a path, and a model is a result or the run that holds one.
     inputs = [_path(text) for text in (*needed, *texts.get("encoder", ())) if text not in slides]
+    inputs += [_path(str(file)) for text in texts.get("encoder", ()) for file in code_files(text)]
     inputs += [usual_place(_path(text), step.command) for text in texts.get("model", ())]
     inputs += [usual_place(run, kind) for kind in _READS.get(step.command, ())]
     if step.command == "report":

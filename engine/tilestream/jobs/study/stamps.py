@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 
 from ...cohorts.slide_list import list_slides
@@ -22,7 +23,16 @@ _ENCODER = ("encoder.json", "model.safetensors")
 def last_status(out: Path, inputs: str) -> int | None:
     """The exit status of the step that made `out`, if it read these inputs and `out` is as it left it."""
     stamp = _stamps().get(str(out))
-    return stamp["status"] if stamp and stamp["inputs"] == inputs and stamp["out"] == _of_output(out) else None
+    if not stamp or stamp["inputs"] != inputs or stamp["out"] != _of_output(out):
+        return None
+    # A result may rest on a run that the study file does not name.
+    return None if (out / MANIFEST).is_file() and Result(out).outdated() else stamp["status"]
+
+
+def other_version(out: Path) -> str:
+    """Returns the version that made the result in `out`, if it is not this one."""
+    made_by = Result(out).facts["version"] if (out / MANIFEST).is_file() else ""
+    return "" if made_by == version("tilestream") else made_by
 
 
 def stamp(out: Path, inputs: str, status: int) -> None:

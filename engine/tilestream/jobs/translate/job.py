@@ -51,7 +51,8 @@ def translate(
 
     out = out or usual_place(path, "translate")
     checkpoint = out.resolve().with_name(f"{out.resolve().name}.training") / STATE
-    with writing_result(out, "translate", settings, loop) as draft, owned(checkpoint.parent):
+    question = {"label": source.facts["label"]}
+    with writing_result(out, "translate", settings, loop, question=question) as draft, owned(checkpoint.parent):
         if settings.restart and not _holds(checkpoint, CHECKPOINT, task):
             checkpoint.unlink(missing_ok=True)
         if not settings.restart and _holds(out / FILE, GENERATORS, task):
