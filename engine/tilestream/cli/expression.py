@@ -26,9 +26,6 @@ def expression(
 ) -> None:
     """Cluster patients by their RNA counts, coloured by label and by prediction."""
     from ..jobs.expression.job import expression
+    from ..report.expression import summary
 
-    result = expression(run, counts, method, cohort, tables, classification, out)
-    print("{patients:,} patients; {expressed_genes:,} of {genes:,} genes are expressed".format(**result.facts))
-    if left_out := result.facts["columns_left_out"]:
-        print(f"{left_out:,} columns were left out; see left_out.csv")
-    print(f"heatmap and PCA in {result.path}")
+    print(summary(expression(run, counts, method, cohort, tables, classification, out)))

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..runs.results import Result
 from .blocks import Block, Caution, Figures, Folded, Heading, Picture, Section, Table, Text, with_interval
+from .inputs import input_notes
 
 _MEASURES = {
     "auc": "AUC",
@@ -25,15 +26,21 @@ def setting_name(facts: dict[str, Any]) -> str:
 def summary(result: Result) -> str:
     """For the terminal."""
     facts, metrics = result.facts, result.json("metrics.json")
-    lines = [f"{setting_name(facts)}: {metrics['patients']} test patients, {metrics['slides']} slides"]
-    lines += [f"  {name:12}{value}" for value, name in _figures(metrics)]
+    lines = input_notes(result)
+    lines.append(f"{setting_name(facts)}: {metrics['patients']} test patients, {metrics['slides']} slides")
+    lines += [f"  {name:12}{value}{_class_of(name, facts, metrics)}" for value, name in _figures(metrics)]
+    if baseline := metrics.get("baseline"):
+        lines.append(f"Baseline on {', '.join(baseline['inputs'])}:")
+        lines.append(f"  {'AUC':12}{with_interval(baseline['auc'], baseline['auc_interval'])}")
+        lines.append(f"  {'model gain':12}{with_interval(baseline['model_gain'], baseline['model_gain_interval'])}")
     lines += [f"{run}, {scale}, {tissue}: AUC {auc}" for run, scale, tissue, auc, *_ in _comparison(result)]
     return "\n".join([*lines, *(f"note: {note}" for note in facts["notes"]), f"wrote {result.path}"])
 
 
 def section(result: Result) -> Section:
     facts, metrics = result.facts, result.json("metrics.json")
-    blocks: list[Block] = [Text(_method(facts, metrics)), *map(Caution, facts["notes"])]
+    blocks: list[Block] = [Text(_method(facts, metrics)), *map(Text, input_notes(result))]
+    blocks += map(Caution, facts["notes"])
     if metrics["labelled_patients"]:
         blocks += _performance(result, metrics)
     else:
@@ -59,13 +66,46 @@ def _method(facts: dict[str, Any], metrics: dict[str, Any]) -> str:
         how = f"The call is the mean of the models that were trained elsewhere ({models})."
     else:
         how = f"In each of {models} folds a model was trained, and then tested on patients that it had not seen."
-    positive = f"Sensitivity is the share of {classes[1]} patients that it found."
+    positive = f"Sensitivity is the fraction of {_positive(facts, metrics)} patients that it found."
     if len(classes) > 2:
         positive = "Figures are means over the classes."
     return (
         f"{setting_name(facts)} predicts {' or '.join(classes)} for {metrics['patients']} patients "
         f"({metrics['slides']} slides). {how} A patient's slides are averaged. {positive}"
     )
+
+
+def _positive(facts: dict[str, Any], metrics: dict[str, Any]) -> str:
+    return metrics.get("positive_class") or facts["classes"][1]
+
+
+def _class_of(measure: str, facts: dict[str, Any], metrics: dict[str, Any]) -> str:
+    """Names the class that a measure is about, if it is about one."""
+    if len(facts["classes"]) != 2 or measure not in ("sensitivity", "specificity"):
+        return ""
+    negative, positive = sorted(facts["classes"], key=lambda name: name == _positive(facts, metrics))
+    return f" among {positive if measure == 'sensitivity' else negative} patients"
+
+
+def _baseline(result: Result, metrics: dict[str, Any]) -> list[Block]:
+    if not (baseline := metrics.get("baseline")):
+        return []
+    rows = [
+        (setting_name(result.facts), with_interval(metrics["auc"], metrics["intervals"]["auc"])),
+        (f"Baseline on {', '.join(baseline['inputs'])}", with_interval(baseline["auc"], baseline["auc_interval"])),
+        ("Model minus baseline", with_interval(baseline["model_gain"], baseline["model_gain_interval"])),
+    ]
+    caption = (
+        "The baseline is a logistic regression that sees no tissue, tested on the same patients. If it beats chance, "
+        "the model may have learnt where or how the slides were made."
+    )
+    blocks: list[Block] = [Table(("Model", "AUC (95% interval)"), rows, caption)]
+    if "batches.csv" in result.facts["files"]:
+        counts = result.table("batches.csv", ["group"])
+        names = [f"Patients: {name.removeprefix('n_')}" for name in counts.columns[2:-1]]
+        table = Table(("Factor", "Group", *names, "Chi-squared p of the factor"), counts.to_numpy().tolist())
+        blocks.append(Folded("Classes by site, scanner and preparation", [table]))
+    return blocks
 
 
 def _figures(metrics: dict[str, Any]) -> list[tuple[str, str]]:
@@ -77,13 +117,11 @@ def _performance(result: Result, metrics: dict[str, Any]) -> list[Block]:
     classes, is_external = result.facts["classes"], "trained_in" in result.facts
     meaning = "An AUC of 0.5 is chance, and 1 is perfect. In brackets are 95% intervals from resampling patients."
     meaning += " The AUC is the mean over the folds; the other figures count each patient once." * (not is_external)
-    blocks: list[Block] = [Figures(_figures(metrics)), Text(meaning)]
+    blocks: list[Block] = [Figures(_figures(metrics)), Text(meaning), *_baseline(result, metrics)]
     if (low := metrics["intervals"]["auc"][0]) is not None and low <= 0.5:
         blocks.append(Caution("The AUC's interval reaches down to chance, so the models may have learnt nothing."))
     if (fewest := min(map(sum, metrics["confusion"]))) < _FEW_PATIENTS:
         blocks.append(Caution(f"The smallest class has {fewest} test patients, so even the intervals are uncertain."))
-    if any(low == high is not None for low, high in metrics["intervals"].values()):
-        blocks.append(Caution("An interval of no width is no certainty: these patients held no exception to resample."))
     pictures = {
         "roc.png": "ROC curves of test patients. The closer to the top left, the better.",
         "validation.png": "Each fold kept the model that did best on its validation patients.",

@@ -2,8 +2,18 @@
 
 from ..runs.results import Result
 from .blocks import Block, Caution, Figures, Folded, Picture, Section, Table, Text
+from .inputs import input_notes
 
 _MOST_ROWS = 200
+
+
+def summary(result: Result) -> str:
+    """For the terminal."""
+    lines = input_notes(result)
+    lines.append("{patients:,} patients; {expressed_genes:,} of {genes:,} genes are expressed".format(**result.facts))
+    if left_out := result.facts["columns_left_out"]:
+        lines.append(f"{left_out:,} columns were left out; see left_out.csv")
+    return "\n".join([*lines, f"heatmap and PCA in {result.path}"])
 
 
 def section(result: Result) -> Section:
@@ -20,6 +30,7 @@ def section(result: Result) -> Section:
             f"{settings['min_cpm']:g} counts per million in {settings['min_samples']} samples were kept, of "
             f"{facts['genes']:,}, and corrected for each sample's depth."
         ),
+        *map(Text, input_notes(result)),
         Picture(
             result.path / "heatmap.png",
             f"The {len(genes):,} most variable genes. Patients are columns, and alike ones are neighbours.",

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..runs.results import Result
 from .blocks import Block, Caution, Figures, Folded, Heading, Picture, Section, Table, Text, with_interval
+from .inputs import input_notes
 
 _MEASURES = {
     "auc": "AUC of tiles",
@@ -21,7 +22,8 @@ _MOST_ROWS = 50
 def summary(result: Result) -> str:
     """For the terminal."""
     metrics = result.json("metrics.json")
-    lines = [f"kept {metrics['kept']:,} of {metrics['tiles']:,} tiles on {metrics['slides']:,} slides"]
+    lines = input_notes(result)
+    lines.append(f"kept {metrics['kept']:,} of {metrics['tiles']:,} tiles on {metrics['slides']:,} slides")
     if metrics["patients"]:
         lines.append(f"fitted on {metrics['fitted_patients']:,} patients; on {metrics['patients']:,} others:")
         lines += [f"  {value} {name}" for value, name in _figures(metrics)]
@@ -37,6 +39,7 @@ def section(result: Result) -> Section:
             f"the tiles that it scores {facts['threshold']:g} or more: {metrics['kept']:,} of {metrics['tiles']:,} "
             f"({metrics['kept'] / max(1, metrics['tiles']):.0%}), on {metrics['slides']:,} slides."
         ),
+        *map(Text, input_notes(result)),
         *map(Caution, _notes(result)),
     ]
     if metrics["patients"]:

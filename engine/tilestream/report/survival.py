@@ -4,6 +4,7 @@ from typing import Any
 
 from ..runs.results import Result
 from .blocks import Block, Caution, Figures, Folded, Heading, Picture, Section, Table, Text, with_interval
+from .inputs import input_notes
 
 Metrics = dict[str, Any]
 
@@ -27,7 +28,8 @@ _RATIOS = (
 
 def section(result: Result) -> Section:
     metrics, settings = result.json("metrics.json"), result.facts["settings"]
-    blocks: list[Block] = [Figures(_headline(metrics)), *map(Caution, metrics["notes"])]
+    blocks: list[Block] = [Figures(_headline(metrics)), *map(Text, input_notes(result))]
+    blocks += map(Caution, metrics["notes"])
     if "models" in metrics:
         blocks += map(Text, filter(None, [_verdict(metrics)]))
         blocks += [Text(_MEASURES.format(days=metrics["horizon_days"])), *_comparison(result, metrics)]
@@ -46,7 +48,7 @@ def section(result: Result) -> Section:
 
 def summary(result: Result) -> str:
     """For the terminal."""
-    metrics, lines = result.json("metrics.json"), list[str]()
+    metrics, lines = result.json("metrics.json"), input_notes(result)
     if "scored" in metrics:
         lines.append(f"scored {metrics['scored']:,} patients with {result.facts['trained_in']}")
     if "models" in metrics:

@@ -22,3 +22,11 @@ def interval(rounds: ArrayLike) -> tuple[float, float]:
     values = values[np.isfinite(values)]
     low, high = np.quantile(values, (0.025, 0.975)) if len(values) else (np.nan, np.nan)
     return float(low), float(high)
+
+
+def exact_interval(proportion: float, count: int) -> tuple[float, float]:
+    """The Clopper-Pearson 95% interval of a proportion of `count` patients."""
+    from scipy.stats import binomtest
+
+    low, high = binomtest(round(proportion * count), count).proportion_ci()
+    return min(float(low), proportion), max(float(high), proportion)

@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+_FEWEST_EXPECTED = 3
+
 
 def auc(scores: ArrayLike, is_positive: ArrayLike, weights: ArrayLike | None = None) -> NDArray[np.float64]:
     """The area under the ROC curve, with ties counted half. NaN where a class has no weight."""
@@ -49,6 +51,16 @@ def performance(
                 }
             )
     return {name: mean_of_known([each[name] for each in each_class]) for name in each_class[0]}
+
+
+def association_p(groups: NDArray[np.str_], labels: NDArray[np.str_]) -> float:
+    """The p of a chi-squared test that labels do not depend on groups. Groups too small to test count as one."""
+    from scipy.stats.contingency import chi2_contingency, crosstab, expected_freq
+
+    counts = crosstab(groups, labels).count
+    is_small = expected_freq(counts).min(axis=1) < _FEWEST_EXPECTED
+    pooled = np.vstack([counts[~is_small], counts[is_small].sum(axis=0)])
+    return float(chi2_contingency(pooled[pooled.any(axis=1)]).pvalue)
 
 
 def mean_of_known(values: ArrayLike) -> NDArray[np.float64]:

@@ -1,6 +1,6 @@
 """Trained folds predict another run's patients, together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -20,7 +20,7 @@ from ...tiling.settings import RegionSettings
 from ..cohort import cohort_of
 from .labels import labelled_slides, listed_classes
 from .models import clam_checkpoints, read_model, read_models
-from .output import Study, fingerprint, leave_out_bagless, write_outcome
+from .output import Study, fingerprint, leave_out_bagless, patient_factors, write_outcome
 from .predictions import predict
 from .selection import Selection, describe
 from .settings import TaskSettings
@@ -36,6 +36,7 @@ class Trained:
     """Of the patients that the models were trained on, where those are known."""
     fingerprints: set[str]
     notes: list[str]
+    is_order_given: bool = False
 
 
 def predict_run(
@@ -53,21 +54,26 @@ def predict_run(
     source = next(
         (each for each in (task.model, usual_place(task.model, "classify")) if (each / MANIFEST).is_file()), None
     )
-    trained = _ours(Result(source, "classify"), run, regions) if source else _clams(task.model, run, names)
+    trained = (
+        _ours(Result(source, "classify", as_model=True), run, regions) if source else _clams(task.model, run, names)
+    )
     if names and names != trained.classes:
         raise InputError(f"the model's classes are {','.join(trained.classes)}; leave out --class-names")
     if tables:
-        study, selection = _from_tables(run, tables, label, trained, regions, cohort_settings)
-    elif label or cohort_settings.where:
-        raise InputError("--label and --where name columns of a table; give --table too")
+        study, selection = _from_tables(run, tables, label, trained, regions, cohort_settings, task.scanner_column)
+    elif label or cohort_settings.where or task.scanner_column:
+        raise InputError("--label, --where and --scanner-column name columns of a table; give --table too")
     else:
         study, selection = _from_names(run, trained, regions)
+    study = replace(study, is_order_given=trained.is_order_given)
     _refuse_known(study.slides, selection, trained)
     if ((out := out or usual_place(path, "classify")) / "splits.json").exists():
         raise InputError(f"the predictions would replace the models trained in {out}; choose another --out")
 
     models = {fold: model.to(device.memory) for fold, model in trained.models.items()}
-    with writing_result(out, "classify", task, regions, cohort_settings) as draft:
+    question = {"tables": tables, "label": study.label}
+    with writing_result(out, "classify", task, regions, cohort_settings, runs=[run], question=question) as draft:
+        draft.used_slides(study.slides.slide_id)
         draft.facts |= describe(run, regions) | {"trained_in": (source or task.model).resolve()}
         wanted = pd.concat(study.slides.assign(fold=fold, part="test") for fold in models)
         wanted = wanted[["slide_id", "patient_id", "fold", "part", "label"]]
@@ -86,7 +92,8 @@ def _ours(result: Result, run: Run, regions: RegionSettings) -> Trained:
         raise InputError(f"{cause}; choose the tiles by the model's rule")
     files = set(result.table("slides.csv", ["fingerprint"]).fingerprint) - {""}
     splits = load_splits(result.path / "splits.json")
-    return Trained(read_models(result), facts["classes"], facts["label"], splits, files, [])
+    is_order_given = bool(facts["settings"]["class_names"])
+    return Trained(read_models(result), facts["classes"], facts["label"], splits, files, [], is_order_given)
 
 
 def _clams(path: Path, run: Run, names: list[str] | None) -> Trained:
@@ -105,14 +112,25 @@ def _clams(path: Path, run: Run, names: list[str] | None) -> Trained:
 
 
 def _from_tables(
-    run: Run, tables: list[Path], label: str | None, trained: Trained, regions: RegionSettings, settings: CohortSettings
+    run: Run,
+    tables: list[Path],
+    label: str | None,
+    trained: Trained,
+    regions: RegionSettings,
+    settings: CohortSettings,
+    scanner_column: str | None,
 ) -> tuple[Study, Selection]:
     cohort = cohort_of(tables, [run.path], settings)
     label = label_column(cohort, label or (trained.label if trained.label and cohort.has(trained.label) else None))
     selection = Selection.of(run, regions, [member.slide_id for member in cohort.members])
     leave_out_bagless(cohort, [selection])
     slides = labelled_slides(cohort, label, trained.classes)[0]
-    return Study(slides, label or trained.label, trained.classes, cohort.excluded, trained.notes), selection
+    factors = patient_factors(cohort, run, slides, scanner_column)
+    notes = list(trained.notes)
+    if label and (unlabelled := set(slides.patient_id) - set(slides.patient_id[slides.label != ""])):
+        notes.append(f"{len(unlabelled)} patients have no known {label}, so they are predicted but not scored.")
+    study = Study(slides, label or trained.label, trained.classes, cohort.excluded, notes, cohort.notes, factors)
+    return study, selection
 
 
 def _from_names(run: Run, trained: Trained, regions: RegionSettings) -> tuple[Study, Selection]:

@@ -21,6 +21,7 @@ from ...runs.run import Run
 from ...safe_files import write_synced
 from ...tiling.settings import RegionSettings
 from ..cohort import cohort_of
+from ..label_values import reasons_for_missing
 from ..progress import plain_console
 from .bags import Bags
 from .charts import draw_losses
@@ -45,6 +46,7 @@ class CrossValidation:
 
     def write(self, draft: Draft, selection: Selection) -> dict[str, Any]:
         """Trains every fold, and gives the metrics."""
+        draft.used_slides(self.study.slides.slide_id)
         classes, wanted = self.study.classes, slides_by_fold(self.study.slides, self.splits)
         folds = self._train(selection, wanted, f"{draft.facts['magnification']}, {draft.facts['tissue']} tissue")
         predictions = predict(draft, selection, wanted, {n: fold.model for n, fold in enumerate(folds)}, classes)
@@ -120,20 +122,23 @@ def classify(
     cohort = cohort_of(tables, paths[:1], cohort_settings)
     if not (label := label_column(cohort, folds.label)):
         raise InputError("the tables have no column named label; say which to predict with --label")
-    cohort.exclude(["" if value else f"no {label}" for value in cohort.text(label)])
+    cohort.exclude(reasons_for_missing(cohort, label, listed_classes(task.class_names) or ()))
     selections = [Selection.of(*setting, [member.slide_id for member in cohort.members]) for setting in settings]
     leave_out_bagless(cohort, selections)
-    study, splits = design_study(cohort, label, listed_classes(task.class_names), splits_file, folds)
+    study, splits = design_study(cohort, runs[0], label, task, splits_file, folds)
     validation = CrossValidation(study, splits, clam, training, folds.seed, device)
 
     out, shared, rows = out or usual_place(paths[0], "classify"), (task, folds, clam, training, cohort_settings), []
-    with writing_result(out, "classify", *shared, regions) as main:
+    question = {"tables": tables, "label": label, "splits": splits_file}
+    with writing_result(out, "classify", *shared, regions, runs=runs, question=question) as main:
         main.facts |= facts[0]
         rows.append(_compared(facts[0], ".", validation.write(main, selections[0])))
         for number in range(1, len(settings)):
-            own = facts[number]
+            own, (run, chosen) = facts[number], settings[number]
             folder = f"compared/{number}-" + re.sub(r"[^\w.-]+", "-", f"{own['run'].name}-{own['tissue']}")
-            with writing_result(main.folder / folder, "classify", *shared, settings[number][1]) as draft:
+            with writing_result(
+                main.folder / folder, "classify", *shared, chosen, runs=[run], question=question
+            ) as draft:
                 draft.facts |= own | {"is_compared": True}
                 rows.append(_compared(own, folder, validation.write(draft, selections[number])))
         if len(rows) > 1:

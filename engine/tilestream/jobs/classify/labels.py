@@ -5,17 +5,17 @@ import pandas as pd
 from ...cohorts.cohort import Cohort
 from ...cohorts.columns import meaning
 from ...errors import InputError
-
-_POSITIVE_WORDS = ("pos", "yes", "true", "present", "high", "mut", "tumo")
+from ..label_values import known_values, patient_counts, positive_class, require_clear_classes, with_counts
 
 
 def labelled_slides(cohort: Cohort, column: str | None, classes: list[str] | None) -> tuple[pd.DataFrame, list[str]]:
     """slide_id, patient_id and label ("" if missing) of each member, and the classes in order."""
-    values = cohort.text(column) if column else [""] * len(cohort.members)
+    values = known_values(cohort, column, classes or ()) if column else [""] * len(cohort.members)
     found = {_key(name): name for name in values if name}
     names = {_key(name): name for name in classes} if classes else found
     if unknown := sorted(name for key, name in found.items() if key not in names):
         cause = f"{column} has {unknown[0]!r}, which is not among the classes {', '.join(names.values())}"
+        cause += f" (it has {with_counts(patient_counts(cohort, values))})"
         raise InputError(f"{cause}; leave it out with --where, or correct the table or --class-names")
     slides = cohort.slides[["slide_id", "patient_id"]].assign(label=[names.get(_key(each), "") for each in values])
     for patient, own in slides[slides.label != ""].drop_duplicates(["patient_id", "label"]).groupby("patient_id"):
@@ -24,7 +24,15 @@ def labelled_slides(cohort: Cohort, column: str | None, classes: list[str] | Non
             remedy = f"correct the table, or give --where 'patient_id!={patient}'"
             raise InputError(f"patient {patient} has two labels, {both}; {remedy}")
     slides = slides.sort_values("slide_id", ignore_index=True)
-    return slides, classes or sorted(names.values(), key=lambda name: _order(name, len(names)))
+    if column and not classes:
+        require_clear_classes(column, patient_counts(cohort, values))
+    return slides, classes or ordered_classes(list(names.values()))
+
+
+def ordered_classes(names: list[str]) -> list[str]:
+    """By number or alphabet, except that the positive one of two classes comes second."""
+    positive = positive_class(names)
+    return sorted(names, key=lambda name: (name == positive, isinstance(_key(name), str), _key(name)))
 
 
 def listed_classes(text: str | None) -> list[str] | None:
@@ -51,9 +59,3 @@ def require_enough(slides: pd.DataFrame, column: str, classes: list[str], folds:
 def _key(name: str) -> str | float:
     """A dash is a class here, as the table's reader has let it stand."""
     return name if meaning(name) == "" else meaning(name)
-
-
-def _order(name: str, classes: int) -> tuple[bool, bool, str | float]:
-    """By number or alphabet, but of two classes one that sounds positive comes second."""
-    is_positive = classes == 2 and (name.endswith("+") or name.casefold().startswith(_POSITIVE_WORDS))
-    return is_positive, isinstance(_key(name), str), _key(name)

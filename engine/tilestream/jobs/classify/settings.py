@@ -17,6 +17,7 @@ class FoldSettings(SplitSettings):
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:
     class_names: str | None = option(None, "The label's values in order: A,B. Of two, the second is the positive one.")
+    scanner_column: str | None = option(None, "The column of scanners for the baseline, if not scanner.")
     whole_tissue_too: bool = option(False, "Also train without the regions, on the same folds, and compare.")
     model: Path | None = option(None, "Do not train, but predict with this result of classify, or CLAM's checkpoints.")
 

@@ -8,10 +8,11 @@ import pandas as pd
 from ...cohorts.cohort import Cohort
 from ...cohorts.splits import Split
 from ...errors import InputError
+from ...runs.run import Run
 from ..folds import splits_of
-from .labels import labelled_slides, require_enough
-from .output import Study
-from .settings import FoldSettings
+from .labels import labelled_slides, listed_classes, require_enough
+from .output import Study, patient_factors
+from .settings import FoldSettings, TaskSettings
 
 _FEWEST_FOR_MONTE_CARLO = 3
 
@@ -21,9 +22,9 @@ def label_column(cohort: Cohort, named: str | None) -> str | None:
 
 
 def design_study(
-    cohort: Cohort, label: str, classes: list[str] | None, file: Path | None, folds: FoldSettings
+    cohort: Cohort, run: Run, label: str, task: TaskSettings, file: Path | None, folds: FoldSettings
 ) -> tuple[Study, list[Split]]:
-    slides, classes = labelled_slides(cohort, label, classes)
+    slides, classes = labelled_slides(cohort, label, listed_classes(task.class_names))
     needed = 0 if file else _FEWEST_FOR_MONTE_CARLO if folds.monte_carlo else folds.folds
     require_enough(slides, label, classes, needed)
     splits, remarks = splits_of(cohort, file, folds)
@@ -38,7 +39,8 @@ def design_study(
     if not all(split.patients["val"] for split in splits):
         remarks = [*remarks, "folds without validation patients train for all epochs, and cannot be ranked"]
     notes = [f"{remark[0].upper()}{remark[1:]}." for remark in remarks]
-    return Study(slides, label, classes, cohort.excluded, notes), splits
+    factors = patient_factors(cohort, run, slides, task.scanner_column)
+    return Study(slides, label, classes, cohort.excluded, notes, cohort.notes, factors, bool(task.class_names)), splits
 
 
 def slides_by_fold(slides: pd.DataFrame, splits: Sequence[Split]) -> pd.DataFrame:

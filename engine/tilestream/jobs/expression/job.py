@@ -9,6 +9,7 @@ from scipy.cluster.hierarchy import leaves_list
 from ...cohorts.settings import CohortSettings
 from ...runs.results import Result, usual_place, writing_result
 from ...runs.run import Run
+from ..label_values import with_counts
 from .analysis import analyse
 from .charts import draw_components, draw_heatmap
 from .counts import read_counts
@@ -27,7 +28,8 @@ def expression(
 ) -> Result:
     out = out or usual_place(Run(run).path, "expression")
     labels = labels_of(run, classification, tables, settings.label, cohort)
-    with writing_result(out, "expression", settings, cohort) as draft:
+    question = {"tables": tables, "counts": counts_file, "label": labels.column}
+    with writing_result(out, "expression", settings, cohort, question=question) as draft:
         if labels.classifier:
             draft.made_from(labels.classifier, "patients.csv")
         index = SampleIndex(labels, settings.sample_ids)
@@ -50,7 +52,10 @@ def expression(
         draft.table("left_out.csv", counts.left_out)
         draw_heatmap(draft.file("heatmap.png"), analysis, list(genes["name"]), samples, labels)
         draw_components(draft.file("pca.png"), analysis, samples, labels)
+        sizes = {name: int((samples.label == name).sum()) for name in labels.classes}
         draft.facts |= {
+            "table_notes": labels.table_notes,
+            "label_notes": [f"The classes of {labels.column} are {with_counts(sizes)}."],
             "label": labels.column,
             "classes": labels.classes,
             "counts": counts_file.name,

@@ -15,6 +15,7 @@ from ...cohorts.tables import column_key
 from ...errors import InputError
 from ...runs.results import MANIFEST, Result, usual_place
 from ..cohort import cohort_of
+from ..label_values import known_values
 from .settings import SampleIds
 
 # What aligners and counters add to a sample's name.
@@ -33,6 +34,8 @@ class Labels:
     """`label` and `predicted`, which may be "", by patient."""
     patient_of: dict[str, str]
     """By slide."""
+    table_notes: list[str]
+    """How the tables were read."""
     classifier: Result | None = None
 
 
@@ -45,25 +48,28 @@ def labels_of(
     cohort = cohort_of(tables, [run], settings) if tables else None
     folder = classification or usual_place(run, "classify")
     if classification or (folder / MANIFEST).exists():
-        result = Result(folder, "classify")
-        if not column or column_key(column) == column_key(result.facts["label"]):
+        # A classifier of another label is not used, so it does not matter whether it is out of date.
+        result = Result(folder, "classify", as_model=True)
+        if not column or column_key(column) == column_key(result.facts["label"] or ""):
+            result = Result(folder, "classify")
             patients = result.table("patients.csv", ("label", "predicted")).set_index("patient_id")
             if cohort:
                 patients = patients[patients.index.isin([member.patient_id for member in cohort.members])]
             slides = result.table("predictions.csv")
             patient_of = dict(zip(slides.slide_id, slides.patient_id, strict=True))
             calls = patients[["label", "predicted"]].fillna("")
-            return Labels(result.facts["label"], result.facts["classes"], calls, patient_of, result)
+            notes = list(dict.fromkeys([*result.facts.get("table_notes", ()), *(cohort.notes if cohort else ())]))
+            return Labels(result.facts["label"], result.facts["classes"], calls, patient_of, notes, result)
         if classification:
             raise InputError(f"{folder} predicts {result.facts['label']!r}, not {column!r}; leave out --label")
     if not cohort or not column:
         raise InputError(f"{folder} has no such labels; run `tilestream classify` first, or give --table and --label")
     label_of: dict[str, str] = {}
-    for member, label in zip(cohort.members, cohort.text(column), strict=True):
+    for member, label in zip(cohort.members, known_values(cohort, column), strict=True):
         if label and (other := label_of.setdefault(member.patient_id, label)) != label:
             raise InputError(f"patient {member.patient_id} has the labels {other!r} and {label!r}; keep one")
     patients = pd.DataFrame({"label": pd.Series(label_of, dtype=object), "predicted": ""})
-    return Labels(column, sorted(set(label_of.values())), patients, cohort.patient_of)
+    return Labels(column, sorted(set(label_of.values())), patients, cohort.patient_of, cohort.notes)
 
 
 class SampleIndex:

@@ -11,7 +11,8 @@ from ...runs.pixels import RunPixels
 from ...runs.run import Run
 from ...stats.survival import kaplan_meier
 from ...stats.survival_folds import Judge, Prediction
-from .covariates import Covariates, Words
+from ..confounders import Words
+from .covariates import Covariates
 from .neural import neural_scores
 from .neural_settings import NeuralSettings
 from .neural_task import Labelled, Task

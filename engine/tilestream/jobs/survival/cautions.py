@@ -6,14 +6,13 @@ import numpy as np
 import pandas as pd
 
 from ...stats.survival import Outcomes, log_rank
+from ..confounders import Words, association_note
 from ..folds import pretraining_note
-from .covariates import Words
 from .settings import BATCH, DAYS_IN
 from .study import Study
 
 _FEW_EVENTS_A_SPLIT = 5
 _FEWEST_EXPECTED = 3
-_SIGNIFICANT = 0.05
 
 
 def cautions(study: Study, metrics: dict[str, Any]) -> list[str]:
@@ -29,10 +28,7 @@ def cautions(study: Study, metrics: dict[str, Any]) -> list[str]:
         notes.append(f"{metrics['events']} events say little about each of {k} clusters. A lower --k may do better.")
     if BATCH in metrics["models"] and metrics["models"][BATCH]["c_index_interval"][0] > 0.5:
         notes.append("Site, scanner and tile count alone predict the outcome, so the clusters may reflect those too.")
-    factors = metrics.get("batch_p", {})
-    if linked := [name for name, p in factors.items() if p < _SIGNIFICANT / len(factors)]:
-        notes.append(f"The outcome differs by {' and by '.join(linked)}, which a slide's look can give away.")
-    return notes
+    return notes + association_note("outcome", metrics.get("batch_p", {}))
 
 
 def batch_table(batches: dict[str, Words], in_days: Outcomes) -> pd.DataFrame:

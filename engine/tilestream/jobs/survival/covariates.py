@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...cohorts.cohort import Cohort
 from ...errors import InputError
 from ...numerals import parse_number
 from ...runs.run import Run
 from ...stats.survival import Floats
+from ..confounders import SCANNER_COLUMNS, Words, batch_factors, batch_matrix, indicators
+from ..label_values import known_values
 from .outcomes import of_patient
 from .patients import Patients
 from .settings import CLINICAL, STAGE, TITLES, BaselineSettings
-
-Words = NDArray[np.str_]
 
 _USUAL_COLUMNS = {
     "stage": (
@@ -25,7 +24,7 @@ _USUAL_COLUMNS = {
     ),
     "age": ("age", "age_at_initial_pathologic_diagnosis", "age_at_index", "demographic_age_at_index", "age_years"),
     "sex": ("sex", "gender", "demographic_gender"),
-    "scanner": ("scanner", "scanner_id", "scanner_model"),
+    "scanner": SCANNER_COLUMNS,
 }
 _CLINICAL = ("stage", "age", "sex")
 _STAGE = re.compile(r"(?:stage[\s_]*|[pc])?(IV|I{1,3}|[0-4])\s*(?:[A-C]\d?)?", re.IGNORECASE)
@@ -59,32 +58,19 @@ class Covariates:
         columns = {role: column for role, column in named.items() if column and role in read}
 
         def text(role: str) -> list[str]:
-            return cohort.text(columns[role]) if role in columns else [""] * len(cohort.members)
+            return known_values(cohort, columns[role]) if role in columns else [""] * len(cohort.members)
 
         def groups(role: str, cells: list[str]) -> Words:
             known = of_patient(cohort, columns.get(role, ""), [cell or None for cell in cells])
             return np.array([known.get(patient, "") for patient in patients.ids])
 
-        def joined(cells: list[str]) -> Words:
-            """A patient's slides may differ in these."""
-            of_slide = {member.slide_id: cell for member, cell in zip(cohort.members, cells, strict=True)}
-            return np.array([" + ".join(sorted({of_slide[each] for each in own} - {""})) for own in patients.slides])
-
         ages = of_patient(cohort, columns["age"], _ages(cohort, columns["age"])) if "age" in columns else {}
-        records = [run.usable_record(member.slide_id) for member in cohort.members]
-        batches = {
-            "site": joined(cohort.text("site")),
-            "scanner": joined(text("scanner")),
-            "codec": joined([re.sub(r"^[cg]pu-", "", record["decoder"] or "") for record in records]),
-            "pixel size": joined([f"{each['slide_mpp']:.3g} µm" if each["slide_mpp"] else "" for each in records]),
-            "preparation": joined(cohort.text("preparation")),
-        }
         return cls(
             columns,
             groups("stage", list(map(stage_group, text("stage")))),
             groups("sex", [_SEXES.get(cell.casefold(), cell.casefold()) for cell in text("sex")]),
             np.array([ages.get(patient, np.nan) for patient in patients.ids]),
-            {name: values for name, values in batches.items() if len(set(values)) > 1},
+            batch_factors(cohort, run, patients.slides, columns.get("scanner")),
             patients.summed(np.array([len(run.coords(slide_id)) for slide_id in patients.slide_ids])),
         )
 
@@ -95,10 +81,10 @@ class Covariates:
         return f"{' and '.join(held).capitalize()}, Cox" if is_partial else TITLES[baseline]
 
     def clinical(self) -> Floats:
-        return np.column_stack([_indicators(self.stage), self.age / _YEARS_A_UNIT, _indicators(self.sex)])
+        return np.column_stack([indicators(self.stage), self.age / _YEARS_A_UNIT, indicators(self.sex)])
 
     def batch(self) -> Floats:
-        return np.column_stack([np.log(self.tiles), *map(_indicators, self.batches.values())])
+        return batch_matrix(self.batches, self.tiles)
 
 
 def stage_group(cell: str) -> str:
@@ -110,14 +96,9 @@ def stage_group(cell: str) -> str:
 
 def _ages(cohort: Cohort, column: str) -> list[float | None]:
     """To hide who they are, tables give the oldest as ">=90" or "90+"."""
-    cells = cohort.text(column)
+    cells = known_values(cohort, column)
     ages = [parse_number(cell.strip("<>=≤≥+ ")) for cell in cells]
     if wrong := {m: cell for m, cell, age in zip(cohort.members, cells, ages, strict=True) if cell and age is None}:
         cause = f"{cohort.place(column, list(wrong))}: {next(iter(wrong.values()))!r} is not an age"
         raise InputError(f"{cause}; correct it, or give --baselines stage,batch")
     return ages
-
-
-def _indicators(groups: Words) -> Floats:
-    """The penalty makes a reference group needless. An unknown group is NaN, which counts as the mean."""
-    return np.where((groups == "")[:, None], np.nan, groups[:, None] == np.unique(groups[groups != ""]))

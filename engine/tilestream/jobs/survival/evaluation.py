@@ -11,8 +11,8 @@ from ...errors import InputError
 from ...runs.results import Draft, Result
 from ...stats.survival import Outcomes, log_rank
 from ...stats.survival_folds import Judge, Prediction, Scores, first_tests, risk_halves
+from ..confounders import Words
 from .charts import draw_curves, draw_models
-from .covariates import Words
 from .patients import Patients
 from .settings import CLUSTERS, STAGE, CoxSettings
 

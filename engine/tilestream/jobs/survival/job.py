@@ -25,6 +25,7 @@ from .cautions import batch_table, cautions
 from .charts import draw_ratios
 from .covariates import Covariates
 from .evaluation import Entry, summary
+from .events import describe_events
 from .final import FinalModel, hazard_ratios
 from .neural_settings import NeuralSettings
 from .ridge import prediction_of
@@ -68,7 +69,9 @@ def survival(
     runs, device = [Run(path).select(**asdict(settings.regions)) for path in paths], resolve_device(device_name)
     study = Study.design(runs, tables, splits_file, settings.outcome, settings.cox, settings.splitting, settings.cohort)
     out, pixels = out or usual_place(paths[0], "survival"), [RunPixels(run, slides) for run in study.runs]
-    with writing_result(out, "survival", *vars(settings).values()) as draft:
+    question = {"tables": tables, "splits": splits_file, "against": list(against)}
+    with writing_result(out, "survival", *vars(settings).values(), runs=runs, question=question) as draft:
+        draft.used_slides(study.evaluation.patients.slide_ids)
         draft.facts |= {"run": paths[0].resolve(), "region_rule": region_rule(runs[0], settings.regions)}
         _Job(study, settings, pixels, device, draft, plain_console(quiet=False).print).write(against)
     return Result(out)
@@ -106,6 +109,9 @@ class _Job:
         if covariates.batches:
             draft.table("batches.csv", batches := batch_table(covariates.batches, evaluation.in_days))
             metrics["batch_p"] = dict(zip(batches.factor, batches.p, strict=True))
+        events = dict(zip(patients.ids, evaluation.in_days.events.tolist(), strict=True))
+        draft.facts["table_notes"] = study.cohort.notes
+        draft.facts["label_notes"] = [describe_events(study.cohort, settings.outcome, events)]
         notes = study.notes + cautions(study, metrics)
         draft.json("metrics.json", metrics | {"split_notes": study.split_notes, "notes": notes})
         draft.table("excluded.csv", study.cohort.excluded)

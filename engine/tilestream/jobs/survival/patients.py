@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from ...cohorts.cohort import Cohort
 from ...cohorts.columns import Member
+from ...cohorts.settings import CohortSettings
 from ...cohorts.splits import PARTS, Split
 from ...errors import InputError, SlideError, one_line
 from ...runs.run import Run
 from ...stats.survival import Floats, Outcomes, concordance
 from ...stats.survival_folds import Folds
+from ..label_values import words_of
 from .outcomes import Outcome
 
 NO_TILE = "no tile to use"
@@ -75,6 +77,13 @@ def tile_fault(run: Run, slide_id: str) -> str:
         return "" if len(run.coords(slide_id)) else NO_TILE
     except SlideError as error:
         return f"{NO_TILE}: {one_line(error)}"
+
+
+def leave_out_normal(cohort: Cohort, settings: CohortSettings) -> None:
+    """Slides that a table's sample_type calls normal would be pooled with their patient's tumour."""
+    if not settings.include_normal:
+        is_normal = ["normal" in words_of(cell).split() for cell in cohort.text("sample_type")]
+        cohort.exclude(["normal tissue (see --include-normal)" if each else "" for each in is_normal])
 
 
 def leave_out_tileless(cohort: Cohort, runs: Sequence[Run]) -> list[str]:

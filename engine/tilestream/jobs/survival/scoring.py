@@ -21,10 +21,12 @@ from ...stats.survival_folds import Folds, Judge, Prediction
 from ...tiling.settings import RegionSettings
 from ..cohort import cohort_of
 from ..folds import pretraining_note
+from ..label_values import known_values
 from .evaluation import Evaluation
+from .events import describe_events
 from .final import FinalModel, slide_content
-from .outcomes import of_patient, read_outcomes
-from .patients import Patients, binned, leave_out_tileless, tile_fault, tileless_note
+from .outcomes import Outcome, of_patient, read_outcomes
+from .patients import Patients, binned, leave_out_normal, leave_out_tileless, tile_fault, tileless_note
 from .settings import CLUSTERS, TITLES, CoxSettings, OutcomeSettings
 
 
@@ -39,7 +41,8 @@ def score_run(
     device_name: str,
 ) -> Result:
     run, out = Run(path).select(**asdict(regions)), out or usual_place(path, "survival")
-    fitted = Result(source if (source / MANIFEST).is_file() else usual_place(source, "survival"), "survival")
+    folder = source if (source / MANIFEST).is_file() else usual_place(source, "survival")
+    fitted = Result(folder, "survival", as_model=True)
     if "trained_in" in fitted.facts:
         raise InputError(f"{fitted.path} holds scores; give --model {fitted.facts['trained_in']}, which made them")
     if (out / "model.json").exists():
@@ -53,15 +56,23 @@ def score_run(
         raise InputError(f"the model's tiles were chosen by {theirs}, and these by {own}; choose them alike")
     cox = CoxSettings(bin_days=stored["bin_days"], horizon_years=stored["horizon_years"])
 
-    known, stratum_of = {}, {}
+    known, stratum_of, input_notes = {}, {}, {}
     if tables:
         cohort = cohort_of(tables, [path], cohort_settings)
+        leave_out_normal(cohort, cohort_settings)
         if not outcome.strata and stored["strata"] and cohort.has(stored["strata"]):
             outcome = replace(outcome, strata=stored["strata"])
         known = read_outcomes(cohort, outcome) if outcome.time else {}
         notes = leave_out_tileless(cohort, [run])
         if outcome.strata:
-            stratum_of = of_patient(cohort, outcome.strata, [each or None for each in cohort.text(outcome.strata)])
+            stratum_of = of_patient(
+                cohort, outcome.strata, [each or None for each in known_values(cohort, outcome.strata)]
+            )
+        input_notes["table_notes"] = cohort.notes
+        if known:
+            _require_known_unit(known, outcome, cox.horizon_bin * cox.bin_days)
+            events = {patient: each.event for patient, each in known.items()}
+            input_notes["label_notes"] = [describe_events(cohort, outcome, events)]
         patients, excluded = Patients.of(cohort.members), cohort.excluded
     elif outcome.time or outcome.strata or cohort_settings.where:
         raise InputError("--time, --strata and --where name columns of a table; give --table too")
@@ -71,8 +82,12 @@ def score_run(
     strata = np.array([stratum_of.get(patient, "") for patient in patients.ids])
     if stored["strata"] and (unseen := sum(stratum not in model.baseline.of_strata for stratum in strata)):
         notes.append(f"{unseen} patients are in none of the model's --strata, and get the baseline hazard of all.")
-    with writing_result(out, "survival", outcome, cox, regions, cohort_settings) as draft:
-        draft.facts |= {"run": path.resolve(), "trained_in": fitted.path.resolve()}
+    question = {"tables": tables, "model": folder}
+    with writing_result(
+        out, "survival", outcome, cox, regions, cohort_settings, runs=[run], question=question
+    ) as draft:
+        draft.used_slides(patients.slide_ids)
+        draft.facts |= {"run": path.resolve(), "trained_in": fitted.path.resolve()} | input_notes
         scores = model.scores(patients, model.clusters.assign(run, patients.slide_ids), strata)
         is_new = _is_new(model, run, patients)
         scores.insert(1, "in_training", ~is_new)
@@ -82,14 +97,21 @@ def score_run(
         if known and is_new.any():
             metrics = _judged(draft, patients[is_new], patients[is_new].outcomes(known), scores[is_new], cox, notes)
             metrics["time_unit"] = outcome.unit_of(outcome.time)
-            if max(each.days for each in known.values()) < metrics["horizon_days"]:
-                notes.append(f"Read as {metrics['time_unit']}, all times are very short. Check --time-unit.")
             notes += filter(None, [pretraining_note(run, patients[is_new].members)])
         left_out = excluded.reason.value_counts().to_dict()
         draft.json("metrics.json", metrics | {"scored": len(scores), "left_out": left_out, "notes": notes})
         draft.table("scores.csv", scores)
         draft.table("excluded.csv", excluded)
     return Result(out)
+
+
+def _require_known_unit(known: dict[str, Outcome], outcome: OutcomeSettings, horizon: float) -> None:
+    """Months that are read as days would all fall into the first bin."""
+    if not outcome.stated_unit(outcome.time) and (longest := max(each.days for each in known.values())) < horizon:
+        raise InputError(
+            f"the longest {outcome.time} is {longest:g}, which as days is short of the model's horizon of {horizon:g}; "
+            "say which unit it has with --time-unit"
+        )
 
 
 def _as_flag(rule: tuple[str, str]) -> str:

@@ -31,7 +31,7 @@ class OutcomeSettings:
 
     time: str | None = option(None, "The column of times to the event or, without one, to the last follow-up.")
     event: str | None = option(None, "The column that says whether the event was seen.")
-    event_value: list[str] | None = option(None, "What it says for an event, if not 1, yes or true. May be repeated.")
+    event_value: list[str] | None = option(None, "What it says for an event, where that is not clear. May be repeated.")
     censored_value: list[str] | None = option(None, "What it says otherwise, if several things. May be repeated.")
     follow_up: str | None = option(None, "The column of times for patients without an event, if not that of --time.")
     time_unit: Literal["days", "weeks", "months", "years"] | None = option(
@@ -45,8 +45,12 @@ class OutcomeSettings:
             if getattr(self, name) and not getattr(self, needed):
                 raise InputError(f"{flag(name)} is not enough; give {flag(needed)} too")
 
+    def stated_unit(self, column: str | None) -> str | None:
+        """The unit that --time-unit or the column's name gives."""
+        return self.time_unit or next((unit for unit in DAYS_IN if unit in (column or "").casefold()), None)
+
     def unit_of(self, column: str | None) -> str:
-        return self.time_unit or next((unit for unit in DAYS_IN if unit in (column or "").casefold()), "days")
+        return self.stated_unit(column) or "days"
 
 
 @dataclass(frozen=True)

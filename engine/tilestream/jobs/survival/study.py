@@ -15,7 +15,7 @@ from ..cohort import cohort_of
 from ..folds import pretrained_on, splits_of
 from .evaluation import Evaluation
 from .outcomes import read_outcomes, require_enough
-from .patients import Patients, binned, folds_of, leave_out_tileless
+from .patients import Patients, binned, folds_of, leave_out_normal, leave_out_tileless
 from .settings import CoxSettings, OutcomeSettings
 
 
@@ -48,6 +48,7 @@ class Study:
         for run in runs:
             _ = run.encoder  # refuses a run without features
         cohort, horizon = cohort_of(tables, [runs[0].path], cohort_settings), cox.horizon_bin * cox.bin_days
+        leave_out_normal(cohort, cohort_settings)
         known = read_outcomes(cohort, outcome)
         notes = leave_out_tileless(cohort, runs)
         require_enough(cohort, known, outcome, horizon)

@@ -41,7 +41,8 @@ def filter_tiles(
     run = Run(path).select(masks=regions.masks, keep=regions.keep, frame=regions.frame)
     device, pixels, out = resolve_device(device_name), RunPixels(run, slides), out or usual_place(path, "filter")
     records, stored = run.records(), Filter.load(settings.model) if settings.model else None
-    with writing_result(out, "filter", settings, tuning, regions, cohort_settings) as draft:
+    all_settings, question = (settings, tuning, regions, cohort_settings), {"tables": tables, "splits": splits}
+    with writing_result(out, "filter", *all_settings, runs=[run], question=question) as draft:
         ids = [record["slide_id"] for record in records]
         counts, faults = _tile_counts(run, ids)
         cohort, notes = filter_cohort(run, tables, splits, cohort_settings)
@@ -67,6 +68,8 @@ def filter_tiles(
         for scores in stored.classifier.scores(pixels, [slide for slide, count in counts.items() if count], device):
             scoring.add(scores)
         draft.facts |= {"run": str(path.resolve()), "splits": splits and str(splits)}
+        # Without tables, the cohort was read from a temporary table that the user never saw.
+        draft.facts |= {"table_notes": cohort.notes if tables else [], "label_notes": labels.notes}
         write_output(draft, scoring, stored, pixels, cohort, notes, settings.seed)
     return Result(out)
 

@@ -19,6 +19,8 @@ from ...slides.reader import Flags
 from ...tiling.annotations import ANNOTATION_EXTENSIONS
 from ...tiling.slide_files import SlideFiles
 from ..cohort import cohort_of
+from ..label_values import is_doubtful, known_values, polarity, reasons_for_missing, with_counts
+from .outline_classes import tumour_outlines
 from .settings import FilterCohort, FilterRegions, FilterSettings
 
 SAMPLE_TYPE = "sample_type"
@@ -28,6 +30,8 @@ _NORMAL = ("normal", "solid_tissue_normal", "normal_tissue", "adjacent_normal", 
 _MEANINGS = dict.fromkeys([*_TUMOUR, "1", "1_0", "1,0", "true", "yes", "positive"], True) | dict.fromkeys(
     [*_NORMAL, "0", "0_0", "0,0", "false", "no", "negative"], False
 )
+# A preparation is learnt from only if its fractions of the two classes' slides are within this factor.
+_MOST_IMBALANCE = 4
 
 
 @dataclass
@@ -40,6 +44,8 @@ class Labels:
     """Why a slide has none."""
     unusable: list[str] = field(default_factory=list)
     """The slides among those that do have an annotation file."""
+    notes: list[str] = field(default_factory=list)
+    """Which outlines and values were taken as tumour."""
 
     def absent_class(self, slides: list[str]) -> str:
         own = [self.is_tumour[slide] for slide in slides]
@@ -75,11 +81,19 @@ def read_labels(
     run: Run, cohort: Cohort, tile_counts: dict[str, int], regions: FilterRegions, settings: FilterSettings
 ) -> Labels:
     """With annotations, a slide's own label counts only where it says normal."""
-    labels, stated = Labels(), _slide_labels(cohort, settings)
+    labels, column = Labels(), settings.label or SAMPLE_TYPE
+    cells = known_values(cohort, column, settings.tumour_value or ())
+    meanings = _meanings(column, Counter(filter(None, cells)), settings)
+    value_of = {member.slide_id: cell for member, cell in zip(cohort.members, cells, strict=True)}
+    missing = dict(zip(value_of, reasons_for_missing(cohort, column, settings.tumour_value or ()), strict=True))
+    stated = {slide: meanings.get(value) for slide, value in value_of.items()}
     outlined = run.select(**asdict(regions) | {"masks": None, "keep": None})
     files = SlideFiles(regions.annotations, ANNOTATION_EXTENSIONS, "annotation") if regions.annotations else None
-    for slide in (member.slide_id for member in cohort.members if tile_counts.get(member.slide_id)):
-        why = f"no {settings.label or SAMPLE_TYPE}"
+    slides = [slide for slide in value_of if tile_counts.get(slide)]
+    if files:
+        labels.notes += filter(None, [tumour_outlines(files, slides, regions)])
+    for slide in slides:
+        why = missing[slide] or f"its {column}, {value_of[slide]}, is neither tumour nor normal"
         if files:
             try:
                 rows, tiles = outlined.selection(slide)
@@ -94,20 +108,46 @@ def read_labels(
         else:
             labels.lacking[slide] = why
             labels.unusable += [slide] if files and files.has(slide) else []
+    if not files:
+        _leave_out_one_sided_preparations(labels, cohort)
+    for side in ("tumour", "normal"):
+        if counts := Counter(value_of[slide] for slide, source in labels.source.items() if source == side):
+            labels.notes.append(f"Whole slides are labelled {side} where {column} is {with_counts(counts, 'slide')}.")
     return labels
 
 
-def _slide_labels(cohort: Cohort, settings: FilterSettings) -> dict[str, bool | None]:
-    column = settings.label or SAMPLE_TYPE
-    cells = cohort.text(column)
-    keys, counts = [column_key(cell) for cell in cells], Counter(filter(None, cells))
-    has = f"it has {', '.join(repr(cell) for cell, _ in counts.most_common(8)) or 'no values'}"
-    meanings = _MEANINGS
+def _leave_out_one_sided_preparations(labels: Labels, cohort: Cohort) -> None:
+    """TCGA's normal slides are nearly all frozen, so a filter would otherwise learn that FFPE means tumour."""
+    preparations = zip(cohort.members, known_values(cohort, "preparation"), strict=True)
+    known = {member.slide_id: name for member, name in preparations if name and member.slide_id in labels.source}
+    totals = Counter(labels.source[slide] for slide in known)
+    if len(totals) < 2:
+        return
+    for preparation in sorted(set(known.values())):
+        slides = [slide for slide, name in known.items() if name == preparation]
+        counts = Counter(labels.source[slide] for slide in slides)
+        low, high = sorted(counts[side] / total for side, total in totals.items())
+        if high > _MOST_IMBALANCE * low:
+            why = f"{counts['tumour']} tumour and {counts['normal']} normal slides are {preparation}"
+            labels.notes.append(f"The labels of {preparation} slides are not used, because {why}.")
+            for slide in slides:
+                del labels.is_tumour[slide], labels.source[slide]
+                labels.lacking[slide] = f"{why}, so the filter would learn the preparation"
+
+
+def _meanings(column: str, counts: Counter[str], settings: FilterSettings) -> dict[str, bool | None]:
+    """Whether each value means tumour. Asks where that is not certain."""
+    has = f"it has {with_counts(dict(counts.most_common()), 'slide')}"
     if settings.tumour_value:
         wanted = {column_key(value): value for value in settings.tumour_value}
-        if absent := [value for key, value in wanted.items() if key not in keys]:
+        if absent := [value for key, value in wanted.items() if key not in map(column_key, counts)]:
             raise InputError(f"{column} is never {absent[0]!r} ({has}); correct --tumour-value")
-        meanings = {key: key in wanted for key in keys if key}
-    elif settings.label and (odd := [cell for cell in counts if column_key(cell) not in {*meanings, "control"}]):
+        if doubtful := [cell for cell in counts if column_key(cell) not in wanted and is_doubtful(cell)]:
+            remedy = f"leave it out with --where '{column}!={doubtful[0]}', or add it as a --tumour-value"
+            raise InputError(f"{column} says {doubtful[0]!r}, which may not be normal ({has}); {remedy}")
+        return {cell: column_key(cell) in wanted for cell in counts}
+    if settings.label and (odd := [cell for cell in counts if column_key(cell) not in {*_MEANINGS, "control"}]):
         raise InputError(f"{column} says {odd[0]!r}, which is neither tumour nor normal ({has}); give --tumour-value")
-    return {member.slide_id: meanings.get(key) for member, key in zip(cohort.members, keys, strict=True)}
+    if polarity(column) < 0 and any(column_key(cell) not in (*_TUMOUR, *_NORMAL) for cell in counts):
+        raise InputError(f"in a column named {column}, a yes or 1 may mean normal ({has}); give --tumour-value")
+    return {cell: _MEANINGS.get(column_key(cell)) for cell in counts}

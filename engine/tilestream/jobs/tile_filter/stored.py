@@ -23,7 +23,7 @@ class Filter:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        file = Result(folder, "filter").path / FILE
+        file = Result(folder, "filter", as_model=True).path / FILE
         facts = read_facts(file, "filter", "filter")
         kind = Tuned if facts["classifier"]["arch"] else Head
         return cls(kind(read_tensors(file), facts["classifier"]), facts["threshold"], facts["fitted_on"])

@@ -28,6 +28,7 @@ _VALIDATION_SHARE = 0.15
 # Each of two runs may be 5% off what it was asked for.
 _SLACK = 0.11
 _SLIDES_APART = 1e10
+_CALIBRATION_PENALTY = 1e-3
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Tuned:
         fit(network, _loss, epoch, validation_loss, rate, stopping, device)
         facts = {"arch": settings.arch, "look": asdict(look), "microns": _tile_microns(pixels.run)}
         facts |= {"validation_losses": stopping.losses if val else [], "epoch": stopping.best_epoch}
+        examples = Examples.drawn(labels, patient_of, -(-settings.tiles // 2), seed)
+        facts["calibration"] = _calibration(network, _Labelled(pixels, examples, look, device), device)
         return cls({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, facts)
 
     def scores(self, pixels: RunPixels, slides: list[str], device: Device) -> Iterator[Scores]:
@@ -89,6 +92,7 @@ class Tuned:
             raise InputError(faults[slides[0]])
         feed = TileFeed(pixels, dict.fromkeys(slide for slide in slides if slide not in faults), look, device)
         found = tile_outputs(channels_last(network.to(device.memory)).eval(), feed.every(), device)
+        slope, offset = self.facts.get("calibration", (1.0, 0.0))  # filters of version 0.3.0 have none
         order = np.argsort(found.slide, kind="stable")
         rows = dict(
             zip(
@@ -99,7 +103,7 @@ class Tuned:
         )
         for slide in slides:
             own = rows.get(slide, order[:0])
-            logits = found.values.numpy()[own, 0]
+            logits = found.values.numpy()[own, 0] * slope + offset
             odd = "" if np.isfinite(logits).all() else "its scores are not finite; lower --learning-rate"
             yield Scores(slide, found.coords[own], logits, faults.get(slide) or feed.faults.get(slide) or odd)
 
@@ -110,7 +114,7 @@ class _Labelled:
 
         coords = {slide: pixels.run.coords(slide)[rows] for slide, rows in examples.rows.items()}
         self.feed, counts = TileFeed(pixels, coords, look, device), np.array([len(own) for own in coords.values()])
-        slides = np.arange(len(counts)).repeat(counts)
+        slides, self.counts = np.arange(len(counts)).repeat(counts), counts
         # A drawn tile's place is rounded to the level that it was read from.
         self._places = KDTree(np.column_stack([slides * _SLIDES_APART, np.concatenate(list(coords.values()))]))
         # Slides are drawn evenly, however many tiles they have.
@@ -120,6 +124,25 @@ class _Labelled:
     def targets(self, slides: Indices, coords: Indices) -> torch.Tensor:
         """[N, 2] each tile's label and weight."""
         return self._targets[self._places.query(np.column_stack([slides * _SLIDES_APART, coords]))[1]]
+
+
+def _calibration(network: torch.nn.Module, labelled: _Labelled, device: Device) -> tuple[float, float]:
+    """The slope and offset of Platt scaling, which puts the boundary between the classes at a score of 0.5.
+
+    After brief training the batch norm statistics lag behind the weights, which shifts every logit.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    found = tile_outputs(network.eval(), labelled.feed.every(), device)
+    logits, targets = found.values.double().numpy(), labelled.targets(found.slide, found.coords).double().numpy()
+    if not np.isfinite(logits).all():
+        raise InputError("the fine-tuned model's scores are not finite; lower --learning-rate")
+    # Every example is scored once here, so the correction for drawing slides evenly is undone.
+    weights, mean, spread = targets[:, 1] / labelled.counts[found.slide], logits.mean(), logits.std() or 1.0
+    model = LogisticRegression(C=1 / _CALIBRATION_PENALTY)
+    model.fit((logits - mean) / spread, targets[:, 0], weights / weights.sum())
+    slope = float(model.coef_[0, 0] / spread)
+    return slope, float(model.intercept_[0] - slope * mean)
 
 
 def _loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
