@@ -305,3 +305,17 @@ def test_three_classes_are_compared_in_pairs_and_mixed_patients_stay_out_of_erro
     table = compare_classes(tiles, list("abc"))
     assert len(table) == 18 and table.p_holm.min() == pytest.approx(min(1, 18 * table.p.min()))
     assert compare_outcomes(tiles, ["a"])[["first_n", "second_n"]].max().tolist() == [1, 1]
+
+
+def test_a_filled_sheet_stays_with_its_question_and_where_it_is_given(run):
+    sheet = run / "morphometry/rating/sheet.csv"
+    pd.read_csv(sheet).assign(necrosis="yes").to_csv(sheet, index=False)
+    filled = sheet.read_bytes()
+    fake_heatmap(run, [(0, 0), (128, 0), (0, 128)], label="egfr")
+    measured(run, "--ratings", sheet)
+    assert sheet.read_bytes() == (run / "morphometry.label-p16/rating/sheet.csv").read_bytes() == filled
+
+    fake_heatmap(run, [(0, 0), (128, 0), (0, 128)], label="kras")
+    measured(run)
+    assert (run / "morphometry.label-egfr/rating/sheet.csv").read_bytes() == filled
+    assert pd.read_csv(sheet).necrosis.isna().all()

@@ -1,8 +1,11 @@
 import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
+from scipy.special import softmax
 
 import tilestream as ts
 from tests.support.command import tilestream
@@ -152,6 +155,63 @@ def test_a_finished_encoder_stays_until_its_tiles_change(study):
     outline.write_bytes(before)
     (study.parent / "my encoder/training.safetensors").unlink()
     assert ran(study) == []
+
+
+def test_redo_trains_again_and_embeds_with_the_new_encoder(study):
+    pytest.importorskip("nvidia.dali")
+    study.write_text(PRETRAIN + '[embed]\nslides = "slides"\nout = "run"\nencoder = "my encoder"\nworkers = 0\n')
+    weights = study.parent / "my encoder/model.safetensors"
+    assert ran(study) == ["pretrain", "embed"]
+    before, digests = weights.read_bytes(), ts.open_run(study.parent / "run").slide_digests()
+    assert ran(study, "--redo=pretrain", "--dry-run") == ["pretrain", "embed"]
+    assert weights.read_bytes() == before
+
+    assert ran(study, "--redo=pretrain", "--set=pretrain.seed=1") == ["pretrain", "embed"]
+    assert weights.read_bytes() != before
+    assert (study.parent / "my encoder/earlier-1/model.safetensors").read_bytes() == before
+    assert not digests.items() & ts.open_run(study.parent / "run").slide_digests().items()
+    assert ran(study, "--set=pretrain.seed=1") == []
+
+
+ENCODER = """
+from torch import nn
+from encoder_parts.pooling import POOL
+
+def make():
+    return nn.Sequential(POOL(2), nn.Flatten()), {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+"""
+
+
+def test_an_edit_of_the_encoders_code_is_noticed_and_redo_embeds_again(study, monkeypatch):
+    folder = study.parent
+    (folder / "mine.py").write_text(ENCODER)
+    (folder / "encoder_parts").mkdir()
+    (folder / "encoder_parts/pooling.py").write_text("from torch.nn import AdaptiveAvgPool2d as POOL\n")
+    study.write_text('[embed]\nslides = "slides"\nout = "run"\nencoder = "mine.py:make"\nmpp = 2\nworkers = 0\n')
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert (ran(study), ran(study)) == (["embed"], [])
+    before = ts.open_run(folder / "run").features("demo-1")
+
+    (folder / "unrelated.py").write_text("")
+    assert ran(study, "--dry-run") == []
+    with (folder / "encoder_parts/pooling.py").open("a") as file:
+        file.write("# A comment.\n")
+    assert (ran(study), ran(study)) == (["embed"], [])
+
+    (folder / "mine.py").write_text(ENCODER.replace("nn.Flatten()", "nn.Flatten(), nn.Softmax(1)"))
+    assert ran(study, status=2) == ["embed"]
+    np.testing.assert_array_equal(ts.open_run(folder / "run").features("demo-1"), before)
+    assert (ran(study, "--redo=embed"), ran(study)) == (["embed"], [])
+    expected = softmax(before.astype(np.float32), axis=1)
+    np.testing.assert_allclose(ts.open_run(folder / "run").features("demo-1"), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(("command", "flag"), [("embed", "--redo"), ("tile", "--redo"), ("translate", "--restart")])
+def test_redo_reaches_every_command_that_resumes(study, command, flag):
+    keys = 'run = "slides"' if command == "translate" else 'slides = "slides"\nout = "run"'
+    study.write_text(f"[{command}]\n{keys}\n" + 'encoder = "resnet50"' * (command == "embed"))
+    assert f"tilestream {command} {flag} " in tilestream("study", study, "--dry-run", "--redo", command).err
+    assert flag[2:] in AppCommands(typer.main.get_command(app)).keys[command]
 
 
 def test_two_ranks_finish_though_a_slide_failed(study, capfd):
