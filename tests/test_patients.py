@@ -13,7 +13,9 @@ from scipy.sparse.csgraph import connected_components
 
 import tilestream as ts
 from tests.support.command import tilestream
+from tilestream.cohorts.patients import patients_of_rows
 from tilestream.cohorts.settings import SplitSettings
+from tilestream.cohorts.tables import read_table
 from tilestream.jobs.folds import splits_of
 
 
@@ -76,6 +78,11 @@ def test_a_patient_table_links_cases_and_each_slide_keeps_its_own_row(load):
 def test_tables_join_on_the_identifier_that_they_share(load, slides, patients):
     cohort = load(slides, patients)
     assert (cohort.numbers("age"), len(set(cohort.text("patient_id")))) == ([50, 60], 2)
+
+
+def test_the_rows_of_a_slide_list_get_the_same_patients(tmp_path):
+    (path := tmp_path / "t.csv").write_text("path,case_id,MRN\na.svs,C2,M1\nb.svs,C1,M1\nc.svs,,\nd.svs,,M2\n")
+    assert patients_of_rows(read_table(path, ["path"]), "path") == ["C1", "C1", "", "M2"]
 
 
 def test_placeholders_and_case_control_flags_link_nobody(load):

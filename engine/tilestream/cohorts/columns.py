@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import InputError
-from ..numerals import AMBIGUOUS, parse_number
+from ..numerals import AMBIGUOUS, half_width, parse_number
 from .names import fold
 from .tables import Table, column_key, is_missing
 
@@ -67,7 +67,9 @@ class Columns:
     def numbers(self, name: str, members: Iterable[Member]) -> list[float | None]:
         key, holders = self._holders(name)
         for table in (each.table for each in holders):
-            cells = [(row, cell) for row, cell in enumerate(table.columns[key]) if not is_missing(cell)]
+            cells = [
+                (row, cell) for row, cell in enumerate(map(half_width, table.columns[key])) if not is_missing(cell)
+            ]
             if words := [(row, cell) for row, cell in cells if parse_number(cell) is None]:
                 raise InputError(
                     f"{table.place(key, [row for row, _ in words])}: {words[0][1]!r} is not a number; correct it"
@@ -101,7 +103,7 @@ class Columns:
 
 def meaning(cell: str) -> str | float:
     """Equal for cells that say the same. Codes such as 01 are not numbers."""
-    if is_missing(cell):
+    if is_missing(cell := half_width(cell)):
         return ""
     is_number = re.fullmatch(r"-?(0|[1-9]\d{0,14})([.,]\d+)?", cell) and not ("," in cell and AMBIGUOUS.fullmatch(cell))
     return float(cell.replace(",", ".")) if is_number else " ".join(fold(cell).split())

@@ -9,7 +9,7 @@ def describe_tables(join: Join, site_columns: list[str | None]) -> list[str]:
     notes = []
     for each, id_columns, site_column in zip(join.joined, join.id_columns, site_columns, strict=True):
         table = each.table
-        roles = {
+        roles: dict[str, list[str | None]] = {
             "slides": [each.slide_column],
             "patients": [column.key for column in id_columns],
             "sites": [site_column],

@@ -115,6 +115,16 @@ class Patients:
             self._entries[identifier] = (rank, self._entries.get(identifier, (rank, name))[1], title)
 
 
+def patients_of_rows(table: Table, slide_key: str) -> list[str]:
+    """The patient id of each row of one slide table, or "" where the row has none."""
+    patients = Patients([(table, slide_key, next(iter(person_columns(table)), None))])
+    patient_id = patients.resolve()[0]
+    return [
+        next((patient_id[found] for column in patients.columns[0] if (found := column.identifier(row))), "")
+        for row in range(len(table.lines))
+    ]
+
+
 def _letters(key: str) -> str:
     """The same text for `Patient ID (coded)` and `PatientID`."""
     return re.sub(r"\(.*\)|[\W_]", "", key.replace("#", "no"))
