@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.runs import feature_run
+from tilestream.cohorts.split_files import load_splits
 from tilestream.runs.results import MANIFEST, Result, writing_result
 
 SLIDES = [f"s{number}" for number in range(24)]
@@ -177,3 +178,38 @@ def test_an_old_result_is_kept_as_its_tables_are_unknown(run):
     succeeds("cluster", run, *CLUSTER)
     assert Result(run / "classify.label-p16", "classify").facts["label"] == "p16"
     assert len(list(run.glob("clusters.version-*"))) == 1
+
+
+def test_an_analysis_is_outdated_with_the_filter_that_chose_its_tiles(painted, tmp_path):
+    run = shutil.copytree(painted.run.path, tmp_path / "run")
+    fit = "filter", run, "--table", painted.table, "--annotations", painted.annotations
+    succeeds(*fit)
+    succeeds("search", run, "demo-1", *painted.run.coords("demo-1")[0], "--keep", run / "filter")
+    succeeds(*fit, "--threshold", 0.9)
+    assert Result(run / "search", "search").source("filter") == run / "filter.without-threshold"
+
+    (run / "slides/demo-2.json").unlink()
+    assert "`filter` read" in Result(run / "search").outdated()
+    assert "is out of date" in refused("cluster", run, "--keep", run / "filter")
+
+
+def test_copied_features_are_flagged_and_stay_out_of_the_fit(tmp_path):
+    bags = features(0)
+    (tmp_path / "t.csv").write_text("slide_id,patient_id\n" + "".join(f"{name},{name}\n" for name in bags))
+    succeeds("split", tmp_path / "t.csv", "--out", tmp_path / "splits.json")
+    parts = load_splits(tmp_path / "splits.json")[0].slides
+    bags[copy := parts["train"][0]] = bags[parts["test"][0]]
+    run = feature_run(tmp_path / "run", bags).path
+    succeeds("cluster", run, *CLUSTER, "--splits", tmp_path / "splits.json")
+    shares = Result(run / "clusters", "cluster").table("shares.csv")
+    assert set(shares.slide_id[shares.fitted_on == "yes"]) == set(parts["train"]) - {copy}
+    succeeds("report", run)
+    assert "a copy of" in (run / "report.html").read_text()
+
+
+def test_tiles_of_two_sizes_are_not_clustered_together(run):
+    record = json.loads((file := run / "slides/s3.json").read_text())
+    file.write_text(json.dumps(record | {"slide_mpp": 0.25, "mpp": 0.25}))
+    assert "differ in physical size" in refused("cluster", run, *CLUSTER)
+    succeeds("report", run)
+    assert "at 0.25 to 0.5 µm/px" in (run / "report.html").read_text("utf-8")

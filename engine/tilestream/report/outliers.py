@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..runs.copies import comparable_fingerprints, find_copies
 from ..runs.run import Record, Run
 
 Flagged = Iterator[tuple[Record, str]]
@@ -22,7 +23,7 @@ _SAMPLED_TILES = 256
 
 def outliers(run: Run, records: list[Record]) -> dict[str, list[str]]:
     """What is unusual about each slide that stands out. `records` are of slides that are done."""
-    checks = [_faults(records), _odd_stains(records)]
+    checks = [_faults(run, records), _odd_stains(records)]
     checks += [
         _odd_amounts(records, lambda each: each["tissue_mm2"], 4, "less tissue", ""),
         _odd_amounts(records, lambda each: each["mpp"], 1.1, "finer pixels", "coarser pixels"),
@@ -39,11 +40,11 @@ def outliers(run: Run, records: list[Record]) -> dict[str, list[str]]:
     return dict(sorted(found.items(), key=lambda item: (-len(item[1]), item[0])))
 
 
-def _faults(records: list[Record]) -> Flagged:
-    first_with: dict[str, str] = {}
+def _faults(run: Run, records: list[Record]) -> Flagged:
+    originals = find_copies(comparable_fingerprints([(run, record) for record in records]))
     for record in records:
-        if (first := first_with.setdefault(record["source"]["content"], record["slide_id"])) != record["slide_id"]:
-            yield record, f"a copy of {first}"
+        if original := originals.get(record["slide_id"]):
+            yield record, f"a copy of {original}"
         if record["stain_flag"]:
             yield record, f"stain left as it is ({record['stain_flag']})"
         if record["damaged_tiles"]:

@@ -15,6 +15,7 @@ from .outliers import outliers
 
 _OPEN_MASKS, _MASK_WIDTH = 10, 196
 _STAINED_SLIDES, _STAIN_FIT_TILES, _STAINED_TILES, _TILE_SIDE = 6, 24, 4, 160
+_LARGEST_MPP_RATIO = 1.2
 _COLUMNS = {"Slide": "slide_id", "Status": "status", "Tiles": "tiles", "Tissue, mm²": "tissue_mm2"}
 _COLUMNS |= {"Scan, µm/px": "slide_mpp", "Decoder": "decoder", "Notes": "notes"}
 
@@ -31,7 +32,7 @@ def section(pixels: RunPixels, most_masks: int) -> Section:
     counts = Counter(status.values())
     figures = [(f"{counts[name]:,}", f"slides {name}") for name in ("done", "empty", "failed")]
     figures += [(f"{len(flagged):,}", "outliers"), (f"{sum(each['tiles'] for each in records):,}", "tiles")]
-    blocks: list[Block] = [Figures(figures), Text(_method(run))]
+    blocks: list[Block] = [Figures(figures), Text(_method(run, list(done.values())))]
     if to_check := unusable | flagged:
         rows = [(slide_id, status[slide_id], "; ".join(why)) for slide_id, why in to_check.items()]
         blocks.append(Table(("Slide", "Status", "Why"), rows, "Slides to look at. Outliers stay in every analysis."))
@@ -46,9 +47,13 @@ def section(pixels: RunPixels, most_masks: int) -> Section:
     return Section("Slides", blocks)
 
 
-def _method(run: Run) -> str:
+def _method(run: Run, records: list[Record]) -> str:
     settings, encoder = run.info["settings"], run.info["encoder"]
     scale = f" at {settings['mpp']:g} µm/px" if settings.get("mpp") else ""
+    # A preset may take each slide's own pixels, whatever the run's setting says.
+    sizes = [record["mpp"] for record in records if record["mpp"]]
+    if sizes and max(sizes) > _LARGEST_MPP_RATIO * min(sizes):
+        scale = f" at {min(sizes):.3g} to {max(sizes):.3g} µm/px, depending on the slide"
     described = f", each described by {encoder['width']:,} features of {encoder['name']}" if encoder else ""
     return f"Tiles are {settings['size']} px{scale}{described}."
 

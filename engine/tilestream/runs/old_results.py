@@ -1,8 +1,11 @@
 """Checks results of version 0.3.0, which do not record their run's slides, against what they happen to store."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -10,15 +13,18 @@ from safetensors import SafetensorError, safe_open
 from ..errors import InputError
 from .run import Record, Run
 
+if TYPE_CHECKING:
+    from .result_reader import Result
+
 _ROWS_CHECKED = 64
 _MEAN_TOLERANCE, _COSINE_TOLERANCE = 1e-4, 1e-4
 
 KINDS_THAT_READ_FEATURES = ("classify", "cluster", "survival", "search", "filter")
 
 
-def run_of(folder: Path, facts: Record, usual_name: str) -> Run | None:
+def run_of(result: Result, usual_name: str) -> Run | None:
     """Returns the run that the result was computed from, if that is certain."""
-    folder = folder.resolve()
+    folder, facts = result.path.resolve(), result.facts
     around = next((each for each in folder.parents if (each / "run.json").is_file()), None)
     recorded = Path(facts["run"]) if "run" in facts else None
     if recorded and (recorded / "run.json").is_file():
@@ -30,10 +36,10 @@ def run_of(folder: Path, facts: Record, usual_name: str) -> Run | None:
     return None if facts["kind"] == "survival" else Run(folder.parent)
 
 
-def matches(folder: Path, facts: Record, run: Run) -> bool | None:
+def matches(result: Result, run: Run) -> bool | None:
     """Whether the result still fits the run's tiles and features, or None if it stores too little to tell."""
     try:
-        return _CHECKS[facts["kind"]](folder, facts, run)
+        return _CHECKS[result.kind](result, run)
     except InputError:  # The run has lost one of the slides.
         return False
     except (OSError, SafetensorError):  # The reader reports a damaged result in its own words.
@@ -52,34 +58,36 @@ def _slides_with_files(facts: Record, folder: str, extension: str) -> list[str]:
     return [name.removeprefix(folder).removesuffix(extension) for name in names]
 
 
-def _classify(folder: Path, facts: Record, run: Run) -> bool:
-    for slide_id in _slides_with_files(facts, "attention/", ".safetensors"):
-        with safe_open(folder / f"attention/{slide_id}.safetensors", "numpy") as stored:
+def _classify(result: Result, run: Run) -> bool:
+    for slide_id in _slides_with_files(result.facts, "attention/", ".safetensors"):
+        with safe_open(result.path / f"attention/{slide_id}.safetensors", "numpy") as stored:
             if stored.get_tensor("checksum")[0] != bag_checksum(run, slide_id):
                 return False
     return True
 
 
-def _cluster(folder: Path, facts: Record, run: Run) -> bool | None:
+def _cluster(result: Result, run: Run) -> bool | None:
     from ..tiling.keep_list import is_listed
 
     rows = {}
-    for slide_id in _slides_with_files(facts, "tiles/", ".npz"):
-        with np.load(folder / f"tiles/{slide_id}.npz") as stored:
+    for slide_id in _slides_with_files(result.facts, "tiles/", ".npz"):
+        with np.load(result.path / f"tiles/{slide_id}.npz") as stored:
             coords = stored["coords"]
         rows[slide_id] = np.flatnonzero(is_listed(run.coords(slide_id), coords))
         if len(rows[slide_id]) != len(coords):
             return False
-    if facts["fit"]["slides"] != facts["slides"] and "splits" not in facts["settings"]:
+    if result.facts["fit"]["slides"] != result.facts["slides"] and "splits" not in result.facts["settings"]:
         return None  # The model was fitted on another run.
-    return _has_fitted_mean(folder / "model.safetensors", run, rows)
+    return _has_fitted_mean(result.path / "model.safetensors", run, rows)
 
 
-def _survival(folder: Path, facts: Record, run: Run) -> bool | None:
-    if "trained_in" in facts or any(facts["settings"].get(name) for name in ("masks", "annotations", "keep")):
+def _survival(result: Result, run: Run) -> bool | None:
+    if "trained_in" in result.facts or any(
+        result.facts["settings"].get(name) for name in ("masks", "annotations", "keep")
+    ):
         return None
     rows = {record["slide_id"]: np.arange(record["tiles"]) for record in run.records()}
-    return _has_fitted_mean(folder / "clusters.safetensors", run, rows, has_every_slide=True)
+    return _has_fitted_mean(result.path / "clusters.safetensors", run, rows, has_every_slide=True)
 
 
 def _has_fitted_mean(model: Path, run: Run, rows: Record, has_every_slide: bool = False) -> bool | None:
@@ -101,34 +109,31 @@ def _has_fitted_mean(model: Path, run: Run, rows: Record, has_every_slide: bool 
     return now.shape == then.shape and bool(np.linalg.norm(now - then) <= _MEAN_TOLERANCE * size)
 
 
-def _search(folder: Path, facts: Record, run: Run) -> bool:
-    from .results import Result
-
+def _search(result: Result, run: Run) -> bool:
     def unit_features(slide_id: str, x: int, y: int) -> np.ndarray:
         rows = np.flatnonzero((run.coords(slide_id) == (x, y)).all(axis=1))
         features = run.features(slide_id, rows).astype(np.float64)
         return features / np.linalg.norm(features, axis=1, keepdims=True).clip(min=1e-30)
 
-    query = unit_features(**facts["query"])
-    for tile in Result(folder).table("nearest.csv").head(_ROWS_CHECKED).itertuples():
+    query = unit_features(**result.facts["query"])
+    for tile in result.table("nearest.csv").head(_ROWS_CHECKED).itertuples():
         cosines = query @ unit_features(tile.slide_id, tile.x, tile.y).T
         if not (np.abs(cosines - tile.cosine) <= _COSINE_TOLERANCE).any():
             return False
     return True
 
 
-def _filter(folder: Path, facts: Record, run: Run) -> bool | None:
+def _filter(result: Result, run: Run) -> bool | None:
     """Only the tiles' places can be compared."""
     from ..tiling.keep_list import is_listed
     from ..tiling.verdicts import StoredVerdicts
-    from .results import Result
 
-    verdicts, slides = StoredVerdicts(folder), Result(folder).table("slides.csv")
+    verdicts, slides = StoredVerdicts(result.path), result.table("slides.csv")
     scored = slides.slide_id[slides.status == "scored"]
     return None if all(is_listed(verdicts.of(each).coords, run.coords(each)).all() for each in scored) else False
 
 
-_CHECKS: dict[str, Callable[[Path, Record, Run], bool | None]] = {
+_CHECKS: dict[str, Callable[[Result, Run], bool | None]] = {
     "classify": _classify,
     "cluster": _cluster,
     "survival": _survival,

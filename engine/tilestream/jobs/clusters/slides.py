@@ -9,8 +9,10 @@ from ...cohorts.barcodes import read_barcode
 from ...cohorts.settings import CohortSettings, SplitSettings
 from ...cohorts.split_files import load_splits, numbered_split
 from ...errors import InputError, SlideError, one_line
+from ...runs.copies import comparable_fingerprints, find_copies
 from ...runs.pixels import RunPixels
-from ...runs.run import Run, content_of
+from ...runs.run import Run
+from ...runs.signature import require_one_tile_size
 from ...tiling.settings import RegionSettings
 from ..cohort import cohort_of
 from ..folds import splits_of
@@ -22,6 +24,7 @@ class SlideChoice:
     def __init__(self, run: Run, tables: Sequence[Path] | None, settings: CohortSettings) -> None:
         if not tables and settings != CohortSettings():
             raise InputError("--where and the other cohort flags apply to a table; give --table too")
+        self._run = run
         self._records = {record["slide_id"]: record for record in run.records()}
         self._cohort = cohort_of(list(tables), [run.path], settings) if tables else None
         self.left_out = {
@@ -46,6 +49,7 @@ class SlideChoice:
             raise InputError(
                 f"no slide of {run.path} has tiles to use ({self._reasons() or 'it has none'}); check the flags"
             )
+        require_one_tile_size(run, self.slide_ids)
 
     @property
     def cohort_notes(self) -> list[str]:
@@ -67,9 +71,12 @@ class SlideChoice:
         splits = splits_of(self._cohort, file, SplitSettings())[0] if self._cohort else load_splits(file)
         split = numbered_split(splits, number, file)
         parts = {slide_id: split.part_of(slide_id) for slide_id in self._records}
-        content = {slide_id: content_of(record) for slide_id, record in self._records.items()}
-        held_out = {content[slide_id] for slide_id, part in parts.items() if part in ("val", "test")} - {""}
-        chosen = [each for each in self.slide_ids if parts[each] == "train" and content[each] not in held_out]
+        done = [(self._run, record) for record in self._records.values() if record["status"] == "done"]
+        originals = find_copies(comparable_fingerprints(done))
+        held_out = {originals.get(slide_id, slide_id) for slide_id, part in parts.items() if part in ("val", "test")}
+        chosen = [
+            each for each in self.slide_ids if parts[each] == "train" and originals.get(each, each) not in held_out
+        ]
         if not chosen:
             raise InputError(f"none of these slides is a training patient's in {file}; check the ids, or give --table")
         return chosen
