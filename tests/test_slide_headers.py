@@ -159,7 +159,7 @@ def cut_short(path, share):
 
 
 def ome_channels(path, tissue):
-    tifffile.imwrite(path, tissue.transpose(2, 0, 1), ome=True, tile=(256, 256), photometric="minisblack")
+    tifffile.imwrite(path, 255 - tissue.transpose(2, 0, 1), ome=True, tile=(256, 256), photometric="minisblack")
 
 
 def saved(path, tissue):

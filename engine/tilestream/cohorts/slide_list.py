@@ -1,25 +1,32 @@
 """Turns what users give as SLIDES (files, folders, URLs, tables) into a list of slides with unique ids."""
 
 import os
+import queue
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from functools import cached_property
+from pathlib import Path
 
 from ..errors import InputError, SlideError
 from ..numerals import parse_number
-from ..slides.dicom_series import series_of
-from ..slides.files import EXTENSIONS, StrPath, real_name, scene_id, slide_id
+from ..slides.choose_reader import count_scenes
+from ..slides.files import StrPath, real_name, scene_id, slide_id
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide, open_slide
-from ..slides.urls import Location, StoreError, Url, locate
+from ..slides.urls import Location, Url, locate
 from .ids import PATIENT_COLUMNS, patient_name
+from .slide_search import search_folder, search_url
 from .tables import is_missing, is_no_id, is_table, read_table
 
-# The pictures of a run or an analysis, and a MIRAX slide's parts, are not slides.
-_NO_SLIDES_BESIDE, _RUN_PICTURES = ("run.json", "tilestream-result.json", "Slidedat.ini"), ("masks", "tiles")
-# At the top of most disks, and only root may look inside.
-_RECOVERED = "lost+found"
+# Files with these extensions are never OME-TIFF, so listing them reads nothing.
+_SINGLE_SCENE = (
+    *(".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".czi", ".avs", ".svslide", ".qptiff", ".vsi", ".zarr"),
+    *(".dcm", ".dicom", ".png", ".jpeg", ".jpg"),
+)
+_HEADER_READERS, _HEADER_TIMEOUT_S = 16, 60.0
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class SlideSource:
     mpp: float | None = None
     """Overrides the file's pixel size."""
     clash: str = ""
-    """Why this slide cannot be told from another in the list."""
+    """Why the listing refuses this slide, for example because another has its id."""
     opened_with: tuple[float | None, ReaderName, bool] = (None, "auto", False)
     """The `slide_mpp`, `reader` and `icc` of a slide that was given open. They win over a stream's."""
     patient_id: str = ""
@@ -38,7 +45,7 @@ class SlideSource:
     scene: int = 1
     """Which scene of the file it is, counting from the largest."""
 
-    @property
+    @cached_property
     def id(self) -> str:
         return scene_id(slide_id(self.path), self.scene)
 
@@ -47,7 +54,9 @@ class SlideSource:
             raise SlideError(self.clash)
         own_mpp, own_reader, own_icc = self.opened_with
         reader = reader if own_reader == "auto" else own_reader
-        return open_slide(self.path, self.mpp, slide_mpp=own_mpp or slide_mpp, reader=reader, icc=own_icc or icc)
+        return open_slide(
+            self.path, self.mpp, slide_mpp=own_mpp or slide_mpp, reader=reader, icc=own_icc or icc, scene=self.scene
+        )
 
 
 SlideLike = StrPath | Url | Slide | SlideSource
@@ -55,11 +64,16 @@ Slides = SlideLike | Iterable[SlideLike]
 
 
 def list_slides(slides: Slides) -> list[SlideSource]:
-    """In the order given, folders sorted. A file given twice counts once."""
+    """In the order given, folders sorted. A file given twice counts once.
+
+    A file with several scenes gives a slide for each. A `Slide` or a `SlideSource` stands for its own scene only.
+    """
     items = [slides] if isinstance(slides, str | os.PathLike | Url | Slide | SlideSource) else list(slides)
+    listed = [(source, not isinstance(item, Slide | SlideSource)) for item in items for source in _expand(item)]
+    scene_counts = _scene_counts({source.path for source, is_whole_file in listed if is_whole_file})
     by_file: dict[tuple[str, str], SlideSource] = {}
-    for item in items:
-        for source in _expand(item):
+    for whole, is_whole_file in listed:
+        for source in _scenes(whole, scene_counts[whole.path]) if is_whole_file else [whole]:
             first = by_file.setdefault(key := (source.id, real_name(source.path)), source)
             by_file[key] = _merged(first, source)
     if not by_file:
@@ -67,6 +81,29 @@ def list_slides(slides: Slides) -> list[SlideSource]:
             f"no slides in {', '.join(map(str, items)) or 'an empty list'}; give slide files, folders or a table"
         )
     return _mark_clashes(list(by_file.values()))
+
+
+def _scene_counts(paths: set[Location]) -> dict[Location, int | None]:
+    """None for a file whose storage does not answer. Its thread is left behind, and does not delay the exit."""
+    wanted = [path for path in paths if not path.name.lower().endswith(_SINGLE_SCENE)]
+    counts: dict[Location, int | None] = {**dict.fromkeys(paths, 1), **dict.fromkeys(wanted)}
+    waiting, answers = iter(wanted), queue.SimpleQueue[tuple[Location, int]]()
+
+    def read_headers() -> None:
+        for path in waiting:
+            answers.put((path, count_scenes(path)))
+
+    for _ in range(min(len(wanted), _HEADER_READERS)):
+        threading.Thread(target=read_headers, daemon=True, name="tilestream-scenes").start()
+    with suppress(queue.Empty):
+        counts.update(answers.get(timeout=_HEADER_TIMEOUT_S) for _ in wanted)
+    return counts
+
+
+def _scenes(source: SlideSource, count: int | None) -> list[SlideSource]:
+    if count is None:
+        return [replace(source, clash=f"reading its header has hung for {_HEADER_TIMEOUT_S:g} s; check its storage")]
+    return [source, *(replace(source, scene=scene) for scene in range(2, count + 1))]
 
 
 def _merged(first: SlideSource, again: SlideSource) -> SlideSource:
@@ -86,57 +123,13 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
     if isinstance(item, SlideSource):
         return [item]
     if isinstance(item, Slide):
-        return [SlideSource(item.path, item.given_mpp, opened_with=item.opened_with)]
+        return [SlideSource(item.path, item.given_mpp, opened_with=item.opened_with, scene=item.scene)]
     if isinstance(path := locate(item), Url):
-        return map(SlideSource, _objects(path))
+        return map(SlideSource, search_url(path))
     path = path.expanduser()
     if path.is_dir():
-        return map(SlideSource, _walk(path))
+        return map(SlideSource, search_folder(path))
     return _from_table(path) if is_table(path) else [SlideSource(path)]
-
-
-def _walk(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in parents:  # a link back up the tree
-        return
-    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    passed_over = (_RECOVERED, *(_RUN_PICTURES if (folder / "run.json").exists() else ()))
-    series_seen = set()
-    for entry in entries:
-        if entry.is_dir():
-            if entry.name not in passed_over and not any((entry / name).exists() for name in _NO_SLIDES_BESIDE):
-                yield from _walk(entry, parents | {real})
-        elif entry.name.lower().endswith(EXTENSIONS):
-            series = series_of(entry) if entry.suffix.lower() == ".dcm" else None
-            if series is None or series not in series_seen:
-                yield entry
-            series_seen.add(series)
-
-
-def _objects(url: Url) -> list[Url]:
-    """The object, or those under the prefix that `_walk` would take from a folder."""
-    is_prefix = url.key.endswith("/") or "/" not in url.key
-    if not is_prefix and url.name.lower().endswith(EXTENSIONS):
-        return [url]
-    if is_table(Path(url.name)):
-        raise InputError(f"{url} is a table, which is not read by URL; download it, and keep URLs in its path column")
-    try:
-        found = url.below()
-    except StoreError:
-        if is_prefix:
-            raise
-        found = {}  # opening it as a slide will name the cause
-    if not found and not is_prefix:
-        return [url]
-    passed_over = {name.parent for name in found if name.name in _NO_SLIDES_BESIDE and len(name.parts) > 1}
-    passed_over |= {*map(PurePosixPath, _RUN_PICTURES)} if PurePosixPath("run.json") in found else set()
-    return [
-        found[name]
-        for name in sorted(found)
-        if name.name.lower().endswith(EXTENSIONS)
-        and not any(part.startswith(".") for part in name.parts)
-        and passed_over.isdisjoint(name.parents)
-    ]
 
 
 def _from_table(file: Path) -> Iterator[SlideSource]:

@@ -40,14 +40,16 @@ class RunPixels:
         """The file that the run read, with the pixel size that it used."""
         if slide_id not in self._sources:
             record = require_level0(self.run.usable_record(slide_id))
-            found = [self._given[name].path for name in self._index.find(slide_id)]
-            path = found[0] if found else record["path"] and locate(record["path"])
+            found = [self._given[name] for name in self._index.find(slide_id)]
+            path = found[0].path if found else record["path"] and locate(record["path"])
             if not path or not path.exists():
                 where = f"is no longer at {path}" if path else "is not known to the run"
                 raise SlideError(f"the slide {slide_id} {where}; give its folder as --slides")
             if "imported_from" not in record and Fingerprint.of(path).content != record["source"]["content"]:
                 raise SlideError(f"{path} is not the file that the run read; give that one as --slides")
-            self._sources[slide_id] = SlideSource(path, record["slide_mpp"])
+            # Imported features say nothing of a scene, so the slide that has their id decides.
+            scene = found[0].scene if found and "imported_from" in record else record.get("scene", 1)
+            self._sources[slide_id] = SlideSource(path, record["slide_mpp"], scene=scene)
         return self._sources[slide_id]
 
     def faults(self, slide_ids: Iterable[str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from tifffile import TiffFile, TiffPage
 
 from ..errors import SlideError, one_line
 from .reader import DamagedTileError, Decoder, Indices, Pixels
+from .tiff_image import TiffImage
 from .tiff_reader import TiffReader
 from .tile_index import IndexedFile
 
@@ -17,8 +18,8 @@ class CucimReader(TiffReader):
 
     name = "cucim"
 
-    def __init__(self, file: IndexedFile, tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> None:
-        super().__init__(file, tiff, pages, base)
+    def __init__(self, file: IndexedFile, tiff: TiffFile, pages: list[TiffPage], image: TiffImage) -> None:
+        super().__init__(file, tiff, pages, image)
         try:
             # Without a driver, cuCIM's cuFile would leave a log in the current folder.
             os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)

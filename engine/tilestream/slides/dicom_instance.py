@@ -1,5 +1,6 @@
 """What the header of one file of a DICOM slide says."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from .urls import Location
 # The per-frame groups come next, and pydicom would make a dozen objects of each frame's.
 _SHARED_GROUPS = 0x5200_9229
 _CODECS: dict[str, Codec] = {uid.JPEGBaseline8Bit: "jpeg", uid.JPEG2000Lossless: "jpeg2000", uid.JPEG2000: "jpeg2000"}
+# Uncompressed frames are read by OpenSlide.
+_TRANSFER_SYNTAXES = {*_CODECS, uid.ExplicitVRLittleEndian}
+_SOP_CLASS = 0x0008_0016
 _COLOUR_MODELS = ("RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT")
 _SAMPLE_FORMAT = {"SamplesPerPixel": 3, "BitsAllocated": 8, "BitsStored": 8, "PixelRepresentation": 0}
 
@@ -35,6 +39,8 @@ class Instance:
     optical_paths: int
     codec: Codec | None
     colour_model: str
+    unsupported: str
+    """What no reader can decode, if anything."""
     unindexed: str
     """Why the frames are left to OpenSlide, if they are."""
     header_end: int
@@ -45,6 +51,18 @@ class Instance:
 
 def damaged(path: Location, cause: str) -> SlideError:
     return SlideError(f"the DICOM file {path.name} is truncated or damaged ({cause}); download or copy it again")
+
+
+def not_a_slide(path: Path) -> SlideError:
+    """The error for a DICOM file that OpenSlide does not recognise."""
+    with suppress(Exception):
+        header = read_header(path, _SOP_CLASS)[0]
+        if (kind := header.SOPClassUID) != uid.VLWholeSlideMicroscopyImageStorage:
+            return SlideError(
+                f"this DICOM file is not a whole-slide image but {kind.name}, which is not supported; "
+                "move it out of the folder, or export it as a TIFF"
+            )
+    return damaged(path, "its header is incomplete")
 
 
 def read_level(path: Path) -> Instance | None:
@@ -80,12 +98,20 @@ def _describe(file: IndexedFile, header: Dataset, end: int) -> Instance:
         optical_paths=int(header.get("NumberOfOpticalPaths") or 1),
         codec=codec,
         colour_model=str(header.PhotometricInterpretation),
+        unsupported=_why_unsupported(header),
         unindexed=_why_unindexed(header, codec),
         header_end=end,
         pixel_sizes=_pixel_sizes(_numbers(measures, "PixelSpacing")),
         objective=next(iter(_numbers(optical_path, "ObjectiveLensPower")), None),
         icc_profile=profile if profile and isinstance(profile, bytes) else None,
     )
+
+
+def _why_unsupported(header: Dataset) -> str:
+    if (syntax := header.file_meta.TransferSyntaxUID) not in _TRANSFER_SYNTAXES:
+        return f"the codec {syntax.name}"
+    bits, model = int(header.BitsAllocated), str(header.PhotometricInterpretation)
+    return f"{bits}-bit {model} samples" if bits != 8 or int(header.SamplesPerPixel) != 3 else ""
 
 
 def _why_unindexed(header: Dataset, codec: Codec | None) -> str:

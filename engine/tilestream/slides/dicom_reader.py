@@ -12,6 +12,7 @@ from .indexed_reader import IndexedReader
 from .openslide_reader import OpenSlideReader
 from .reader import Header, Level, Reader
 from .tile_index import TileIndex
+from .unsupported import CONVERT
 
 
 def open_dicom(path: Path) -> Reader:
@@ -27,6 +28,12 @@ def open_dicom(path: Path) -> Reader:
     # Files of one size are copies of each other, or focal planes or optical paths.
     alike = [sorted(by_size[size], key=lambda instance: instance.number) for size in sorted(by_size, reverse=True)]
     base = alike[0][0]
+    if unsupported := next((instances[0].unsupported for instances in alike if instances[0].unsupported), ""):
+        raise SlideError(f"DICOM slides with {unsupported} are not supported; {CONVERT}")
+    if not all(_has_same_shape(base.grid, instances[0].grid) for instances in alike):
+        raise SlideError(
+            "a DICOM series with several scanned regions is not supported; give each region its own folder"
+        )
     if base.unindexed:
         return OpenSlideReader(path, base.unindexed)
     planes = len({instance.uid for instance in alike[0]}) * base.focal_planes * base.optical_paths
@@ -53,6 +60,17 @@ class DicomReader(IndexedReader):
 
     def _make_index(self, level: int) -> TileIndex:
         return index_frames(self._instances[level])
+
+
+def _has_same_shape(base: Level, level: Level) -> bool:
+    """Whether one reduction explains both sides of `level`, which may have been padded to whole frames."""
+    least = max(base.width / (level.width + 1), base.height / (level.height + 1))
+    most = min(
+        base.width / max(1e-9, level.width - level.tile_width),
+        base.height / max(1e-9, level.height - level.tile_height),
+    )
+    # The base may be padded too.
+    return least <= most * (1 + max(base.tile_width / base.width, base.tile_height / base.height))
 
 
 def _reduced(base: Level, level: Level) -> Level:

@@ -2,25 +2,76 @@
 
 import os
 import re
+import unicodedata
 from pathlib import Path
 
-from .dicom_series import series_files
+from .dicom_series import series_files, series_of
 from .urls import Location, Url, locate
 
 StrPath = str | os.PathLike[str]
 
 # Longest first, so that "a.ome.tif" is "a".
 EXTENSIONS = (
-    *(".ome.tiff", ".ome.tif", ".ome.btf", ".svslide", ".qptiff", ".tiff", ".tif", ".btf", ".svs", ".ndpi"),
-    *(".mrxs", ".scn", ".bif", ".vms", ".vmu", ".czi", ".dcm", ".png", ".jpeg", ".jpg"),
+    *(
+        ".ome.tiff",
+        ".ome.tif",
+        ".ome.btf",
+        ".ome.tf2",
+        ".ome.tf8",
+        ".svslide",
+        ".qptiff",
+        ".tiff",
+        ".tif",
+        ".btf",
+        ".svs",
+        ".ndpi",
+    ),
+    *(
+        ".mrxs",
+        ".scn",
+        ".bif",
+        ".vms",
+        ".vmu",
+        ".czi",
+        ".avs",
+        ".tf2",
+        ".tf8",
+        ".dcm",
+        ".dicom",
+        ".png",
+        ".jpeg",
+        ".jpg",
+    ),
 )
 
 _SCENE_SUFFIX = re.compile(r"\.scene-\d+$")
+# Names such as DCM_0, IM00001, level-0, 3_0 and 000002, which many DICOM series share.
+_GENERIC_DICOM_NAME = re.compile(
+    r"(dcm|dicom|i|im|img|image|instance|file|level|layer|volume|wsi|label|macro|overview|thumbnail)([ _-]?\d+)*"
+    r"|0*\d{1,2}([_-]0*\d{1,2})*",
+    re.IGNORECASE,
+)
+_GENERIC_DICOM_FOLDERS = ("dicom", "dcm")
 
 
 def slide_id(path: StrPath | Url) -> str:
-    """The file's name less a known extension."""
-    return without_extension(locate(path).name)
+    """The file's name less a known extension, or the folder's name for a DICOM series with generic file names."""
+    location = locate(path)
+    name = without_extension(location.name)
+    if isinstance(location, Path):
+        name = _dicom_folder_name(location, name) or name
+    # macOS stores an accented letter as two characters, and tables have it as one.
+    return unicodedata.normalize("NFC", name)
+
+
+def _dicom_folder_name(path: Path, name: str) -> str:
+    if path.suffix.lower() not in ("", ".dcm", ".dicom") or not _GENERIC_DICOM_NAME.fullmatch(name):
+        return ""
+    folder = Path(os.path.normpath(path.absolute())).parent
+    # A folder of several series cannot give its name to one of them.
+    if series_of(path) is None or not series_files(folder):
+        return ""
+    return without_extension((folder.parent if folder.name.lower() in _GENERIC_DICOM_FOLDERS else folder).name)
 
 
 def scene_id(file_id: str, scene: int) -> str:

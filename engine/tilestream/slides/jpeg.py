@@ -13,7 +13,12 @@ from .reader import DamagedTileError, Pixels
 _SOI, _EOI = b"\xff\xd8", b"\xff\xd9"
 _RST0, _SOS, _DRI, _APP0, _APP14 = 0xD0, 0xDA, 0xDD, 0xE0, 0xEE
 _FRAME_MARKERS = {0xC0, 0xC1, 0xC2, 0xC9, 0xCA}
+_UNSUPPORTED_FRAME_MARKERS = {0xC3, 0xC5, 0xC6, 0xC7, 0xCB, 0xCD, 0xCE, 0xCF}
 _ADOBE = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
+
+
+class UnsupportedJpegError(DamagedTileError):
+    """In one tile this is damage. In all the tiles of a level it is the way the file was written."""
 
 
 @dataclass
@@ -111,6 +116,8 @@ class JpegStream:
                 return
             if marker == _EOI[1]:
                 return
+            if marker in _UNSUPPORTED_FRAME_MARKERS and not self.frame:
+                raise UnsupportedJpegError("lossless or hierarchical JPEG")
             if marker & 0xF0 != _APP0:
                 self.segments.append(data[at:end])
                 if marker in _FRAME_MARKERS and not self.frame:

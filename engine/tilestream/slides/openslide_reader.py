@@ -1,6 +1,7 @@
 """The other vendors, through OpenSlide: MIRAX, Leica, Ventana, and unusual NDPI and DICOM."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,13 @@ from ..errors import SlideError, one_line
 from ..numerals import parse_number
 from .pixel_size import RESOLUTION_TAG, PixelSize
 from .reader import VIRTUAL_TILE, DamagedTileError, Decoder, Header, Indices, Level, Pixels, Reader, to_rgb
+from .unsupported import CHECK_OR_CONVERT, CONVERT
+
+# OpenSlide has one type of error, so only its words tell an unsupported file from a damaged one.
+_UNSUPPORTED = re.compile(r"unsupported|not supported|brightfield|can't find main image", re.IGNORECASE)
+_UNSUPPORTED_CODEC = re.compile(
+    r"unsupported (\w+ )?compression|compression.* not (supported|configured)", re.IGNORECASE
+)
 
 
 class OpenSlideReader(Reader):
@@ -56,7 +64,15 @@ class OpenSlideReader(Reader):
         try:
             return openslide.OpenSlide(self.path)
         except openslide.OpenSlideError as error:
-            raise SlideError(f"OpenSlide cannot open it ({one_line(error)}); check that it is complete") from error
+            # OpenSlide also says "unsupported" of a file that it does not recognise at all.
+            is_recognised = not isinstance(error, openslide.OpenSlideUnsupportedFormatError)
+            if is_recognised and _UNSUPPORTED.search(str(error)):
+                raise self._unsupported(error) from error
+            raise SlideError(f"OpenSlide cannot open it ({one_line(error)}); {CHECK_OR_CONVERT}") from error
+
+    def _unsupported(self, error: Exception) -> SlideError:
+        vendor = openslide.OpenSlide.detect_format(self.path)
+        return SlideError(f"this kind of {vendor} slide is not supported ({one_line(error)}); {CONVERT}")
 
     def read_box(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
         """A region in the level's own pixels."""
@@ -70,6 +86,8 @@ class OpenSlideReader(Reader):
         try:
             image = slide.read_region(*region)
         except openslide.OpenSlideError as error:
+            if _UNSUPPORTED_CODEC.search(str(error)):
+                raise self._unsupported(error) from error
             raise DamagedTileError(one_line(error)) from error
         self._slide = slide
         return to_rgb(np.asarray(image))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import InputError, SlideError, one_line
 from .choose_reader import open_reader
-from .files import StrPath, slide_id
+from .files import StrPath, scene_id, slide_id
 from .pixel_size import PixelSize
 from .reader import WHITE, Indices, Level, to_level
 from .settings import ReaderName
@@ -34,13 +34,15 @@ def open_slide(
     slide_mpp: float | None = None,
     reader: ReaderName = "auto",
     icc: bool = False,
+    scene: int = 1,
 ) -> Slide:
     """Open a slide by path or URL, or raise `SlideError`. Only its headers are read.
 
     `mpp` overrides the file's pixel size, in µm/px; `slide_mpp` stands in only for a missing or absurd
-    one. With `icc`, pixels are converted from the slide's colour profile to sRGB.
+    one. With `icc`, pixels are converted from the slide's colour profile to sRGB. `scene` chooses among the
+    scenes of an OME-TIFF, which are numbered from 1, largest first.
     """
-    return Slide(locate(path), mpp, slide_mpp, reader, icc)
+    return Slide(locate(path), mpp, slide_mpp, reader, icc, scene)
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,12 @@ class Slide:
     """Made by `open_slide`. Safe to read from many threads."""
 
     def __init__(
-        self, path: Location, mpp: float | None, slide_mpp: float | None, reader: ReaderName, icc: bool
+        self, path: Location, mpp: float | None, slide_mpp: float | None, reader: ReaderName, icc: bool, scene: int = 1
     ) -> None:
         self.opened_with = slide_mpp, reader, icc
-        self.path, self.id, self.given_mpp = path, slide_id(path), mpp
-        self.reader = open_reader(path, reader)
+        self.path, self.scene, self.given_mpp = path, scene, mpp
+        self.id = scene_id(slide_id(path), scene)
+        self.reader = open_reader(path, reader, scene)
         header = self.reader.header
         self.format, self.codec, self.notes = header.format, header.codec, list(header.notes)
         self.levels: tuple[Level, ...] = header.levels
@@ -163,7 +166,7 @@ class Slide:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Slide, (self.path, self.given_mpp, *self.opened_with)
+        return Slide, (self.path, self.given_mpp, *self.opened_with, self.scene)
 
     def __repr__(self) -> str:
         return f"<Slide {self.id}: {self.format}, {self.width} x {self.height} px, mpp={self.mpp}>"

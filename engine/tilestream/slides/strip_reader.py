@@ -3,28 +3,41 @@
 from collections.abc import Iterator
 
 import numpy as np
-from tifffile import COMPRESSION, TiffFile, TiffPage
+from tifffile import COMPRESSION
 
 from .. import limits
+from .channels import require_brightfield, spread
 from .flat_reader import BAND_ROWS, FlatReader, damaged, flat_header
 from .reader import WHITE, DamagedTileError, Level, Pixels
+from .tiff_image import TiffImage
 from .tiff_level import TiffLevel
-from .tiff_metadata import pixel_sizes
-from .tiff_pyramid import check_samples
 from .tile_index import IndexedFile
 
 
 class StripReader(FlatReader):
     name = "tiff"
 
-    def __init__(self, file: IndexedFile, tiff: TiffFile, page: TiffPage) -> None:
-        check_samples(tiff, page)
+    def __init__(self, file: IndexedFile, image: TiffImage) -> None:
+        page = image.pages[0]
         width, height, rows = page.imagewidth, page.imagelength, min(page.rowsperstrip, page.imagelength)
-        super().__init__(flat_header("flat-tiff", width, height, pixel_sizes(tiff, page), page.iccprofile))
+        super().__init__(flat_header("flat-tiff", width, height, image.pixel_sizes, page.iccprofile))
         if page.compression != COMPRESSION.NONE:
             limits.WHOLE_PIXELS.check(width * rows, "a compressed strip")
-        self._strips = TiffLevel(file, page, Level(width, height, 1.0, width, rows))
+        self._strips = TiffLevel(file, image.pages, Level(width, height, 1.0, width, rows))
         self._row_bytes, self.header.codec = width * page.shaped[-1], self._strips.codec
+        self.header.notes += image.notes
+        if image.is_channels:
+            require_brightfield(self._samples())
+
+    def _samples(self) -> Iterator[Pixels]:
+        """A few bands from all over the image."""
+        strips, level = self._strips, self._strips.level
+        if strips.compression == COMPRESSION.NONE:
+            for y in spread(np.arange(0, level.height, BAND_ROWS)).tolist():
+                yield next(self._sliced(*divmod(y, level.tile_height)))
+        else:
+            chosen = spread(np.arange(level.rows))
+            yield from map(self._decoded, chosen.tolist(), strips.read(chosen))
 
     def _bands(self) -> Iterator[Pixels]:
         level = self._strips.level
@@ -50,14 +63,14 @@ class StripReader(FlatReader):
             raise damaged(f"the strip at row {y} is too small")
         return pixels
 
-    def _sliced(self, strip: int) -> Iterator[Pixels]:
+    def _sliced(self, strip: int, first_row: int = 0) -> Iterator[Pixels]:
         """An uncompressed strip, which is often the whole image."""
         from .byte_ranges import read_ranges
 
         strips, (_, y, width, height) = self._strips, self._strips.level.tile_box(strip)
         if not strips.missing[strip] and strips.counts[strip].min() < height * self._row_bytes:
             raise damaged(f"the strip at row {y} is too small")
-        for top in range(0, height, BAND_ROWS):
+        for top in range(first_row, height, BAND_ROWS):
             rows, offsets = min(BAND_ROWS, height - top), strips.offsets[strip] + top * self._row_bytes
             if strips.missing[strip]:
                 yield np.full((rows, width, 3), WHITE, np.uint8)

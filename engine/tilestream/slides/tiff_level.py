@@ -1,36 +1,41 @@
 """One image of a TIFF: where each tile's or strip's bytes are, and how they decode on the CPU."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from PIL import Image
-from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffPage
 
 from ..errors import SlideError, one_line
 from .fetch import read_spans
-from .jpeg import JpegStream, decode_tile
+from .jpeg import JpegStream, UnsupportedJpegError, decode_tile
 from .reader import DamagedTileError, Indices, Level, Pixels, to_rgb
+from .tiff_metadata import is_aperio, is_from_bioformats
 from .tiff_pyramid import INDEXED
 from .tile_index import TRUNCATED, IndexedFile
+from .unsupported import CONVERT
 
-# Aperio's compression numbers give the colour, and its photometric tag says RGB for both.
-_STATED_YCBCR: dict[int, bool] = {COMPRESSION.APERIO_JP2000_YCBC: True, COMPRESSION.APERIO_JP2000_RGB: False}
 _COLOUR_PROBES = 5
 
 
 class TiffLevel:
-    def __init__(self, file: IndexedFile, page: TiffPage, level: Level) -> None:
+    def __init__(self, file: IndexedFile, pages: Sequence[TiffPage], level: Level) -> None:
+        """`pages` is one page, or three that hold red, green and blue."""
+        page, indexes = pages[0], [_tile_index(each, level, file.size) for each in pages]
         self.file, self.level, self.compression = file, level, page.compression
-        self.offsets, self.counts = _tile_index(page, level, file.size)
+        self.offsets, self.counts = (np.hstack(columns) for columns in zip(*indexes, strict=True))
         """[tiles, planes]"""
         self.missing = (self.counts == 0).any(axis=1)
         self.jpeg_tables = page.jpegtables or b""
         self.is_colour_jpeg = page.compression == COMPRESSION.JPEG and page.shaped[-1] == 3
-        self.is_ycbcr = _STATED_YCBCR.get(page.compression, page.photometric == PHOTOMETRIC.YCBCR)
+        self.is_ycbcr = _is_ycbcr(page)
         self.indexed_codec = INDEXED.get(page.compression) if page.shaped[-1] == 3 else None
-        self.layout = self.codec + (
-            " in planes" if page.shaped[0] > 1 else {1: " in grey", 4: " with alpha"}.get(page.shaped[-1], "")
-        )
+        samples = {1: " in grey", 2: " in grey with alpha", 4: " with alpha"}.get(page.shaped[-1], "")
+        self.layout = self.codec + (" in planes" if self.offsets.shape[1] > 1 else samples)
         self.colour_conflict = False
-        self._decode_segment, self._photometric, self._colours = page.decode, page.photometric, _colour_table(page)
+        self._plane_decoders = [(each.decode, each.jpegtables or b"") for each in pages for _ in range(each.shaped[0])]
+        self._photometric, self._colours = page.photometric, _colour_table(page) if len(pages) == 1 else None
+        self._has_padding = page.photometric == PHOTOMETRIC.RGB and page.extrasamples == (EXTRASAMPLE.UNSPECIFIED,)
         self._samples = page.shaped[-1]
         if self.is_colour_jpeg:
             self._settle_colour()
@@ -53,7 +58,7 @@ class TiffLevel:
         if self.is_colour_jpeg:
             return decode_tile(bytes(planes[0]), self.jpeg_tables, self.is_ycbcr, self.level.tile_shape[:2], out)
         try:
-            samples = np.dstack([self._decode_plane(bytes(plane), segment) for plane in planes])
+            samples = np.dstack([self._decode_plane(bytes(data), plane, segment) for plane, data in enumerate(planes)])
         except (RuntimeError, ValueError) as error:  # imagecodecs and tifffile
             raise DamagedTileError(one_line(error)) from error
         return self.to_rgb(samples)
@@ -65,7 +70,7 @@ class TiffLevel:
             return _converted(samples, "CMYK")
         if self.is_ycbcr and not self.indexed_codec and samples.shape[2] == 3:
             return _converted(samples, "YCbCr")
-        return to_rgb(samples)
+        return to_rgb(samples[..., :3] if self._has_padding else samples)
 
     def suits_kernels(self) -> bool:
         """By its largest tile. Damage is for the stream to report."""
@@ -81,14 +86,19 @@ class TiffLevel:
 
         return jpeg2000.suits_kernels(data, self.level.tile_width, self.level.tile_height)
 
-    def _decode_plane(self, data: bytes, segment: int) -> Pixels:
+    def _decode_plane(self, data: bytes, plane: int, segment: int) -> Pixels:
+        decode_segment, tables = self._plane_decoders[plane]
+        if self.compression == COMPRESSION.JPEG and self._samples == 2:  # simplejpeg has no such colour space
+            if not JpegStream.parse(data, tables).fits(self.level.tile_shape[:2]):
+                raise DamagedTileError("the JPEG is larger than its tile")
+            return np.asarray(decode_segment(data, segment, jpegtables=tables or None)[0])[0]
         if self.compression == COMPRESSION.JPEG:
-            return decode_tile(data, self.jpeg_tables, False, self.level.tile_shape[:2])[..., : self._samples]
+            return decode_tile(data, tables, False, self.level.tile_shape[:2])[..., : self._samples]
         if self.codec == "jpeg2000":
             from . import jpeg2000
 
             return jpeg2000.decode_tile(data, self.is_ycbcr, self.level.tile_shape[:2])
-        return np.asarray(self._decode_segment(data, segment)[0])[0]
+        return np.asarray(decode_segment(data, segment)[0])[0]
 
     def _settle_colour(self) -> None:
         """Decide for the tiles whose streams leave doubt, from the largest few: those hold tissue."""
@@ -96,7 +106,7 @@ class TiffLevel:
         tiles = np.flatnonzero(~self.missing)
         largest = tiles[np.argsort(-self.counts[tiles, 0], kind="stable")[:_COLOUR_PROBES]]
         starts, stops = self.offsets[largest, 0], (self.offsets[largest] + self.counts[largest])[:, 0]
-        found = []
+        found, unsupported = [], []
         for data in read_spans(self.file.path, list(zip(starts.tolist(), stops.tolist(), strict=True))):
             try:
                 stream = JpegStream.parse(data, self.jpeg_tables)
@@ -104,10 +114,28 @@ class TiffLevel:
                     self.colour_conflict |= stream.stated_ycbcr != tagged_ycbcr
                 elif stream.has_jfif and not tagged_ycbcr and stream.fits(self.level.tile_shape[:2]):
                     found.append(stream.looks_like_ycbcr())
+            except UnsupportedJpegError as error:
+                unsupported.append(error)
             except DamagedTileError:
                 continue
+        if unsupported and len(unsupported) == len(largest):
+            raise SlideError(f"{unsupported[0]} is not supported; {CONVERT}")
         if found:
             self.colour_conflict, self.is_ycbcr = True, 2 * sum(found) > len(found)
+
+
+def _is_ycbcr(page: TiffPage) -> bool:
+    """Whether the samples are YCbCr, going by the tags and by the program that wrote them."""
+    tiff = page.parent
+    if page.compression == COMPRESSION.APERIO_JP2000_RGB:
+        return False
+    # Aperio tags this as RGB. Bio-Formats uses the same compression number for samples that are RGB.
+    if page.compression == COMPRESSION.APERIO_JP2000_YCBC and is_aperio(tiff):
+        return True
+    # Bio-Formats tags all colour JPEG as YCbCr, but converts only interleaved samples.
+    if page.planarconfig == PLANARCONFIG.SEPARATE and is_from_bioformats(tiff):
+        return False
+    return page.photometric == PHOTOMETRIC.YCBCR
 
 
 def _colour_table(page: TiffPage) -> Pixels | None:

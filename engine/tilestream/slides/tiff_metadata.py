@@ -12,13 +12,33 @@ from ..scanning import InternalDtdError, scan_xml
 from .pixel_size import RESOLUTION_TAG, PixelSize
 
 _MICRONS_PER_RESOLUTION_UNIT = {2: 25_400.0, 3: 10_000.0, 4: 1000.0, 5: 1.0}
-_MICRONS_PER_OME_UNIT = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
+# As OME and ImageJ write them.
+MICRONS_PER_UNIT = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6} | dict.fromkeys(
+    ("µm", "μm", "um", "micron", "microns", "\\u00B5m"), 1.0
+)
 _PHILIPS_SCAN = ".//DataObject[@ObjectType='DPScannedImage']/Attribute[@Name='PIM_DP_IMAGE_TYPE'][.='WSI']/.."
 _PHILIPS_SPACING = "Attribute[@Name='DICOM_PIXEL_SPACING']"
 
 
+def is_aperio(tiff: TiffFile) -> bool:
+    return tiff.pages.first.description.startswith("Aperio")
+
+
+def is_from_bioformats(tiff: TiffFile) -> bool:
+    first = tiff.pages.first
+    return "Bio-Formats" in first.software or 'Creator="OME Bio-Formats' in first.description[:2048]
+
+
+def qptiff_field(page: TiffPage, name: str) -> str:
+    """From the description that each page of a QPTIFF has. Empty for any other page."""
+    if "PerkinElmer-QPI" not in page.description[:200]:
+        return ""
+    found = re.search(f"<{name}>([^<]*)<", page.description)
+    return found[1].strip() if found else ""
+
+
 def tiff_format(tiff: TiffFile) -> str:
-    if tiff.pages.first.description.startswith("Aperio"):
+    if is_aperio(tiff):
         return "aperio"
     return "philips" if tiff.is_philips else "ome-tiff" if tiff.is_ome else "tiff"
 
@@ -29,15 +49,13 @@ def pixel_sizes(tiff: TiffFile, base: TiffPage) -> list[PixelSize]:
         found.append(PixelSize(mpp, mpp, "Aperio description"))
     if tiff.is_philips:
         found += _philips_spacings(description, _PHILIPS_SPACING) + philips_level_spacings(description)[:1]
-    if (pixels := ome_pixels(tiff, base)) is not None:
-        x, y = (_ome_length(pixels, f"PhysicalSize{axis}") for axis in "XY")
-        if x is not None:
-            found.append(PixelSize(x, y or x, "OME metadata"))
-    unit = _MICRONS_PER_RESOLUTION_UNIT.get(base.tags.valueof("ResolutionUnit", 2))
+    unit, source = _MICRONS_PER_RESOLUTION_UNIT.get(base.tags.valueof("ResolutionUnit", 2)), RESOLUTION_TAG
+    if tiff.is_imagej and (stated := MICRONS_PER_UNIT.get(str((tiff.imagej_metadata or {}).get("unit")))):
+        unit, source = stated, "ImageJ metadata"
     resolutions = [base.tags.valueof(f"{axis}Resolution", (0, 0)) for axis in "XY"]
     if unit and all(pixels and per for pixels, per in resolutions):
         x, y = (unit * per / pixels for pixels, per in resolutions)
-        found.append(PixelSize(x, y, RESOLUTION_TAG))
+        found.append(PixelSize(x, y, source))
     return found
 
 
@@ -50,30 +68,16 @@ def philips_level_spacings(description: str) -> list[PixelSize]:
     return _philips_spacings(description, f".//DataObject[@ObjectType='PixelDataRepresentation']/{_PHILIPS_SPACING}")
 
 
-def ome_pixels(tiff: TiffFile, base: TiffPage) -> ElementTree.Element | None:
-    """The OME description of the image that `base` holds."""
-    if not tiff.is_ome:
-        return None
-    size = str(base.imagewidth), str(base.imagelength)
-    images = _parse(tiff.pages.first.description).iterfind(".//{*}Pixels")
-    return next((pixels for pixels in images if (pixels.get("SizeX"), pixels.get("SizeY")) == size), None)
-
-
-def _ome_length(pixels: ElementTree.Element, name: str) -> float | None:
-    value, unit = parse_number(pixels.get(name)), _MICRONS_PER_OME_UNIT.get(pixels.get(f"{name}Unit", "µm"))
-    return None if value is None or unit is None else value * unit
-
-
 def _philips_spacings(description: str, path: str) -> list[PixelSize]:
     """Philips gives millimetres, the spacing of rows first."""
     spacings = []
-    for element in _parse(description).iterfind(f"{_PHILIPS_SCAN}/{path}"):
+    for element in parse_xml(description).iterfind(f"{_PHILIPS_SCAN}/{path}"):
         y, x = (1000 * float(number) for number in (element.text or "").replace('"', " ").split())
         spacings.append(PixelSize(x, y, "Philips metadata"))
     return spacings
 
 
-def _parse(xml: str) -> ElementTree.Element:
+def parse_xml(xml: str) -> ElementTree.Element:
     try:
         scan_xml(io.BytesIO(xml.encode()))
         return ElementTree.fromstring(xml)

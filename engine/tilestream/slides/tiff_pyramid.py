@@ -2,18 +2,24 @@
 
 import re
 import struct
+from collections import defaultdict
 from itertools import islice
 
 from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffFile, TiffPage, TiffPages
 
 from ..errors import SlideError
 from .reader import Level
-from .tiff_metadata import ome_pixels, philips_level_spacings
+from .tiff_metadata import is_from_bioformats, philips_level_spacings, qptiff_field
 from .tile_index import TRUNCATED, Codec
+from .unsupported import CONVERT
+
+# Bio-Formats writes this number for lossy JPEG 2000. Other writers disagree on what it means.
+_LOSSY_JPEG2000 = 33004
 
 INDEXED: dict[int, Codec] = {
     COMPRESSION.JPEG: "jpeg",
     **dict.fromkeys((COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG2000), "jpeg2000"),
+    _LOSSY_JPEG2000: "jpeg2000",
 }
 
 _NOT_A_LEVEL = re.compile(r"\b(label|macro|thumbnail)\b", re.IGNORECASE)
@@ -22,7 +28,8 @@ _COLOUR_MODELS = {PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR}
 # Image editors write these. In tiles they would be a mask's.
 _FLAT_COLOUR_MODELS = _COLOUR_MODELS | {PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED}
 # Writers disagree on what these mean.
-_AMBIGUOUS_CODECS = {33004, 33007}
+_AMBIGUOUS_CODECS = {_LOSSY_JPEG2000, 33007}
+_TURNED_OR_MIRRORED = range(2, 9)
 
 
 def directories(tiff: TiffFile) -> list[TiffPage]:
@@ -49,27 +56,60 @@ def base_directory(pages: list[TiffPage]) -> TiffPage:
     )
 
 
+def same_size_pages(pages: list[TiffPage], page: TiffPage) -> list[TiffPage]:
+    """`page` with its other channels or focal planes, in the order of the file."""
+    return [each for each in pages if each is page or (each.shape == page.shape and not _is_associated(each))]
+
+
 def check_samples(tiff: TiffFile, page: TiffPage) -> None:
-    """Refuse by name what is not 8-bit grey or colour in a codec that we know."""
-    remedy = "convert the slide to 8-bit RGB"
-    pixels = ome_pixels(tiff, page)
-    channels = max(page.samplesperpixel, 0 if pixels is None else int(pixels.get("SizeC", 0)))
+    """Refuse by name what is not upright 8-bit grey or colour in a codec that we know."""
     if page.bitspersample != 8 or page.sampleformat != 1:
-        raise SlideError(f"{page.bitspersample}-bit {page.dtype} samples are not supported; {remedy}")
-    if channels > page.samplesperpixel or channels > (2 if page.photometric == PHOTOMETRIC.MINISBLACK else 4):
-        raise SlideError(f"images of {channels} separate channels are not supported; {remedy}")
+        raise SlideError(f"{page.bitspersample}-bit {page.dtype} samples are not supported; {CONVERT}")
     if page.photometric not in (_COLOUR_MODELS if page.is_tiled else _FLAT_COLOUR_MODELS):
-        raise SlideError(f"the colour model {_name(page.photometric)} is not supported; {remedy}")
-    if page.compression in _AMBIGUOUS_CODECS or page.compression not in TIFF.DECOMPRESSORS:
-        raise SlideError(f"TIFF compression {int(page.compression)} is not supported; convert the slide to JPEG tiles")
+        raise SlideError(f"the colour model {_name(page.photometric)} is not supported; {CONVERT}")
+    is_known = page.compression == _LOSSY_JPEG2000 and is_from_bioformats(tiff)
+    if not is_known and (page.compression in _AMBIGUOUS_CODECS or page.compression not in TIFF.DECOMPRESSORS):
+        raise SlideError(f"TIFF compression {int(page.compression)} is not supported; {CONVERT}")
     if page.compression == COMPRESSION.OJPEG:
-        raise SlideError("old-style JPEG (TIFF compression 6) is not supported; convert the slide to JPEG tiles")
+        raise SlideError(f"old-style JPEG (TIFF compression 6) is not supported; {CONVERT}")
     if page.photometric == PHOTOMETRIC.YCBCR and page.is_subsampled and page.compression not in INDEXED:
-        raise SlideError(f"subsampled YCbCr is supported only in JPEG and JPEG 2000; {remedy}")
+        raise SlideError(f"subsampled YCbCr is supported only in JPEG and JPEG 2000; {CONVERT}")
+    if page.imagedepth > 1:
+        raise SlideError(f"a volume in one TIFF page (ImageDepth {page.imagedepth}) is not supported; {CONVERT}")
+    # Viewers disagree on this tag, so no choice of ours would match everyone's annotations.
+    if (orientation := page.tags.valueof("Orientation", 1)) in _TURNED_OR_MIRRORED:
+        raise SlideError(
+            f"a turned or mirrored image (TIFF Orientation {int(orientation)}) is not supported; "
+            "store it upright, for example with: vips autorot IN.tif 'OUT.tif[tile,pyramid]'"
+        )
 
 
-def pyramid(tiff: TiffFile, pages: list[TiffPage], base: TiffPage, notes: list[str]) -> list[tuple[TiffPage, Level]]:
-    """Levels from finest to coarsest."""
+def channel_pyramid(tiff: TiffFile, pages: list[TiffPage], bases: list[TiffPage]) -> list[tuple[list[TiffPage], Level]]:
+    """The levels that all of `bases` have, from finest to coarsest, each with a page for every base."""
+    if len(bases) == 1:
+        return [([page], level) for page, level in _pyramid(tiff, pages, bases[0])]
+    # Where levels are top-level pages, each level repeats the channels in the same order.
+    by_shape = defaultdict(list)
+    for page in pages:
+        if page.samplesperpixel == 1 and not _is_associated(page):
+            by_shape[page.shape].append(page)
+    found = []
+    for base in bases:
+        position = same_size_pages(pages, base).index(base)
+        own = [group[position] for group in by_shape.values() if position < len(group)]
+        found.append({level: page for page, level in _pyramid(tiff, own, base)})
+    return [([own[level] for own in found], level) for level in found[0] if all(level in own for own in found)]
+
+
+def unread_images(tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> int:
+    """How many full tiled images a plain TIFF has besides `base`, its planes and its levels."""
+    if tiff.is_ome or tiff.is_philips:
+        return 0
+    full = [page for page in pages if page.is_tiled and not page.is_reduced and not _is_associated(page)]
+    return sum(page.shape != base.shape and _reduced(base, page) is None for page in full)
+
+
+def _pyramid(tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> list[tuple[TiffPage, Level]]:
     if any(offset >= tiff.filehandle.size for offset in base.subifds or ()):
         raise SlideError(TRUNCATED)
     # In OME-TIFF the other top-level directories are other planes and images.
@@ -79,8 +119,6 @@ def pyramid(tiff: TiffFile, pages: list[TiffPage], base: TiffPage, notes: list[s
         for page in others
         if isinstance(page, TiffPage) and page is not base and page.is_tiled and not _is_associated(page)
     ]
-    if (planes := sum(page.shape == base.shape for page in pages)) > 1 and not tiff.is_philips:
-        notes.append(f"reading the first of {planes} planes")
 
     stated = _philips_downsamples(tiff, len(tiled)) if tiff.is_philips else None
     levels = [(base, _level(base, base.imagewidth, base.imagelength, 1.0))]
@@ -96,7 +134,10 @@ def _name(value: int) -> str:
 
 
 def _is_associated(page: TiffPage) -> bool:
-    heading = page.description.partition("|")[0][:120]
+    if kind := qptiff_field(page, "ImageType"):
+        return kind not in ("FullResolution", "ReducedResolution")
+    # OME's description is about the whole file.
+    heading = "" if page.is_ome else page.description.partition("|")[0][:120]
     return bool(page.subfiletype & _MASK_OR_MACRO or _NOT_A_LEVEL.search(heading))
 
 

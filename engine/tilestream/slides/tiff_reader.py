@@ -1,31 +1,39 @@
 """Tiled TIFF through its tile index: Aperio, Philips, OME and generic, classic or BigTIFF."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+
 import numpy as np
 from tifffile import TiffFile, TiffPage
 
-from .reader import Decoder, Flags, Header, Indices, Level, Reader
+from .channels import require_brightfield, spread
+from .reader import DamagedTileError, Decoder, Flags, Header, Indices, Level, Pixels, Reader
+from .tiff_image import TiffImage
 from .tiff_level import TiffLevel
-from .tiff_metadata import aperio_number, pixel_sizes, tiff_format
-from .tiff_pyramid import check_samples, pyramid
+from .tiff_metadata import aperio_number, tiff_format
+from .tiff_pyramid import channel_pyramid, check_samples, unread_images
 from .tile_index import ELSEWHERE, IndexedFile, TileIndex, pack_places
 
 
 class TiffReader(Reader):
     name = "tiff"
 
-    def __init__(self, file: IndexedFile, tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> None:
-        notes: list[str] = []
+    def __init__(self, file: IndexedFile, tiff: TiffFile, pages: list[TiffPage], image: TiffImage) -> None:
+        base, notes = image.pages[0], list(image.notes)
         self.indexed: list[TiffLevel] = []
-        for page, level in pyramid(tiff, pages, base, notes):
-            check_samples(tiff, page)
-            self.indexed.append(TiffLevel(file, page, level))
+        for level_pages, level in channel_pyramid(tiff, pages, image.pages):
+            for page in level_pages:
+                check_samples(tiff, page)
+            self.indexed.append(TiffLevel(file, level_pages, level))
+        if others := unread_images(tiff, pages, base):
+            notes.append(f"reading the largest of {others + 1} images; in an OME-TIFF each would be a slide")
         if any(level.colour_conflict for level in self.indexed):
             notes.append("the TIFF tags and the JPEG tiles disagree on colour; following the tiles")
         self.header = Header(
             format=tiff_format(tiff),
             codec=self.indexed[0].codec,
             levels=tuple(level.level for level in self.indexed),
-            pixel_sizes=pixel_sizes(tiff, base),
+            pixel_sizes=image.pixel_sizes,
             objective=aperio_number(base.description, "AppMag"),
             icc_profile=base.iccprofile,
             notes=notes,
@@ -35,6 +43,8 @@ class TiffReader(Reader):
                 if not level.indexed_codec
             },
         )
+        if image.is_channels:
+            require_brightfield(self._samples())
         self._find_gaps()
         self._indexes: dict[int, TileIndex] = {}
 
@@ -58,6 +68,15 @@ class TiffReader(Reader):
 
     def distrusted(self, level: int, tiles: Indices) -> Flags:
         return self._distrusted[level][tiles]
+
+    def _samples(self) -> Iterator[Pixels]:
+        """A few tiles from all over the coarsest level."""
+        stored = self.indexed[-1]
+        tiles = spread(np.flatnonzero(~stored.missing))
+        for tile, planes in zip(tiles, stored.read(tiles), strict=True):
+            _, _, width, height = stored.level.tile_box(tile)
+            with suppress(DamagedTileError):
+                yield stored.decode(planes)[:height, :width]
 
     def _find_gaps(self) -> None:
         self._unscanned, self._distrusted = [self.indexed[0].missing], [np.zeros_like(self.indexed[0].missing)]

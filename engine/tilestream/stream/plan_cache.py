@@ -29,7 +29,7 @@ from .report import SlideReport
 from .windows import Cutting
 
 # Raise it whenever planning changes what it finds.
-_FORMAT = 3
+_FORMAT = 4
 # Slides with no tile index are read through a library, which holds a file and a cache for each.
 _OPEN_SLIDES = 32
 
@@ -80,6 +80,7 @@ class PlanCache:
         listed = lists.fingerprint(source.id) if isinstance(lists, ListedTiles) else ""
         own = [
             [str(source.path.absolute()), real_name(source.path), source.mpp, source.opened_with, source.clash],
+            source.scene,
             [(stat.st_size, stat.st_mtime_ns) for stat in stats],
             [float(mpp), self._recipe.regions.fingerprint(source.id) + listed],
         ]
