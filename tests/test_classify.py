@@ -183,7 +183,7 @@ def test_two_labels_for_a_patient_and_features_that_are_no_numbers_are_named(tmp
     (tmp_path / "twice.csv").write_text(table.read_text().replace("ps01", "ps00"))
     assert "ps00 has two labels, a on s00 and b on s01" in refusal("classify", run, "--table", tmp_path / "twice.csv")
     for number, value in enumerate((np.nan, -np.inf)):
-        features = {f"s{n:02}": np.array([[-65504, value if n == 5 else 65504]]) for n in range(12)}
+        features = {f"s{n:02}": np.array([[-65504, value if n == 5 else 65504, n]]) for n in range(12)}
         broken = feature_run(tmp_path / f"broken{number}", features).path
         assert "s05 has features that are not finite" in refusal("classify", broken, "--table", table, *QUICK)
 
@@ -202,7 +202,7 @@ def test_settings_are_compared_on_the_same_patients_and_folds(trained, annotated
     first, second = (Result(other / "classify" / each) for each in (".", "compared/1-run-whole"))
     assert first.json("splits.json") == second.json("splits.json") and second.json("metrics.json")["patients"] == 24
     succeeds("heatmap", trained.run, "--classifier", second.path, "--only", "s05", "--out", tmp_path / "maps")
-    assert "lacks the tiles of" in refusal("heatmap", other, "--classifier", second.path)
+    assert "or give its run" in refusal("heatmap", other, "--classifier", second.path)
 
 
 def test_folds_predict_an_external_run_together(trained, tmp_path):
@@ -223,7 +223,8 @@ def test_folds_predict_an_external_run_together(trained, tmp_path):
     succeeds("classify", run, "--model", trained.result.path, "--table", table)
     metrics = result.json("metrics.json")
     assert (metrics["auc"], metrics["patients"], metrics["labelled_patients"]) == (1, 10, 9)
-    assert "run `tilestream heatmap` again" in Result(run / "heatmaps").outdated()
+    # The predictions without a table answer another question, so they are kept, and the maps still belong to them.
+    assert Result(Result(run / "heatmaps").source("classify")).json("metrics.json")["auc"] is None
     table.write_text(table.read_text().replace("pnew-s03", "PS09"))
     assert "such as PS09 (slide new-s03)" in refusal("classify", run, "--model", trained.run, "--table", table)
     assert "27 patients were in the model's training" in refusal("classify", trained.run, "--model", trained.run)
@@ -309,7 +310,7 @@ def test_a_vast_slide_is_drawn_small_and_qupath_gets_its_scanned_area(trained, t
 def test_heatmap_refuses_features_that_changed_since(trained, tmp_path):
     run, _ = cohort(tmp_path, ["<b>-", "<b>+"] * 14, sizes=(0, 1, 7, 15), seed=5)
     shutil.copytree(trained.result.path, run / "classify")
-    assert "classify again" in refusal("heatmap", run)
+    assert "run `tilestream classify` again" in refusal("heatmap", run)
     assert "--only s99 is not a tested slide" in refusal("heatmap", trained.run, "--only", "s99")
     assert "--overlap reads the slides" in refusal("heatmap", trained.run, "--overlap", 0.5)
 
@@ -325,7 +326,7 @@ def test_heatmap_refuses_tiles_that_moved_or_went(trained, tmp_path, change):
         run.record_path("s09").unlink()
     else:
         (run.path / "classify/attention/s09.safetensors").write_bytes(b"")
-    assert re.search("s09.*; classify again", refusal("heatmap", run.path))
+    assert re.search("s09.*classify`? again", refusal("heatmap", run.path))
     assert not (run.path / "heatmaps").exists()
 
 

@@ -170,7 +170,8 @@ def test_a_patients_texture_does_not_pass_for_tumour(tmp_path):
 def test_a_stored_filter_knows_its_patients_other_slides_without_a_table(tmp_path):
     kinds = {"t": "cancer", "n": "normal", "x": ""}
     run = feature_run(
-        tmp_path / "run", {f"{n}{kind}": np.full((4, 2), kind == "t") for n in range(5) for kind in kinds}
+        tmp_path / "run",
+        {f"{n}{kind}": np.full((4, 2), (kind == "t") + n / 50 + ord(kind) / 900) for n in range(5) for kind in kinds},
     )
     rows = [f"{n}{kind},p{n},{label}" for n in range(5) for kind, label in kinds.items()]
     (table := tmp_path / "t.csv").write_text("\n".join(["slide_id,patient_id,sample_type", *rows]))
@@ -317,6 +318,6 @@ def test_the_auc_counts_patients_and_its_interval_covers_the_truth():
 
 
 def test_ids_that_end_in_an_extension_need_no_table(tmp_path):
-    run = feature_run(tmp_path, dict.fromkeys(["a", "a.jpeg", "b.svs"], np.ones((2, 4))))
+    run = feature_run(tmp_path, {name: np.full((2, 4), len(name)) for name in ("a", "a.jpeg", "b.svs")})
     cohort, _ = filter_cohort(run, [], None, FilterCohort())
     assert {member.slide_id: member.patient_id for member in cohort.members} == {n: n for n in run.slides.slide_id}

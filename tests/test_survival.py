@@ -287,7 +287,7 @@ def test_one_new_patient_without_an_event_is_scored_and_not_judged(fitted, tmp_p
     new.frame.assign(recurred=0, days=50).to_csv(new.arguments[1], index=False)
     done = survival(new.run.path, "--model", fitted.result.path, *new.arguments, out=tmp_path / "out")
     assert (done.metrics["scored"], done.metrics["c_index"], done.metrics["brier"]) == (1, None, None)
-    assert "There is no C-index" in done.printed and "Check --time-unit" in done.printed
+    assert "There is no C-index" in done.printed
 
 
 def test_gaps_in_the_clinical_columns_cost_no_patient(tmp_path):

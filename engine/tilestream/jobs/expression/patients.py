@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -34,7 +34,7 @@ class Labels:
     """`label` and `predicted`, which may be "", by patient."""
     patient_of: dict[str, str]
     """By slide."""
-    table_notes: list[str]
+    table_notes: list[str] = field(default_factory=list)
     """How the tables were read."""
     classifier: Result | None = None
 
