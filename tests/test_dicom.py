@@ -3,8 +3,6 @@
 import json
 import os
 import time
-from dataclasses import asdict
-from types import SimpleNamespace
 
 import imagecodecs
 import numpy as np
@@ -27,7 +25,6 @@ from tests.support.files import (
 from tests.support.fuzz import mutants, reads_or_fails_cleanly
 from tilestream.cohorts.slide_list import list_slides
 from tilestream.demo.dicom import items, write_large_dicom
-from tilestream.jobs.resume import Standing, standing
 from tilestream.slides import dicom_reader, dicom_series
 from tilestream.slides.files import companions
 from tilestream.slides.fingerprint import Fingerprint
@@ -241,26 +238,19 @@ def test_a_folder_of_many_series_is_read_once(tmp_path, tissue, monkeypatch):
     assert len(ts.open_slide(paths[0]).levels) == 2
 
 
-def test_a_change_to_any_file_redoes_the_slide_and_older_runs_resume(tmp_path, scene):
+def test_a_change_to_the_level_that_was_read_redoes_the_slide_and_a_new_date_does_not(tmp_path, scene):
     path = write_series(tmp_path, scene)
-    (source,), before = list_slides(tmp_path), asdict(Fingerprint.of(path))
 
-    def is_kept(fingerprint):
-        record = {
-            "status": "done",
-            "path": path,
-            "source": fingerprint,
-            "selection": "",
-            "mpp_source": "",
-            "slide_mpp": 1,
-        }
-        run = SimpleNamespace(record=lambda _: record, is_whole=bool, info={"settings": {"images": False}})
-        return standing(Standing(source, Fingerprint.of(source.path), ""), run, None).record is not None
+    def embedded():
+        options = {"size": 64, "mpp": 2, "workers": 0, "device": "cpu", "quiet": True}
+        run = ts.embed(path, tmp_path / "run", "tilestream.demo.encoder:small", **options)
+        return run.record("a1")["seconds"], run.record("a1")["structure_fingerprint"]
 
-    assert is_kept(before)
-    assert is_kept({name: before[name] for name in ("content", "modified_ns")})
+    first = embedded()
     os.utime(tmp_path / "a4.dcm", (1e9, 1e9))
-    assert not is_kept(before)
+    assert embedded() == first
+    write_instance(tmp_path / "a4.dcm", reduced(scene[::-1], 4), mpp=2)
+    assert embedded()[1] != first[1]
     assert companions(path) == [tmp_path / "a4.dcm"]
 
 

@@ -244,8 +244,12 @@ def test_a_run_resumes_redoes_a_changed_object_and_outlasts_a_denial(s3, six_sli
     namesake = shutil.copy(six_slides[4], tmp_path / "a.svs")
     s3.denies = lambda request: request["PATH_INFO"].endswith("b.svs")
     result = tilestream("embed", namesake, listed[1], *flags)
-    assert (result.status, versions()) == (1, second)
-    assert f"has this id from {listed[0]}" in result.err and f"no access to {listed[1]}" in result.err
+    kept = [ts.open_run(tmp_path / "run").record(name) for name in "ab"]
+    assert (result.status, [(record["status"], record["path"]) for record in kept]) == (
+        1,
+        [("done", url) for url in listed],
+    )
+    assert f"has this id from another file, {listed[0]}" in result.err and f"no access to {listed[1]}" in result.err
 
 
 def test_a_change_is_noticed_by_an_open_slide_even_within_a_second(s3, slide_file):

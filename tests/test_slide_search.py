@@ -17,6 +17,7 @@ from tests.test_slide_list import touch
 from tilestream.cohorts import slide_list
 from tilestream.cohorts.slide_list import list_slides
 from tilestream.jobs.inspect import inspect_slide
+from tilestream.runs.pixels import RunPixels
 from tilestream.slides import urls
 from tilestream.slides.fingerprint import Fingerprint
 
@@ -145,3 +146,11 @@ def test_unreadable_files_neither_break_nor_hang_the_listing(tmp_path, monkeypat
     monkeypatch.setattr(slide_list, "count_scenes", lambda path: int(path.name != "cut.ome.tif" or answer.wait()))
     assert ["hung" in source.clash for source in list_slides(tmp_path)] == [True, False, False]
     answer.set()
+
+
+def test_a_run_finds_a_dicom_series_whose_folder_was_renamed(tmp_path, tissue):
+    touch(tmp_path, "old/DCM_0")
+    path = write_instance(tmp_path / "old" / "DCM_0", tissue)
+    run = ts.embed(path, tmp_path / "run", "tilestream.demo.encoder:small", size=128, workers=0, device="cpu")
+    folder = path.parent.rename(tmp_path / "new")
+    assert RunPixels(run, folder).source("old").path == folder / "DCM_0"

@@ -291,3 +291,15 @@ def test_a_second_image_in_a_plain_tiff_is_reported(tmp_path, pixels):
     path = write_tiff(tmp_path / "a.tif", pixels)
     tifffile.imwrite(path, pixels[:300, :300], append=True, metadata=None, **TILED)
     assert "largest of 2 images" in ts.open_slide(path).notes[0]
+
+
+def test_the_kernels_stream_the_real_awkward_files_as_the_cpu_does(kernel_device, real_data):
+    readable = ("bioformats", "dicom", "rgb", "two-scenes")
+    sources = [source for source in list_slides(real_data / "awkward") if source.id.startswith(readable)]
+    assert len(sources) == 6
+    for source in sources:
+        images, coords, report = collect(source, device=kernel_device, slide_mpp=0.5)
+        expected_images, expected_coords, _ = collect(source, slide_mpp=0.5)
+        assert (report.status, report.declined_tiles) == ("done", 0)
+        np.testing.assert_array_equal(coords, expected_coords)
+        assert difference(images, expected_images) <= 1

@@ -41,6 +41,8 @@ class RunPixels:
         if slide_id not in self._sources:
             record = require_level0(self.run.usable_record(slide_id))
             found = [self._given[name] for name in self._index.find(slide_id)]
+            if not found and record["path"] and "imported_from" not in record:
+                found = self._with_same_content(record)
             path = found[0].path if found else record["path"] and locate(record["path"])
             if not path or not path.exists():
                 where = f"is no longer at {path}" if path else "is not known to the run"
@@ -51,6 +53,12 @@ class RunPixels:
             scene = found[0].scene if found and "imported_from" in record else record.get("scene", 1)
             self._sources[slide_id] = SlideSource(path, record["slide_mpp"], scene=scene)
         return self._sources[slide_id]
+
+    def _with_same_content(self, record: Record) -> list[SlideSource]:
+        """The given files with the record's file name and content. Their id differs if it comes from their folder."""
+        name = locate(record["path"]).name
+        named = (source for source in self._given.values() if source.path.name == name and source.path.exists())
+        return [source for source in named if Fingerprint.of(source.path).content == record["source"]["content"]]
 
     def faults(self, slide_ids: Iterable[str]) -> dict[str, str]:
         """Why, for each of these slides that cannot be had."""

@@ -88,7 +88,7 @@ def _images(tiff: TiffFile, pages: list[TiffPage]) -> list[OmeImage]:
     if root.find("{*}BinaryOnly") is not None and pages[0].samplesperpixel == 1:
         raise SlideError(f"an OME-TIFF whose channels are described in another file is not supported; {CONVERT}")
     files = {element.text for element in root.iterfind(".//{*}TiffData/{*}UUID")}
-    images, next_page = [], 0
+    images, next_page = list[OmeImage](), 0
     for element in root.iterfind("{*}Image"):
         if (pixels := element.find("{*}Pixels")) is None:
             continue
