@@ -124,6 +124,7 @@ def test_the_baseline_finds_a_label_that_follows_how_slides_were_made(tmp_path, 
     aucs = [roc_auc_score(own.label == "yes", own.p_yes) for _, own in rows.groupby("fold")]
     assert baseline["auc"] == pytest.approx(np.mean(aucs))
     assert baseline["model_gain"] == pytest.approx(metrics["auc"] - baseline["auc"])
+    assert baseline["model_gain_interval"][0] < baseline["model_gain_interval"][1]
     tested = result.table("predictions.csv").query("part == 'test'")
     assert set(zip(rows.patient_id, rows.fold, strict=True)) == set(zip(tested.patient_id, tested.fold, strict=True))
     assert baseline["auc"] < 0.6 if cause == "nothing" else baseline["auc"] == 1 and cause in baseline["inputs"]

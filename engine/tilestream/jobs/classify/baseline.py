@@ -36,14 +36,18 @@ def write_baseline(
     draft.table("baseline.csv", tested)
 
     rounds = auc_rounds(tested, classes, is_external=False)
-    gains = auc_rounds(predictions[predictions.part == "test"], classes, is_external) - rounds
-    auc_interval = measure_interval(rounds, tested.drop_duplicates("patient_id").label.value_counts().min())
+    model_rounds = auc_rounds(predictions[predictions.part == "test"], classes, is_external)
+    smallest_class = tested.drop_duplicates("patient_id").label.value_counts().min()
+    auc_interval, gains = measure_interval(rounds, smallest_class), model_rounds - rounds
+    low, high = interval(gains[1:])
+    if np.isclose(low, high):  # resampling found no exception, so the two AUCs' own intervals bound the gain
+        low, high = np.subtract(measure_interval(model_rounds, smallest_class), auc_interval[::-1])
     inputs = [*factors, "tile count"]
     baseline = {"inputs": inputs, "auc": rounds[0], "auc_interval": auc_interval}
-    baseline |= {"model_gain": gains[0], "model_gain_interval": interval(gains[1:])}
+    baseline |= {"model_gain": gains[0], "model_gain_interval": (low, high)}
     notes = []
     if auc_interval[0] > 0.5:
-        verdict = "does better, but may use that too" if interval(gains[1:])[0] > 0 else "is not clearly better"
+        verdict = "does better, but may use that too" if low > 0 else "is not clearly better"
         notes.append(
             f"The label may be confounded: without seeing any tissue, a baseline on {', '.join(inputs)} "
             f"reaches an AUC of {rounds[0]:.2f}. The model {verdict}."

@@ -76,7 +76,8 @@ def write_outcome(
     """`models` come best first. Gives the metrics, which are for the caller to complete and write."""
     tested, slides, classes = predictions[predictions.part == "test"], study.slides, study.classes
     scored, is_external = study.scored_classes, "trained_in" in draft.facts
-    metrics = summarise(tested, scored, is_external) | {"positive_class": scored[1] if len(scored) == 2 else None}
+    metrics = summarise(tested, scored, is_external)
+    metrics["positive_class"] = scored[1] if len(scored) == 2 else None
     if scored != classes and "confusion" in metrics:
         metrics["confusion"] = np.flip(metrics["confusion"])
     sizes = slides.assign(tiles=list(map(selection.count, slides.slide_id)))
