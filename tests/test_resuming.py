@@ -10,6 +10,7 @@ import tifffile
 
 import tilestream as ts
 from tests.support.command import tilestream
+from tests.support.dicom import write_series
 from tests.support.files import resize_tiles, write_tiff
 from tilestream.demo.slides import write_slide
 from tilestream.runs.signature import require_alike, signature
@@ -206,3 +207,13 @@ def test_a_folder_is_fingerprinted_by_content(tmp_path):
     assert Fingerprint.of(tmp_path / "a.ome.zarr").content == before
     chunk.write_bytes(b"others")
     assert Fingerprint.of(tmp_path / "a.ome.zarr").content != before
+
+
+def test_a_dicom_series_is_redone_when_a_level_changes_and_not_when_a_date_does(embed, tmp_path, scene):
+    (folder := tmp_path / "series").mkdir()
+    write_series(folder, scene)
+    assert embed(folder).status == 0
+    os.utime(folder / "a4.dcm", (1e9, 1e9))
+    assert "1 already in the run" in embed(folder).out
+    (folder / "a4.dcm").unlink()
+    assert "its file has changed" in embed(folder).err
