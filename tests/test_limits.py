@@ -155,9 +155,15 @@ def test_other_small_files_that_ask_for_much(attempt, tmp_path):
     assert_refused(attempt("features", features(tmp_path / "a.h5", 1000, 10, "S1000000")), "not an array of numbers")
 
 
+FOCAL_PLANES = '{"shape": [10000, 256, 256], "axes": "ZYX"}'
 UNDER = {
     "levels": ("slide", "a.tif", lambda path: tiff(path, *[(100_000 // n,) * 2 + (8192,) for n in range(1, 65)]), 64),
-    "directories": ("slide", "a.tif", lambda path: tiff(path, *[(256, 256, 256)] * 10_000), 1),
+    "directories": (
+        "slide",
+        "a.tif",
+        lambda path: tiff(path, *[(256, 256, 256)] * 10_000, description=FOCAL_PLANES),
+        1,
+    ),
     "a long slide": ("slide", "a.tif", lambda path: tiff(path, (4_000_000, 32, 16), (2_000_000, 16, 16)), 2),
     "levels far apart": (
         "coarse",

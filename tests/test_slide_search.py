@@ -122,6 +122,11 @@ def test_whole_dicom_files_that_are_not_read_are_not_called_damaged(tmp_path, ti
         ts.open_slide(write_instance(tmp_path / "a.dcm", tissue[:256, :256], **options))
 
 
+def test_a_coarse_dicom_level_in_an_unsupported_codec_is_left_out(tmp_path, tissue):
+    write_instance(tmp_path / "b.dcm", reduced(tissue, 4), syntax=uid.JPEGLSLossless)
+    assert len(ts.open_slide(write_instance(tmp_path / "a.dcm", tissue)).levels) == 1
+
+
 def test_a_second_region_of_a_dicom_series_is_not_taken_for_a_level(tmp_path, tissue):
     write_instance(tmp_path / "a.dcm", np.tile(tissue[:256], (1, 4, 1)))
     write_instance(tmp_path / "b.dcm", np.tile(tissue[:, :256], (3, 1, 1)))

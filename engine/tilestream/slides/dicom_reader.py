@@ -28,8 +28,10 @@ def open_dicom(path: Path) -> Reader:
     # Files of one size are copies of each other, or focal planes or optical paths.
     alike = [sorted(by_size[size], key=lambda instance: instance.number) for size in sorted(by_size, reverse=True)]
     base = alike[0][0]
-    if unsupported := next((instances[0].unsupported for instances in alike if instances[0].unsupported), ""):
-        raise SlideError(f"DICOM slides with {unsupported} are not supported; {CONVERT}")
+    if base.unsupported:
+        raise SlideError(f"DICOM slides with {base.unsupported} are not supported; {CONVERT}")
+    # The finer levels can stand in for a coarser one that no reader decodes.
+    alike = [instances for instances in alike if not instances[0].unsupported]
     if not all(_has_same_shape(base.grid, instances[0].grid) for instances in alike):
         raise SlideError(
             "a DICOM series with several scanned regions is not supported; give each region its own folder"
