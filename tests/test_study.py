@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -117,6 +118,31 @@ def test_what_changes_no_result_redoes_nothing_and_what_does_is_noticed(filtered
 
     monkeypatch.setenv("HOME", str(folder))
     assert f"--out={folder}/r.html" in tilestream("study", filtered, "--dry-run", "--set=report.out=~/r.html").err
+
+
+def test_a_copied_study_checks_its_slides_and_redoes_nothing_else(study, tmp_path_factory):
+    ran(study)
+    copy = shutil.copytree(study.parent, tmp_path_factory.mktemp("elsewhere") / "copy", copy_function=shutil.copy)
+    shutil.rmtree(study.parent / "slides")
+    assert ran(copy / study.name) == ["embed size=64", "embed size=128"]
+    assert ran(copy / study.name) == []
+
+
+def test_the_stamps_of_version_0_3_0_still_hold(tmp_path):
+    """The two digests are those that version 0.3.0 wrote for these files."""
+    (tmp_path / "s.toml").write_text('[report]\nrun = "run"\n')
+    (tmp_path / "run/slides").mkdir(parents=True)
+    (tmp_path / "run/run.json").write_text('{"format": 1, "encoder": null}')
+    (tmp_path / "run/slides/a.json").write_text('{"slide_id": "a", "status": "done", "path": "a.svs", "source": null}')
+    (tmp_path / "run/report.html").write_text("page")
+    stamp = {
+        "inputs": "0547ecb4545da3218b85c9539263f05f8a9e39d2480ee0563d4c97c1914b3015",
+        "out": "f6367e1dff9c40fe76abedae05f07fcc3c841352ca83079ab1a88f57cfb40b3f",
+    }
+    (tmp_path / ".study.done").write_text(json.dumps({"run/report.html": stamp | {"status": 0}}))
+    assert ran(tmp_path / "s.toml") == []
+    (tmp_path / "run/slides/a.json").unlink()
+    assert ran(tmp_path / "s.toml", "--dry-run") == ["report"]
 
 
 def test_a_model_given_by_its_run_counts_as_an_input(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from ..runs.results import Result, result_folders, tell, usual_place
 from ..runs.run import Run
 from ..safe_files import replace_file
 from . import slides as slides_section
-from .blocks import Caution, Folded, Section
+from .blocks import Block, Caution, Folded, Section
 from .page import MARK, render_page, with_pictures_read
 from .settings import ReportSettings
 
@@ -69,7 +69,10 @@ def _section(result: Result) -> Section:
     section: Section = import_module(f".{result.kind}", __package__).section(result)
     if fault := result.outdated():
         tell(f"{result.path} is out of date: {fault}")
-        blocks = [Caution(f"This section is out of date: {fault}."), Folded("The outdated result", section.blocks)]
+        blocks: list[Block] = [
+            Caution(f"This section is out of date: {fault}."),
+            Folded("The outdated result", section.blocks),
+        ]
         return replace(section, title=f"Out of date: {section.title}", blocks=blocks)
     cautions = result.cautions()
     for caution in cautions:

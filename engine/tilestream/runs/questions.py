@@ -28,8 +28,9 @@ def changed_settings(earlier: Facts, later: Facts) -> Facts:
     old, new = (each.get("settings", {}) | each.get("question", {}) for each in (earlier, later))
     if "question" not in earlier:
         # Version 0.3.0 stored the resolved label and the query among its facts, and paths as they were typed.
-        old |= {name: earlier[name] for name in later.get("question", ()) if name in earlier}
-        new |= {name: value for name, value in later["settings"].items() if name in old.keys() - earlier.keys()}
+        resolved = [name for name in ("label", "query") if name in earlier and name in later.get("question", ())]
+        old |= {name: earlier[name] for name in resolved}
+        new |= {name: value for name, value in later["settings"].items() if name not in resolved}
     changed = {
         name: old.get(name)
         for name in old | new

@@ -114,7 +114,7 @@ def writing_result(
         raise InputError(f"{out} exists and is not a result of `{kind}`; choose another --out")
     out.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(out.parent)
-    facts = {"format": FORMAT, "kind": kind, "version": version("tilestream")}
+    facts: Facts = {"format": FORMAT, "kind": kind, "version": version("tilestream")}
     facts["settings"] = {name: value for each in settings for name, value in asdict(each).items()}
     draft = Draft(unfinished_name(out.parent), facts | {"question": {}, "input_files": []})
     draft.folder.mkdir()

@@ -32,7 +32,7 @@ class Finer:
         self._pixels, self._steps = pixels, math.ceil(round(1 / (1 - settings.overlap), 1))
         self._models = {fold: model.to(device.memory) for fold, model in read_models(classifier).items()}
         self._classes, own = classifier.facts["classes"], pixels.run.encoder
-        model = EncoderSettings(settings.encoder or own["name"], settings.weights, pooling=own.get("pooling", "auto"))
+        model = EncoderSettings.from_description(own, settings.encoder or own["name"], settings.weights)
         try:
             self._encoder = Encoder(model, device)
         except InputError as error:

@@ -15,7 +15,7 @@ from ...slides.urls import locate
 from .encoder_code import code_files
 from .file import Step, read_steps, unknown
 from .redo import redo_arguments, set_aside_pretraining
-from .stamps import last_status, of_inputs, other_version, stamp
+from .stamps import Stamps, of_inputs, other_version
 
 # The results that a command finds in its run by itself.
 _READS = {
@@ -73,7 +73,10 @@ def run_study(
         for step in steps:
             with _blaming(step):
                 plan.append(_planned(step, commands, [each.out for each in plan]))
-        retrained = list[Path]()
+        stamps, retrained = Stamps(), list[Path]()
+        for each in plan:  # before any step changes what a later one read
+            with _blaming(each.step):
+                stamps.migrate(each.out, each.arguments, each.reads(), each.slides)
         for number, each in enumerate(plan, 1):
             step, heading, started = each.step, f"[{number}/{len(plan)}] {each.step.name}", time.perf_counter()
             waits = any(_overlap(out, read) for out in stale for read in each.inputs)
@@ -86,7 +89,7 @@ def run_study(
             retrained += [each.out] * retrains
             with _blaming(step):
                 inputs = of_inputs(each.arguments, each.reads(), each.slides)
-                status = None if waits or is_redone else last_status(each.out, inputs)
+                status = None if waits or is_redone else stamps.last_status(each.out, inputs)
                 if status == 0 or (status and step.command not in _RETRY_SLIDES):
                     made_by = f", as tilestream {old} made it" if (old := other_version(each.out)) else ""
                     say(f"{heading}: up to date{made_by}" + ", though some slides failed" * status)
@@ -102,7 +105,7 @@ def run_study(
                         say(f"the earlier encoder and its training state are kept in {kept}")
                     if (status := commands.run(arguments, step.ranks)) > 1:
                         return status
-                    stamp(each.out, inputs, status)
+                    stamps.add(each.out, inputs, status)
                     say(f"{heading}: {time.perf_counter() - started:.1f} s")
             worst = max(worst, status)
     return 0 if dry_run else worst
