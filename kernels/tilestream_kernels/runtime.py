@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .caches import ensure_cupy_cache
+
 
 def source(module: str) -> str:
     """The complete CUDA C text of `module`.cu."""
@@ -26,8 +28,7 @@ def launch(module: str, kernel: str, blocks: int, threads: int, *arguments: torc
 
 
 def run(module: str, kernel: str, device: torch.device, blocks: int, threads: int, words: list[int]) -> None:
-    import cupy
-
+    cupy = _cupy()
     with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
         _compiled(module).get_function(kernel)((blocks,), (threads,), tuple(map(np.int64, words)))
 
@@ -50,6 +51,12 @@ def blocks_for(items: int, per_block: int) -> int:
 
 @cache
 def _compiled(module: str) -> Any:
+    return _cupy().RawModule(code=source(module))
+
+
+@cache
+def _cupy() -> Any:
+    ensure_cupy_cache()
     import cupy
 
-    return cupy.RawModule(code=source(module))
+    return cupy

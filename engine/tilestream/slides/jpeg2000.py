@@ -3,9 +3,9 @@
 from functools import cache
 
 import imagecodecs
-import numba
 import numpy as np
 
+from tilestream_kernels.caches import jit
 from tilestream_kernels.jpeg import Status
 from tilestream_kernels.jpeg2000.headers import YCBCR
 from tilestream_kernels.jpeg2000.streams import check_stream, read_frame
@@ -67,14 +67,14 @@ def _refuse_damage(status: Status) -> None:
         raise DamagedTileError(_DAMAGE[status])
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _interleave(planes: Pixels, out: Pixels) -> None:
     """Faster than imagecodecs or NumPy do it."""
     for i in range(planes.shape[1]):
         out[3 * i], out[3 * i + 1], out[3 * i + 2] = planes[0, i], planes[1, i], planes[2, i]
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _from_ycbcr(planes: Pixels, out: Pixels) -> None:
     """Rounds to the nearest level as OpenSlide does, in 16-bit fixed point."""
     for i in range(planes.shape[1]):

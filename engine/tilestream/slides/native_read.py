@@ -6,10 +6,11 @@ Everything that Numba compiles together is in this file, as its cache notices ch
 
 import os
 
-import numba
 import numpy as np
 from numba import types
 from numpy.typing import NDArray
+
+from tilestream_kernels.caches import jit
 
 from .reader import Flags, Indices, Pixels
 
@@ -29,7 +30,7 @@ _READ_ONLY, _FROM_END = os.O_RDONLY | os.O_CLOEXEC, os.SEEK_END
 _CLOSED, _TRIES = -1, 3
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
-native = numba.njit(nogil=True, cache=True)
+native = jit()
 
 
 @native

@@ -6,10 +6,11 @@ wherever they are: on a GPU, launching the rounds takes longer than this takes i
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from tilestream_kernels.caches import jit
 
 from ..threads import in_slices
 
@@ -61,7 +62,7 @@ def fit_stains(pixels: torch.Tensor, glass: Floats) -> StainFits:
     return StainFits(stains, peaks, glass, _flags(stains, peaks, stained, foreign))
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _stained_densities(pixels: NDArray[np.uint8], glass: Floats) -> tuple[Floats, int]:
     """[3, stained pixels] optical densities, and how many dark pixels were left out as foreign."""
     densities, luminances = np.empty((3, 256)), np.empty((3, 256))
@@ -84,7 +85,7 @@ def _stained_densities(pixels: NDArray[np.uint8], glass: Floats) -> tuple[Floats
     return found[:, :stained].copy(), foreign
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True)
+@jit(fastmath=True)
 def _factorise(density: Floats) -> tuple[Floats, Floats]:
     """The stains [2, 3], and each one's concentration in each pixel [2, P] as the transform will find it."""
     stains, amounts = np.empty((2, 3)), np.empty((2, density.shape[1]))
@@ -108,7 +109,7 @@ def _factorise(density: Floats) -> tuple[Floats, Floats]:
     return stains, amounts
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _point_along(stain: Floats, red: float, green: float, blue: float) -> None:
     """Make `stain` the unit vector along the positive part, if there is one."""
     red, green, blue = max(red, 0.0), max(green, 0.0), max(blue, 0.0)
@@ -117,7 +118,7 @@ def _point_along(stain: Floats, red: float, green: float, blue: float) -> None:
         stain[0], stain[1], stain[2] = red / length, green / length, blue / length
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True)
+@jit(fastmath=True)
 def _find_concentrations(density: Floats, stains: Floats, sparsity: float, amounts: Floats) -> None:
     """The non-negative lasso: both stains where both come out positive, else the better one alone."""
     (h_red, h_green, h_blue), (e_red, e_green, e_blue) = stains[0], stains[1]

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from tilestream_kernels import cut as kernels
+from tilestream_kernels.caches import jit
 from tilestream_kernels.cut import LOG_GLASS, SOURCE, SPARSITY, STAIN_FLOATS, TARGET
 
 from ..devices import Device
@@ -58,7 +58,7 @@ def recolour(images: torch.Tensor, rows: Transforms, device: Device) -> None:
     in_slices(len(images), recolour_slice)
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@jit(fastmath=True, error_model="numpy")
 def recolour_pixels(rgb: NDArray[np.uint8], row: Transforms) -> None:
     """`apply_stain` of cut.cu over a flat image, with tables for the logarithm and the exponential."""
     if row[SPARSITY] < 0:

@@ -1,10 +1,10 @@
 """The CPU form of `tilestream_kernels.cut.cut`."""
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tilestream_kernels.caches import jit
 from tilestream_kernels.cut import Cuts
 from tilestream_kernels.resample import WEIGHT_BITS
 
@@ -37,7 +37,7 @@ def cut(pixels: torch.Tensor, cuts: Cuts) -> tuple[torch.Tensor, torch.Tensor]:
     return result, torch.from_numpy(background)
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _cut(
     pixels: Pixels,
     sources: Indices,
@@ -62,7 +62,7 @@ def _cut(
         background[i] = _count_background(image.reshape(-1), window["cutoff"])
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _copy_row(pixels: Pixels, sources: Indices, window: np.void, y: int, out: Pixels) -> None:
     width = window["tile_width"]
     row, within = divmod(window["y"] + y, window["tile_height"])
@@ -76,7 +76,7 @@ def _copy_row(pixels: Pixels, sources: Indices, window: np.void, y: int, out: Pi
         source, x, done = source + 1, 0, done + length
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _resize(pixels: Pixels, sources: Indices, window: np.void, table: Taps, image: Pixels) -> None:
     span, size = window["span"], len(table)
     row, narrowed, sums = (
@@ -91,7 +91,7 @@ def _resize(pixels: Pixels, sources: Indices, window: np.void, table: Taps, imag
         _weigh(narrowed.reshape(-1)[3 * size * table[y, 0] :], 3 * size, table[y], sums, image[y])
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _halve(pixels: Pixels, sources: Indices, window: np.void, table: Taps, image: Pixels) -> None:
     """`_resize` for 40x slides. Filtering at every pixel and keeping every other one vectorises, and is faster."""
     size, width = len(table), 6 * len(table)
@@ -108,7 +108,7 @@ def _halve(pixels: Pixels, sources: Indices, window: np.void, table: Taps, image
             out[3 * x], out[3 * x + 1], out[3 * x + 2] = row[6 * x], row[6 * x + 1], row[6 * x + 2]
 
 
-@numba.njit(nogil=True, cache=True, inline="always")
+@jit(inline="always")
 def _resize_row(row: Pixels, table: Taps, start: int, stop: int, out: Pixels, spacing: int) -> None:
     # Unsigned indices spare Numba's test for negative ones.
     one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
@@ -123,7 +123,7 @@ def _resize_row(row: Pixels, table: Taps, start: int, stop: int, out: Pixels, sp
         out[at], out[at + one], out[at + two] = _to_byte(red), _to_byte(green), _to_byte(blue)
 
 
-@numba.njit(nogil=True, cache=True, inline="always")
+@jit(inline="always")
 def _weigh(values: Pixels, step: int, taps: Taps, sums: Taps, out: Pixels) -> None:
     """Fill `out` with the weighted sum of runs of `values` that start `step` apart."""
     for at in range(len(out)):
@@ -136,12 +136,12 @@ def _weigh(values: Pixels, step: int, taps: Taps, sums: Taps, out: Pixels) -> No
         out[at] = _to_byte(sums[at])
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _to_byte(value: int) -> int:
     return min(max(value >> WEIGHT_BITS, 0), 255)
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _count_background(rgb: Pixels, cutoff: NDArray[np.int32]) -> int:
     red, green, blue = np.uint8(cutoff[0]), np.uint8(cutoff[1]), np.uint8(cutoff[2])
     count = 0

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from tilestream_kernels import cut as kernels
+from tilestream_kernels.caches import jit
 from tilestream_kernels.jpeg import coded_pixels
 from tilestream_kernels.resample import Filter
 
@@ -138,7 +138,7 @@ def _transforms(windows: Windows) -> Transforms | None:
     return np.concatenate([_UNCHANGED if row is None else row for row in rows])[windows.cutting_of]
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _list_keys(cutting_of: Indices, firsts: Indices, extents: Indices, grids: Indices) -> Indices:
     keys, at = np.empty((extents[:, 0] * extents[:, 1]).sum(), np.int64), 0
     for window in range(len(firsts)):
@@ -150,7 +150,7 @@ def _list_keys(cutting_of: Indices, firsts: Indices, extents: Indices, grids: In
     return keys
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _distinct(keys: Indices) -> tuple[Indices, Indices]:
     """`np.unique` with its inverse, but in order of appearance. It hashes, as a window may have a hundred keys."""
     bits = int(np.log2(len(keys) + 1)) + 2

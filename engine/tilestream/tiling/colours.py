@@ -1,8 +1,9 @@
 """Sorts an overview's pixels by what they absorb, relative to the slide's glass."""
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from tilestream_kernels.caches import jit
 
 from ..slides.reader import Pixels
 from .glass import Colour
@@ -25,7 +26,7 @@ def classify(pixels: Pixels, glass: Colour) -> Pixels:
     return _classify(pixels.reshape(-1, 3), densities).reshape(pixels.shape[:2])
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _classify(pixels: Pixels, densities: NDArray[np.float32]) -> Pixels:
     classes = np.empty(len(pixels), np.uint8)
     for i in range(len(pixels)):

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import cv2
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from tilestream_kernels.caches import jit
 
 from ..slides.reader import Flags, Indices, Pixels
 
@@ -74,7 +75,7 @@ class Pieces:
 
 
 # NumPy's own would hold the GIL, and so stall the threads that feed the GPU.
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _count_marked(labels: NDArray[np.int32], marked: Flags, pieces: int) -> Indices:
     counts, current, run = np.zeros(pieces, np.int64), 0, 0
     for at in range(len(labels)):
@@ -87,7 +88,7 @@ def _count_marked(labels: NDArray[np.int32], marked: Flags, pieces: int) -> Indi
     return counts
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _look_up(labels: NDArray[np.int32], values: Flags, out: Flags) -> None:
     for at in range(len(labels)):
         out[at] = values[np.uint32(labels[at])]

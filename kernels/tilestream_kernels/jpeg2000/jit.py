@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import DTypeLike, NDArray
+
+from ..caches import jit
 
 Bytes = NDArray[np.uint8]
 Table = NDArray[Any]
@@ -16,7 +17,7 @@ Allocate = Callable[[int, DTypeLike], Table]
 """Like `np.empty`."""
 
 # Without Numba's runtime a function cannot allocate, and is spared an atomic count for each array it passes on.
-compiled = numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+compiled = jit(error_model="numpy", _nrt=False)
 helper = register_jitable(error_model="numpy", _nrt=False)
 
 
