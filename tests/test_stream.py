@@ -269,3 +269,24 @@ def test_any_sliver_of_an_image_ends_done_or_empty(tmp_path_factory, scene, heig
     assert job.report.status == ("done" if batches else "empty")
     assert job.picture.with_tiles(np.zeros((1, 2), int), 16).startswith(b"\xff\xd8")
     assert job.outline.geojson().startswith(b'{"type":"FeatureCollection"')
+
+
+@pytest.mark.parametrize("container", [list, np.array, torch.tensor, lambda pairs: np.array(pairs, float)])
+def test_every_given_tile_is_delivered_in_order(slide_file, scene, container):
+    pairs = [(700, 600), (0, 0), (1500, 1200), (700, 600), (0, 1200)]  # Three of them are background.
+    (batch,) = ts.TileStream(slide_file, size=64, tiles_of=lambda _: (container(pairs), 64), device="cpu")
+    assert batch.coords.tolist() == [list(pair) for pair in pairs]
+    for image, (x, y) in zip(batch.images.numpy(), pairs, strict=True):
+        assert np.abs(image.astype(int) - scene[y : y + 64, x : x + 64]).mean() < 6
+
+
+def test_given_tiles_are_filtered_when_max_background_is_passed(slide_file):
+    tiles = [(0, 0), (700, 600)], 64
+    (batch,) = ts.TileStream(slide_file, size=64, tiles_of=lambda _: tiles, max_background=0.5, device="cpu")
+    assert batch.coords.tolist() == [[700, 600]]
+
+
+@pytest.mark.parametrize("tiles", [[(0, 0), (64, 0), (128, 0)], ([1, 2, 3], 64), ([(0, np.nan)], 64), ([(0, 0)], 0)])
+def test_malformed_given_tiles_are_refused(slide_file, tiles):
+    with pytest.raises(ts.InputError, match="tiles_of must return"):
+        list(ts.TileStream(slide_file, size=64, tiles_of=lambda _: tiles, device="cpu"))

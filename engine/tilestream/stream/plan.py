@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tilestream_kernels.resample import Filter
 
 from ..cohorts.slide_list import SlideSource
 from ..devices import Device
-from ..errors import SlideError, one_line
+from ..errors import InputError, SlideError, one_line
 from ..slides.reader import WHITE, Indices, to_level
 from ..slides.slide import Slide
 from ..stain.fit import Floats, StainFits, fit_stains
@@ -30,7 +31,7 @@ from ..tiling.tissue import Tissue, find_tissue
 from .report import SlideReport
 from .windows import Cutting, Windows, render
 
-TilesOf = Callable[[Slide], tuple[Indices, float]]
+TilesOf = Callable[[Slide], tuple[ArrayLike, float]]
 """Gives a slide's tiles in place of a grid: their coordinates and their side, in level-0 pixels."""
 
 _FIT_TILES, _FIT_SOURCE_PIXELS = 48, 1 << 24
@@ -144,7 +145,7 @@ def start_job(index: int, source: SlideSource, recipe: Recipe) -> SlideJob:
 def _plan(source: SlideSource, recipe: Recipe, job: SlideJob) -> SlidePlan:
     settings, report = recipe.settings, job.report
     slide = source.open(settings.slide_mpp, settings.reader, settings.icc)
-    given, side = recipe.tiles_of(slide) if recipe.tiles_of else (None, None)
+    given, side = _given_tiles(recipe.tiles_of, slide) if recipe.tiles_of else (None, None)
     geometry = choose_geometry(slide, settings, side)
     slide.layer(geometry.level)  # indexes the level here, where a failure is this slide's alone
     grid = geometry.to_level0(grid_positions(slide.levels[geometry.level], geometry))
@@ -169,6 +170,24 @@ def _plan(source: SlideSource, recipe: Recipe, job: SlideJob) -> SlidePlan:
     report.stains, report.stain_peaks = fits.stains[0].tolist(), fits.peaks[0].tolist()
     report.stain_flag = str(fits.flags[0])
     return replace(plan, transform=transforms(fits, recipe.target))
+
+
+def _given_tiles(tiles_of: TilesOf, slide: Slide) -> tuple[Indices, float]:
+    """The caller's coordinates, from any array or list of pairs, and their side."""
+    given = tiles_of(slide)
+    try:
+        listed, side = given
+        coords, side = np.asarray(listed, np.float64), float(side)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"tiles_of must return ([(x, y), ...], side); for {slide.id}: {one_line(error)}") from error
+    if not coords.size:
+        coords = coords.reshape(0, 2)
+    if coords.ndim != 2 or coords.shape[1] != 2 or not np.isfinite(coords).all() or not 0 < side < np.inf:
+        raise InputError(
+            f"tiles_of must return finite (x, y) pairs and a positive side, but for {slide.id} "
+            f"it returned an array of shape {coords.shape} and the side {side:g}"
+        )
+    return np.rint(coords).astype(np.int64), side
 
 
 def _fit_stain(plan: SlidePlan, recipe: Recipe) -> StainFits:

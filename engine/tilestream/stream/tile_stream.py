@@ -36,8 +36,9 @@ class TileStream(IterableDataset[Batch]):
     slide's grid once. A `Sampler` draws full batches at random, at one `mpp` or several, and `cache` says
     where it keeps plans and bytes. `views` adds augmented views to each batch. `resize_to` delivers the
     same tiles at another size, in one resize with `filter`. `tiles_of(slide)` may give coordinates and a
-    side, in level-0 pixels, in place of the grid. `options` are the other fields of `TileSettings`, such
-    as `overlap`, `max_background` and `annotations`.
+    side, in level-0 pixels, in place of the grid. Those tiles are all delivered, in order, unless
+    `max_background` is passed. `options` are the other fields of `TileSettings`, such as `overlap`,
+    `max_background` and `annotations`.
 
     A slide that fails gives a warning and the rest go on; if all fail, `SlideError` is raised.
     `reports[i]` says what became of `slides[i]`, once it has ended or, with a sampler, been planned.
@@ -63,6 +64,8 @@ class TileStream(IterableDataset[Batch]):
         self._mpps: list[float] = list(dict.fromkeys(np.ravel(mpp).tolist()))
         if len(self._mpps) != 1 and not (sampler and self._mpps):
             raise InputError(f"mpp must be one number or, with a sampler, several, not {mpp}")
+        if tiles_of and options.get("max_background") is None:
+            options["max_background"] = 1.0
         settings, *_ = [TileSettings(size=size, mpp=each, stain=stain or "none", **options) for each in self._mpps]
         if sampler is not None and not isinstance(sampler, Sampler):
             raise InputError(f"{sampler!r} is not a sampler; use UniformSampler() or TwoLevelSampler(4)")
@@ -135,6 +138,9 @@ class TileStream(IterableDataset[Batch]):
                 if is_last and all(report.status == "failed" for report in self.reports.values()):
                     raise SlideError(f"{event.report.slide_id}: {event.report.reason}")
                 _warn_if_failed(event.report)
+                if self.recipe.tiles_of and event.report.damaged_tiles:
+                    missing = f"{event.report.damaged_tiles} of the given tiles are damaged and were left out"
+                    warnings.warn(f"{event.report.slide_id}: {missing}; match tiles by `coords`", stacklevel=4)
 
     def _delivered(self, source: Generator[Batch, None, None], sampler: Sampler) -> Generator[Batch, None, None]:
         with closing(self._with_views(source, sampler)) as finished:
