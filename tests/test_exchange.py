@@ -226,3 +226,13 @@ def test_tiles_of_another_scan_are_refused(tmp_path, tissue):
     slide, folder = write_slide(tmp_path / "a.svs", tissue, 0.25), foreign(tmp_path / "in", "trident")
     for command in (["import", folder, "--slides", slide], ["tile", slide, "--coords-from", folder]):
         assert "a 1600 x 1300 px scan, not 1000 x 700" in tilestream(*command, "--out", tmp_path / command[0]).err
+
+
+@pytest.mark.parametrize("tool", ["trident", "clam", "stamp"])
+def test_a_filters_training_slides_are_known_after_export_and_import(tmp_path, embedded, monkeypatch, tool):
+    with monkeypatch.context() as patch:
+        patch.setattr(type(embedded), "seen_by_filter", lambda run, slide_id: slide_id == "007")
+        assert tilestream("export", embedded.path, "--format", tool, "--out", tmp_path / tool).status == 0
+    assert tilestream("import", tmp_path / tool, "--out", tmp_path / "run", "--slide-mpp", 0.25).status == 0
+    run = ts.open_run(tmp_path / "run")
+    assert [slide for slide in run.slides.slide_id if run.seen_by_filter(slide)] == ["007"]

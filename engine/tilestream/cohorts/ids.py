@@ -34,6 +34,11 @@ def patient_name(cell: str) -> str:
     return read_barcode(cell).patient_id or without_scene(cell)
 
 
+def patient_from_name(slide_id: str) -> str:
+    """A slide's patient where no table says: the one in its barcode, or else one for each file."""
+    return read_barcode(slide_id).patient_id or without_scene(slide_id)
+
+
 def short_name(slide_id: str) -> str:
     """A TCGA file is named by its barcode, a dot and a UUID. Tables often leave out the UUID."""
     if slide_id[:5].upper() != "TCGA-":

@@ -8,7 +8,7 @@ class CohortSettings:
     """How tables become a list of patients and their slides."""
 
     where: list[str] | None = option(None, "Keep rows such as 'stage=I|II' or 'age>=50'. May be repeated.")
-    include_normal: bool = option(False, "Keep slides whose TCGA barcode says normal tissue.")
+    include_normal: bool = option(False, "Keep slides whose TCGA barcode (or, for survival, sample_type) says normal.")
     slide_column: str | None = option(None, "The column of slide ids, if not slide_id or the like.")
     patient_column: str | None = option(None, "The column of patient ids, if not patient_id, case_id or the like.")
     site_column: str | None = option(None, "The column of hospitals or labs, if not site; or `barcode`.")

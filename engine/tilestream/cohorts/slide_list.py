@@ -17,9 +17,9 @@ from ..slides.files import StrPath, real_name, scene_id, slide_id
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide, open_slide
 from ..slides.urls import Location, Url, locate
-from .ids import PATIENT_COLUMNS, patient_name
+from .patients import patients_of_rows
 from .slide_search import search_folder, search_url
-from .tables import is_missing, is_no_id, is_table, read_table
+from .tables import is_missing, is_table, read_table
 
 # Files with these extensions are never OME-TIFF, so listing them reads nothing.
 _SINGLE_SCENE = (
@@ -134,7 +134,7 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
 
 def _from_table(file: Path) -> Iterator[SlideSource]:
     table = read_table(file, ["path"])
-    patients = table.columns.get(table.first_of(PATIENT_COLUMNS) or "")
+    patients = patients_of_rows(table, "path")
     for row, name in enumerate(table.columns["path"]):
         stated = table.columns["mpp"][row] if "mpp" in table.columns else ""
         mpp = None if is_missing(stated) else parse_number(stated)
@@ -146,8 +146,7 @@ def _from_table(file: Path) -> Iterator[SlideSource]:
             path = path.expanduser()
             beside_table = file.parent / path
             path = path if path.exists() and not beside_table.exists() else beside_table
-        patient_id = patient_name(patients[row]) if patients and not is_no_id(patients[row]) else ""
-        yield SlideSource(path, mpp, patient_id=patient_id)
+        yield SlideSource(path, mpp, patient_id=patients[row])
 
 
 def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:

@@ -1,19 +1,16 @@
 """Joins tables to the slides of runs or folders, for `split` and every analysis."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from ..cohorts.cohort import Cohort
 from ..cohorts.settings import CohortSettings
 from ..cohorts.slide_list import SlideSource, list_slides
-from ..errors import SlideError
 from ..runs.copies import comparable_fingerprints, find_copies
-from ..runs.run import Record, Run, content_of
+from ..runs.file_copies import file_fingerprints
+from ..runs.run import Record, Run
 from ..runs.signature import require_one_tile_size
 from ..slides.files import StrPath
-from ..slides.fingerprint import Fingerprint, pixel_fingerprint
 from ..slides.urls import locate
 
 
@@ -43,20 +40,10 @@ def cohort_of(
     usable = [member.slide_id for member in cohort.members if faults.get(member.slide_id) == ""]
     fingerprints = comparable_fingerprints([records[slide_id] for slide_id in usable if slide_id in records])
     files = [sources[slide_id] for slide_id in usable if slide_id not in records]
-    with ThreadPoolExecutor() as pool:
-        fingerprints |= zip((source.id for source in files), pool.map(_file_fingerprints, files), strict=True)
+    fingerprints |= file_fingerprints(files)
     faults |= {copy: f"a copy of {original}" for copy, original in find_copies(fingerprints).items()}
     cohort.exclude([faults.get(member.slide_id, "") for member in cohort.members])
 
     for run in runs if one_tile_size else ():
         require_one_tile_size(run, [member.slide_id for member in cohort.members])
     return cohort
-
-
-def _file_fingerprints(source: SlideSource) -> set[str]:
-    if not source.path.stat().st_size:
-        return set()
-    found = {content_of({"source": {"content": Fingerprint.of(source.path).content}, "scene": source.scene})}
-    with suppress(SlideError), source.open() as slide:  # an unreadable slide can still be split
-        found.add(pixel_fingerprint(slide))
-    return found - {""}

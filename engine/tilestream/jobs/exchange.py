@@ -135,10 +135,9 @@ def export(path: Path, out: Path, tool: Tool, regions: RegionSettings, overwrite
 
     def export_slide(report: SlideReport) -> None:
         arrays = _selected(run, report)
-        record = run.usable_record(report.slide_id)
-        bag = Bag(
-            record, run.info["settings"], encoder["name"] if encoder else "", arrays["coords"], arrays.get("features")
-        )
+        record = run.usable_record(report.slide_id) | {"seen_by_filter": run.seen_by_filter(report.slide_id)}
+        name, pooling = (encoder["name"], encoder.get("pooling")) if encoder else ("", None)
+        bag = Bag(record, run.info["settings"], name, arrays["coords"], arrays.get("features"), pooling)
         files = {out / name: data for name, data in LAYOUTS[tool](bag).items()}
         for file, data in files.items():
             if not overwrite and file.exists() and file.read_bytes() != data:
@@ -211,6 +210,7 @@ def _place(
     """Fill in the slide's geometry from the best that is known, and return level-0 coordinates."""
     for name in ("slide_mpp", "mpp_source", "width", "height", "bounds"):
         setattr(report, name, tiles.known.get(name))
+    report.seen_by_filter = bool(tiles.known.get("seen_by_filter"))
     if source:
         with source.open(settings.slide_mpp) as slide:
             check_extent(tiles.path, tiles.known, slide)

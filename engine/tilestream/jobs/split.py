@@ -33,7 +33,7 @@ def split(
         raise InputError(
             f"{listing} exists and is not a file from `tilestream split`; move it, or choose another --out"
         )
-    cohort = cohort_of(tables, slides, cohort_settings)
+    cohort = cohort_of(tables, slides, cohort_settings, one_tile_size=False)
     design = make_splits(cohort, settings)
     out.parent.mkdir(parents=True, exist_ok=True)
     excluded = to_csv([header, *map(astuple, cohort.exclusions)])

@@ -51,7 +51,7 @@ def tile_network(
     backbone, width = create_backbone(arch, size)
     if pretrained or weights:
         with explaining_failure(arch, is_local=bool(weights)):
-            backbone.load_state_dict(create_timm(arch, weights, pretrained=True).state_dict())
+            backbone.load_state_dict(create_timm(arch, weights, pretrained=True, size=size).state_dict())
     config = getattr(backbone, "pretrained_cfg", {})
     return TileNetwork(backbone, width, start, config.get("mean", (0.5,) * 3), config.get("std", (0.25,) * 3))
 

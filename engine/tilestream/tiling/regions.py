@@ -24,7 +24,7 @@ from .verdicts import StoredVerdicts
 Points = NDArray[np.float64]
 
 # CAMELYON's and QuPath's names for what is cut out of an annotation.
-_EXCLUDED_BY_DEFAULT = {"exclusion", "ignore*"}
+EXCLUDED_BY_DEFAULT = {"exclusion", "ignore*"}
 # Tiles at the edge of the tissue differ from grid to grid.
 _USUAL_UNSCORED_SHARE = 0.25
 
@@ -97,7 +97,7 @@ class Regions:
         path = self._masks.find(tiles.slide_id)
         if path.suffix.lower() in ANNOTATION_EXTENSIONS:
             outlines = self._read(path, tiles)
-            holes = [area for area in outlines.areas if _answers_to(area, _EXCLUDED_BY_DEFAULT)]
+            holes = [area for area in outlines.areas if _answers_to(area, EXCLUDED_BY_DEFAULT)]
             centres = self._in_frame(outlines, tiles)
             inside = _inside(outlines.areas, centres)[0] & ~_inside(holes, centres)[0]
         elif tiles.slide_size is None:
@@ -127,7 +127,7 @@ class Regions:
         annotations = self._read(path, tiles)
         present = {name.casefold(): name for area in annotations.areas for name in area.classes}
         has = f"it has {', '.join(sorted(present.values())[:12]) or 'no classes'}"
-        unwanted = set(self._unwanted) | (_EXCLUDED_BY_DEFAULT - set(self._wanted))
+        unwanted = set(self._unwanted) | (EXCLUDED_BY_DEFAULT - set(self._wanted))
         holes = [area for area in annotations.areas if _answers_to(area, unwanted)]
         chosen = [area for area in annotations.areas if not _answers_to(area, unwanted)]
         if self._wanted:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ...cohorts.barcodes import read_barcode
+from ...cohorts.ids import patient_from_name
 from ...cohorts.settings import CohortSettings
 from ...cohorts.split_files import load_splits
 from ...cohorts.splits import Split
@@ -15,7 +15,7 @@ from ...models.clam import Clam
 from ...options import flag
 from ...runs.results import MANIFEST, Result, usual_place, writing_result
 from ...runs.run import Run
-from ...runs.signature import region_rule, require_alike
+from ...runs.signature import region_rule, require_alike, require_one_tile_size
 from ...tiling.settings import RegionSettings
 from ..cohort import cohort_of
 from .labels import labelled_slides, listed_classes
@@ -90,7 +90,7 @@ def _ours(result: Result, run: Run, regions: RegionSettings) -> Trained:
     if rule != facts["region_rule"]:
         cause = f"the model was trained on {_in_words(facts['region_rule'])}, and this is {_in_words(rule)}"
         raise InputError(f"{cause}; choose the tiles by the model's rule")
-    files = set(result.table("slides.csv", ["fingerprint"]).fingerprint) - {""}
+    files = {each for cell in result.table("slides.csv", ["fingerprint"]).fingerprint for each in cell.split()}
     splits = load_splits(result.path / "splits.json")
     is_order_given = bool(facts["settings"]["class_names"])
     return Trained(read_models(result), facts["classes"], facts["label"], splits, files, [], is_order_given)
@@ -136,7 +136,8 @@ def _from_tables(
 def _from_names(run: Run, trained: Trained, regions: RegionSettings) -> tuple[Study, Selection]:
     """Each slide is a patient, unless barcodes say otherwise."""
     selection = Selection.of(run, regions, [record["slide_id"] for record in run.records()])
-    rows = [(name, read_barcode(name).patient_id or name, "") for name in selection.kept]
+    require_one_tile_size(run, selection.kept)
+    rows = [(name, patient_from_name(name), "") for name in selection.kept]
     slides = pd.DataFrame(rows, columns=["slide_id", "patient_id", "label"])
     excluded = pd.DataFrame(list(selection.faults.items()), columns=["slide_id", "reason"])
     return Study(slides, trained.label, trained.classes, excluded, trained.notes), selection
@@ -145,7 +146,7 @@ def _from_names(run: Run, trained: Trained, regions: RegionSettings) -> tuple[St
 def _refuse_known(slides: pd.DataFrame, selection: Selection, trained: Trained) -> None:
     def is_known(slide_id: str, patient_id: str) -> bool:
         is_fitted = any(split.part_of(slide_id, patient_id) in ("train", "val") for split in trained.splits)
-        return is_fitted or fingerprint(selection, slide_id) in trained.fingerprints
+        return is_fitted or not trained.fingerprints.isdisjoint(fingerprint(selection, slide_id).split())
 
     if known := [row for row in slides.itertuples() if is_known(row.slide_id, row.patient_id)]:
         count, first = len({row.patient_id for row in known}), known[0]

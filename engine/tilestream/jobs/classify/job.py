@@ -18,6 +18,7 @@ from ...errors import InputError
 from ...models.clam_settings import ClamSettings
 from ...runs.results import Draft, Result, usual_place, writing_result
 from ...runs.run import Run
+from ...runs.signature import require_one_tile_size
 from ...safe_files import write_synced
 from ...tiling.settings import RegionSettings
 from ..cohort import cohort_of
@@ -125,6 +126,8 @@ def classify(
     cohort.exclude(reasons_for_missing(cohort, label, listed_classes(task.class_names) or ()))
     selections = [Selection.of(*setting, [member.slide_id for member in cohort.members]) for setting in settings]
     leave_out_bagless(cohort, selections)
+    for run in runs[1:]:
+        require_one_tile_size(run, [member.slide_id for member in cohort.members])
     study, splits = design_study(cohort, runs[0], label, task, splits_file, folds)
     validation = CrossValidation(study, splits, clam, training, folds.seed, device)
 

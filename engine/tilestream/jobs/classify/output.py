@@ -10,7 +10,7 @@ from ...cohorts.cohort import Cohort
 from ...cohorts.columns import Member
 from ...models.clam import Clam
 from ...runs.results import Draft
-from ...runs.run import Run, content_of
+from ...runs.run import Run
 from ..confounders import Words, batch_factors
 from ..folds import pretraining_note
 from ..label_values import positive_class, with_counts
@@ -109,5 +109,5 @@ def write_outcome(
 
 
 def fingerprint(selection: Selection, slide_id: str) -> str:
-    """Of the slide's file, by which it is known under another name."""
-    return content_of(selection.run.usable_record(slide_id))
+    """The hashes of the slide's file, pixels and features, by which it is known under another name."""
+    return " ".join(sorted(selection.run.fingerprints(selection.run.usable_record(slide_id))))

@@ -1,18 +1,14 @@
 """The slides that pretraining may see, and whose they are."""
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...cohorts.barcodes import read_barcode
-from ...cohorts.ids import SlideIndex
+from ...cohorts.ids import SlideIndex, patient_from_name
 from ...cohorts.slide_list import Slides, SlideSource, list_slides
 from ...cohorts.split_files import load_splits, numbered_split
 from ...errors import InputError
-from ...slides.fingerprint import Fingerprint
-from ...slides.urls import Url
-from ...threads import in_reading_slices
+from ...runs.file_copies import file_fingerprints
 
 _REASONS = {"test": "a test patient's", "val": "a validation patient's", None: "not in the split"}
 _COPY = "a copy of a held-out slide"
@@ -35,7 +31,7 @@ def training_set(slides: Slides, splits: Path | None, number: int, listed_only: 
     listed = sorted(list_slides(slides), key=lambda slide: slide.id)
     if odd := next((slide for slide in listed if slide.other_patient_id), None):
         raise InputError(f"{odd.id} is listed under {odd.patient_id} and {odd.other_patient_id}; keep one patient")
-    patient_of = {slide.id: slide.patient_id or read_barcode(slide.id).patient_id or slide.id for slide in listed}
+    patient_of = {slide.id: slide.patient_id or patient_from_name(slide.id) for slide in listed}
     if not splits:
         return TrainingSet(listed, patient_of, {})
     choices = load_splits(splits, {slide.id: slide.patient_id for slide in listed if slide.patient_id})
@@ -57,24 +53,7 @@ def training_set(slides: Slides, splits: Path | None, number: int, listed_only: 
 
 
 def _copies(slides: list[SlideSource], originals: list[SlideSource]) -> list[str]:
-    sizes = [_sizes(each) for each in (slides, originals)]
-    shared = set(sizes[0].values()) & set(sizes[1].values())
-    own, held = (
-        {slide.id: Fingerprint.of(slide.path).content for slide in each if each[slide] in shared} for each in sizes
-    )
-    contents = set(held.values())
-    return [slide_id for slide_id, content in own.items() if content in contents]
-
-
-def _sizes(slides: list[SlideSource]) -> dict[SlideSource, int]:
-    """Of those that can be had. Many at a time, since each object takes a request."""
-    sizes = {}
-
-    def measure(start: int, stop: int) -> None:
-        for slide in slides[start:stop]:
-            with suppress(OSError):
-                if isinstance(slide.path, Url) or slide.path.is_file():
-                    sizes[slide] = slide.path.stat().st_size
-
-    in_reading_slices(len(slides), measure, len(slides) or 1)
-    return {slide: sizes[slide] for slide in slides if slide in sizes}
+    if not originals:
+        return []
+    held_out = set[str]().union(*file_fingerprints(originals).values())
+    return [slide_id for slide_id, own in file_fingerprints(slides).items() if not own.isdisjoint(held_out)]

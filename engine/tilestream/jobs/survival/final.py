@@ -1,6 +1,6 @@
 """The one model of all patients, which is read and which scores new runs. It has no test score of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Self
 
@@ -10,7 +10,7 @@ import pandas as pd
 from ...devices import Device
 from ...models.cox import BaselineHazard, Cox
 from ...runs.results import Draft, Result
-from ...runs.run import Run, content_of
+from ...runs.run import Run
 from ...stats.survival import Floats, Outcomes
 from ..clusters.assignment import Assignment, assign
 from ..clusters.model import ClusterModel, fit_on
@@ -55,9 +55,9 @@ class FinalModel:
         assignment = assign(tiles, clusters.clusters)
         shares = patients.pooled(assignment.shares, assignment.tiles)
         cox = converged(shares, outcomes, alphas)[-1]
-        risks, contents = cox.risks(shares), {slide_content(run, slide_id) for slide_id in patients.slide_ids}
+        risks, contents = cox.risks(shares), fingerprints_of(run, patients.slide_ids)
         baseline = BaselineHazard.fit(risks, outcomes, horizon)
-        return cls(clusters, cox, baseline, np.sort(risks), patients.ids, sorted(contents - {""})), assignment
+        return cls(clusters, cox, baseline, np.sort(risks), patients.ids, sorted(contents)), assignment
 
     def save(self, draft: Draft) -> None:
         self.clusters.save(draft.file("clusters.safetensors"))
@@ -117,5 +117,5 @@ def hazard_ratios(cox: Cox, shares: Floats, outcomes: Outcomes) -> pd.DataFrame:
     return pd.DataFrame(columns).sort_values("hazard_ratio", ascending=False, kind="stable")
 
 
-def slide_content(run: Run, slide_id: str) -> str:
-    return content_of(run.usable_record(slide_id))
+def fingerprints_of(run: Run, slide_ids: Iterable[str]) -> set[str]:
+    return {each for slide_id in slide_ids for each in run.fingerprints(run.usable_record(slide_id))}

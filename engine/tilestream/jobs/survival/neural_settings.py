@@ -27,3 +27,8 @@ class NeuralSettings:
         size, rate = self.baseline_size, self.baseline_learning_rate
         require(self, "baseline_size", size is None or 8 <= size <= MAX_SIZE, f"from 8 to {MAX_SIZE}")
         require(self, "baseline_learning_rate", rate is None or 0 < rate <= 1, "above 0, and 1 at most")
+
+    @property
+    def is_pretrained(self) -> bool:
+        """A timm name with a tag, such as resnet18.a1_in1k, asks for those weights."""
+        return bool(self.baseline_pretrained or self.baseline_weights) or "." in self.baseline_arch

@@ -19,7 +19,7 @@ from .neural_task import Task
 def network_for(run: Run, settings: NeuralSettings, start: torch.Tensor) -> tuple[TileNetwork, Look]:
     arch = settings.baseline_arch
     look = Look.of(run, settings.baseline_size or input_size(arch, run))
-    return tile_network(arch, look.size, start, settings.baseline_pretrained, settings.baseline_weights), look
+    return tile_network(arch, look.size, start, settings.is_pretrained, settings.baseline_weights), look
 
 
 class _Group:
@@ -37,7 +37,7 @@ class OnTiles:
         self.network, look = network_for(task.pixels.run, settings, start)
         parts = task.train.slides, task.val.slides, task.test
         self._train, self._val, self._test = (_Group(task, patients, look) for patients in parts)
-        is_pretrained = bool(settings.baseline_pretrained or settings.baseline_weights)
+        is_pretrained = settings.is_pretrained
         self.rate = settings.baseline_learning_rate or default_rate(is_pretrained)
         self._epochs = self._train.feed.epochs(self._tiles, settings.baseline_batch, task.seed)
         self._val_sample = self._val.feed.sample(self._tiles) if self._val.feed.slides else ()

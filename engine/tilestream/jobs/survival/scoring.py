@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...cohorts.barcodes import read_barcode
 from ...cohorts.columns import Member
+from ...cohorts.ids import patient_from_name
 from ...cohorts.settings import CohortSettings
 from ...devices import resolve_device
 from ...errors import InputError
 from ...options import flag
 from ...runs.results import MANIFEST, Draft, Result, usual_place, writing_result
 from ...runs.run import Run
-from ...runs.signature import region_rule, require_alike
+from ...runs.signature import region_rule, require_alike, require_one_tile_size
 from ...stats.survival import Outcomes
 from ...stats.survival_folds import Folds, Judge, Prediction
 from ...tiling.settings import RegionSettings
@@ -24,7 +24,7 @@ from ..folds import pretraining_note
 from ..label_values import known_values
 from .evaluation import Evaluation
 from .events import describe_events
-from .final import FinalModel, slide_content
+from .final import FinalModel, fingerprints_of
 from .outcomes import Outcome, of_patient, read_outcomes
 from .patients import Patients, binned, leave_out_normal, leave_out_tileless, tile_fault, tileless_note
 from .settings import CLUSTERS, TITLES, CoxSettings, OutcomeSettings
@@ -121,9 +121,10 @@ def _as_flag(rule: tuple[str, str]) -> str:
 def _from_names(run: Run) -> tuple[Patients, pd.DataFrame, list[str]]:
     """Each slide is a patient, unless barcodes say otherwise."""
     names = [record["slide_id"] for record in run.records()]
-    faults = {Member(name, read_barcode(name).patient_id or name): tile_fault(run, name) for name in names}
+    faults = {Member(name, patient_from_name(name)): tile_fault(run, name) for name in names}
     if not (kept := [member for member, fault in faults.items() if not fault]):
         raise InputError(f"no slide of {run.path} has a tile to use; see its slides.csv, and check the regions")
+    require_one_tile_size(run, [member.slide_id for member in kept])
     rows = [(member.slide_id, member.patient_id, fault) for member, fault in faults.items() if fault]
     excluded = pd.DataFrame(rows, columns=["slide_id", "patient_id", "reason"])
     return Patients.of(kept), excluded, tileless_note(set(excluded.patient_id), kept)
@@ -133,7 +134,7 @@ def _is_new(model: FinalModel, run: Run, patients: Patients) -> np.ndarray:
     ids, contents = {patient.casefold() for patient in model.patient_ids}, set(model.contents)
     return np.array(
         [
-            patient.casefold() not in ids and contents.isdisjoint(slide_content(run, slide_id) for slide_id in own)
+            patient.casefold() not in ids and contents.isdisjoint(fingerprints_of(run, own))
             for patient, own in zip(patients.ids, patients.slides, strict=True)
         ]
     )

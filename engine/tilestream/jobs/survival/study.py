@@ -10,6 +10,7 @@ from ...cohorts.settings import CohortSettings, SplitSettings
 from ...cohorts.splits import Split
 from ...errors import InputError
 from ...runs.run import Run
+from ...runs.signature import require_one_tile_size
 from ...stats.survival_folds import Judge
 from ..cohort import cohort_of
 from ..folds import pretrained_on, splits_of
@@ -51,6 +52,8 @@ class Study:
         leave_out_normal(cohort, cohort_settings)
         known = read_outcomes(cohort, outcome)
         notes = leave_out_tileless(cohort, runs)
+        for run in runs[1:]:
+            require_one_tile_size(run, [member.slide_id for member in cohort.members])
         require_enough(cohort, known, outcome, horizon)
         splits, split_notes = splits_of(cohort, splits_file, replace(splitting, label=splitting.label or outcome.event))
         require_enough(cohort, known, outcome, horizon)

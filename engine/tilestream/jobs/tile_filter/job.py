@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...cohorts.barcodes import read_barcode
 from ...cohorts.cohort import Cohort
+from ...cohorts.ids import patient_from_name
 from ...cohorts.settings import SplitSettings
 from ...cohorts.split_files import numbered_split
 from ...cohorts.tables import column_key
@@ -47,7 +47,7 @@ def filter_tiles(
         counts, faults = _tile_counts(run, ids)
         cohort, notes = filter_cohort(run, tables, splits, cohort_settings)
         labels = read_labels(run, cohort, counts, regions, settings)
-        patient_of = {each: cohort.patient_of.get(each) or read_barcode(each).patient_id or each for each in ids}
+        patient_of = {each: cohort.patient_of.get(each) or patient_from_name(each) for each in ids}
         notes += _label_notes(labels)
         if not stored:
             train = _training_slides(cohort, labels, splits, settings)
@@ -57,10 +57,12 @@ def filter_tiles(
                 if tuning.arch
                 else Head.fitted(run, own, patient_of, settings.seed)
             )
-            stored = Filter(classifier, THRESHOLD, fitted_on({patient_of[each] for each in train}, records, patient_of))
+            stored = Filter(
+                classifier, THRESHOLD, fitted_on(run, {patient_of[each] for each in train}, records, patient_of)
+            )
         stored = replace(stored, threshold=settings.threshold or stored.threshold)
         stored.save(draft.folder)
-        seen = stored.seen(records, patient_of)
+        seen = stored.seen(run, records, patient_of)
         held_out = ({member.slide_id for member in cohort.members} & labels.is_tumour.keys()) - seen
         # Tiles that an earlier filter chose carry what that one knew.
         seen |= {slide for slide in counts if run.seen_by_filter(slide)}

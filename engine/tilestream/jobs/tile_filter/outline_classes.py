@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ...errors import InputError, SlideError
 from ...tiling.annotations import read_annotations
-from ...tiling.regions import _EXCLUDED_BY_DEFAULT
+from ...tiling.regions import EXCLUDED_BY_DEFAULT
 from ...tiling.slide_files import SlideFiles
 from ..label_values import polarity, with_counts, words_of
 from .settings import FilterRegions
@@ -21,7 +21,7 @@ _UNCLASSIFIED = "no class"
 
 def tumour_outlines(files: SlideFiles, slide_ids: Iterable[str], regions: FilterRegions) -> str:
     """A sentence on which outlines count as tumour. Asks for --classes where that is not certain."""
-    excluded = {*regions.class_names(regions.exclude_classes), *_EXCLUDED_BY_DEFAULT}
+    excluded = {*regions.class_names(regions.exclude_classes), *EXCLUDED_BY_DEFAULT}
     wanted = regions.class_names(regions.classes)
     found = Counter[tuple[str, ...]]()
     for slide_id in slide_ids:
