@@ -7,7 +7,7 @@ import imagecodecs
 import numpy as np
 import tifffile
 
-from tilestream.demo.paint import paint_tissue
+from tilestream.demo.synthetic_tissue import generate_tissue
 
 TILE, DISTINCT, REDUCTION = 256, 3000, 16
 # 14 kB a tile, as in TCGA.
@@ -19,7 +19,7 @@ def encode(pixels):
 
 
 def write_jpeg2000_slide(path, tiles_a_side=160):
-    tissue, side = paint_tissue(TILE * REDUCTION, TILE * REDUCTION), TILE * tiles_a_side
+    tissue, side = generate_tissue(TILE * REDUCTION, TILE * REDUCTION), TILE * tiles_a_side
     corners = np.random.default_rng(0).integers(len(tissue) - TILE, size=(DISTINCT, 2))
     with ThreadPoolExecutor() as pool:
         distinct = list(pool.map(encode, (tissue[y : y + TILE, x : x + TILE] for x, y in corners)))

@@ -1,6 +1,6 @@
 """The usual way to embed a slide: OpenSlide in DataLoader workers on all cores, feeding timm under autocast.
 
-The peers' reading loops are in `tilestream.jobs.bench.peers`, which `tilestream bench` runs too.
+The peers' reading loops are in `tilestream.diagnostics.bench.peers`, which `tilestream bench` runs too.
 """
 
 from functools import cache
@@ -10,7 +10,7 @@ import openslide
 import timm
 import torch
 
-from tilestream.threads import core_count
+from tilestream.core.threads import core_count
 
 
 class Tiles(torch.utils.data.Dataset):

@@ -16,10 +16,9 @@ from tests.support.runs import feature_run
 
 import tilestream as ts
 from benchmarks.lung import MPP, SIDE, needs_images, shuffled_images, write_mosaic
-from tilestream.jobs.classify.settings import TrainingSettings
-from tilestream.models.clam_settings import ClamSettings
-from tilestream.runs.results import Result
-from tilestream.stats.classification import auc
+from tilestream.analyses.classify.settings import ClamSettings, TrainingSettings
+from tilestream.analyses.common.classification_metrics import auc
+from tilestream.runs.results.reader import Result
 
 LUNG_EPOCHS, LUNG_TILE = 20, 56
 

@@ -16,14 +16,14 @@ from tests.support.runs import feature_run
 
 import tilestream as ts
 from benchmarks.lung import SIDE, needs_images, shuffled_images, write_mosaic
-from tilestream.devices import resolve_device
-from tilestream.jobs.clusters.model import fit_clusters
-from tilestream.jobs.clusters.settings import ClusterSettings
-from tilestream.models.em import Em
-from tilestream.models.kmeans import fit_kmeans, rough_centres
-from tilestream.models.pca import fit_pca
-from tilestream.models.rows import Rows
-from tilestream.models.umap import umap
+from tilestream.analyses.clusters.model import fit_clusters
+from tilestream.analyses.clusters.models.em import Em
+from tilestream.analyses.clusters.models.kmeans import fit_kmeans, rough_centres
+from tilestream.analyses.clusters.models.pca import fit_pca
+from tilestream.analyses.clusters.models.rows import Rows
+from tilestream.analyses.clusters.settings import ClusterSettings
+from tilestream.analyses.clusters.umap import umap
+from tilestream.core.devices import resolve_device
 
 K, SLIDES, TRAINING = 50, 20, 14
 
@@ -142,7 +142,7 @@ def lung(tmp_path_factory):
 @pytest.mark.parametrize("k", [3, 10, 50])
 def test_lung_tissues(benchmark, report, lung, k):
     """Each cluster is named after its commonest tissue on the training slides, and tested on the others."""
-    ids, default = list(lung.slides.slide_id), ClusterSettings(k)
+    ids, default = list(lung.slides.slide_id), ClusterSettings(k=k)
     tissues = np.concatenate([lung.coords(each)[:, 1] // SIDE for each in ids])
     is_test = np.repeat(np.arange(SLIDES) >= TRAINING, lung.slides.tiles)
 

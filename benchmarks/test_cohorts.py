@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from tilestream.analyses.common.split import split
 from tilestream.cohorts.settings import CohortSettings, SplitSettings
-from tilestream.jobs.split import split
-from tilestream.tiling.regions import Regions, Tiles
+from tilestream.tiling.regions.regions import Regions, Tiles
 from tilestream.tiling.settings import RegionSettings
 
 

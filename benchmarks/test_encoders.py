@@ -10,11 +10,11 @@ from tests.support.command import tilestream
 
 import tilestream as ts
 from benchmarks.conftest import cohort, rate_after_first_slide
+from tilestream.core.devices import resolve_device
 from tilestream.demo.slides import write_large_slide
-from tilestream.devices import resolve_device
+from tilestream.diagnostics.bench.timing import tiles_per_second
 from tilestream.encoders.encoder import Encoder
 from tilestream.encoders.settings import EncoderSettings
-from tilestream.jobs.bench.timing import tiles_per_second
 
 TARGETS = {"float16": "3,200", "fp8": "4,500"}
 

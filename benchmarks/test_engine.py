@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 import tilestream as ts
 from benchmarks.conftest import cohort, rate_after_first_slide
 from benchmarks.peer_embed import PeerEmbedder
+from tilestream.core.devices import resolve_device
 from tilestream.demo.slides import write_large_slide
-from tilestream.devices import resolve_device
+from tilestream.diagnostics.bench.bench import encoder_stages, fastest_peer
+from tilestream.diagnostics.bench.timing import tiles_per_second
+from tilestream.diagnostics.bench.workload import Workload
 from tilestream.encoders.encoder import Encoder
 from tilestream.encoders.settings import EncoderSettings
-from tilestream.jobs.bench.bench import encoder_stages, fastest_peer
-from tilestream.jobs.bench.timing import tiles_per_second
-from tilestream.jobs.bench.workload import Workload
 from tilestream.stream.plan import start_job
 
 
@@ -43,7 +43,7 @@ def test_stream(benchmark, report, request, tmp_path, device, scan, stain):
 
 def test_mask_and_stain_fit(benchmark, report, tmp_path, device):
     stream = ts.TileStream(write_large_slide(tmp_path / "1gb.svs", 65_000, 0.25), stain="vahadane", device=device)
-    benchmark.pedantic(start_job, (0, stream.slides[0], stream.recipe), rounds=5, warmup_rounds=1)
+    benchmark.pedantic(start_job, (0, stream.slides[0], stream.config), rounds=5, warmup_rounds=1)
     report("seconds", benchmark.stats["median"], "under 0.5")
 
 

@@ -10,10 +10,10 @@ from tests.support.runs import feature_run
 
 import tilestream as ts
 from benchmarks.lung import MPP, SIDE, needs_images, shuffled_images, write_mosaic
-from tilestream.runs.results import Result
-from tilestream.tiling.regions import Regions, Tiles
+from tilestream.runs.results.reader import Result
+from tilestream.tiling.regions.regions import Regions, Tiles
+from tilestream.tiling.regions.verdicts import ROW, Verdicts, write_verdicts
 from tilestream.tiling.settings import RegionSettings
-from tilestream.tiling.verdicts import ROW, Verdicts, write_verdicts
 
 MODEL = "resnet18.a1_in1k"
 

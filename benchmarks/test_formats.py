@@ -11,8 +11,8 @@ from benchmarks.jpeg2000_slide import write_jpeg2000_slide
 from benchmarks.test_pretraining import steady_rate
 from tilestream.demo.dicom import write_large_dicom
 from tilestream.demo.ndpi import write_large_ndpi
-from tilestream.jobs.bench.bench import fastest_peer
-from tilestream.jobs.bench.workload import Workload
+from tilestream.diagnostics.bench.bench import fastest_peer
+from tilestream.diagnostics.bench.workload import Workload
 
 ON_GPU = torch.cuda.is_available()
 TARGETS = {"jpeg2000": "100,000", "dicom": "half of aperio", "ndpi": "half of aperio"}

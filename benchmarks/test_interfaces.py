@@ -16,10 +16,10 @@ from tests.support.survival import planted_cohort
 
 import tilestream as ts
 from tilestream.demo.cohort import write_cohort
-from tilestream.demo.paint import paint_tissue
 from tilestream.demo.slides import Quilt
-from tilestream.jobs.bench.bench import fastest_peer
-from tilestream.jobs.bench.workload import Workload
+from tilestream.demo.synthetic_tissue import generate_tissue
+from tilestream.diagnostics.bench.bench import fastest_peer
+from tilestream.diagnostics.bench.workload import Workload
 
 ENCODER = "tilestream.demo.encoder:small"
 SLIDES = {
@@ -81,7 +81,7 @@ def test_cold_file(benchmark, report, slide_named, device):
 
 @pytest.mark.parametrize("side", [200, 4000])
 def test_functions(benchmark, report, slide_named, side):
-    image, rows = paint_tissue(side, side, 0.4), np.random.default_rng(0).normal(size=(50 * side, 40))
+    image, rows = generate_tissue(side, side, 0.4), np.random.default_rng(0).normal(size=(50 * side, 40))
     slide = benchmark.pedantic(ts.open_slide, (slide_named("usual"),), rounds=5)
     report("open_slide, ms", 1000 * benchmark.stats["median"])
     for name, call in {

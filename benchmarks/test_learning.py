@@ -15,11 +15,11 @@ import tilestream as ts
 from benchmarks.lung import SIDE, needs_images, shuffled_images, write_mosaic
 from tilestream.encoders.checkpoint import find_checkpoint
 from tilestream.encoders.settings import EncoderSettings
-from tilestream.jobs.pretrain.job import pretrain
-from tilestream.jobs.pretrain.settings import PretrainSettings
-from tilestream.models.backbones import create_backbone
-from tilestream.stats.batch_effect import batch_effect, batch_effect_by_chance
+from tilestream.pretraining.batch_effect import batch_effect, batch_effect_by_chance
+from tilestream.pretraining.job import pretrain
+from tilestream.pretraining.settings import PretrainSettings
 from tilestream.tiling.settings import TileSettings
+from tilestream.training.backbones import create_backbone
 from tilestream.training.settings import LoopSettings
 
 ARCH, SIZE, MPP, STEPS, SLIDES, TRAINING = "test_resnet", 28, 2.0, 3000, 20, 14

@@ -8,12 +8,11 @@ import pytest
 from scipy.stats import spearmanr
 
 import tilestream as ts
+from tilestream.analyses.survival.neural import neural_scores
+from tilestream.analyses.survival.neural_task import Labelled, Task
+from tilestream.analyses.survival.settings import BASELINES, QUICK, NeuralSettings
+from tilestream.core.devices import resolve_device
 from tilestream.demo.cohort import write_cohort
-from tilestream.devices import resolve_device
-from tilestream.jobs.survival.neural import neural_scores
-from tilestream.jobs.survival.neural_settings import NeuralSettings
-from tilestream.jobs.survival.neural_task import Labelled, Task
-from tilestream.jobs.survival.settings import BASELINES, QUICK
 from tilestream.runs.pixels import RunPixels
 
 SMALL = NeuralSettings(

@@ -8,7 +8,7 @@ import pytest
 from tests.support.nuclei import detection, drawn_images
 
 import tilestream as ts
-from tilestream.nuclei.measure import MEASURES, summarise
+from tilestream.analyses.common.nuclei.measure import MEASURES, summarise
 
 IMAGES = Path(__file__).parents[2] / "shared/data/nuclei"
 

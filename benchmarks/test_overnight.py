@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 
 import tilestream as ts
 from benchmarks.conftest import cohort, rate_after_first_slide
-from tilestream.demo.paint import paint_tissue, section
 from tilestream.demo.slides import write_slide
+from tilestream.demo.synthetic_tissue import generate_tissue, section
 
 TINY = """
 import torch
@@ -30,7 +30,7 @@ def make():
 
 
 def piece_of_tissue(folder, side):
-    return write_slide(folder / "piece.svs", paint_tissue(side, side, cover=section(side, side)), 0.5)
+    return write_slide(folder / "piece.svs", generate_tissue(side, side, cover=section(side, side)), 0.5)
 
 
 def tiny_job(folder, slides, side, out="run"):

@@ -17,9 +17,9 @@ import tilestream as ts
 from benchmarks.conftest import cohort
 from benchmarks.peer_random import openslide_rate
 from tilestream.demo.slides import write_large_slide
-from tilestream.jobs.pretrain.job import pretrain
-from tilestream.jobs.pretrain.settings import PretrainSettings, PretrainTiles
-from tilestream.slides import native_read
+from tilestream.pretraining.job import pretrain
+from tilestream.pretraining.settings import PretrainSettings, PretrainTiles
+from tilestream.storage import native_read
 from tilestream.training.settings import LoopSettings
 
 

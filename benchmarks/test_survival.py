@@ -9,14 +9,14 @@ from scipy.stats import t as student
 from tests.support.command import tilestream
 from tests.support.survival import disjoint_folds, planted_cohort, with_shares
 
-from tilestream.jobs.survival import shares
-from tilestream.jobs.survival.final import hazard_ratios
-from tilestream.jobs.survival.patients import binned
-from tilestream.jobs.survival.ridge import fit_fold, prediction_of
-from tilestream.models.cox import fit_cox
-from tilestream.stats.bootstrap import interval
-from tilestream.stats.survival import concordance, log_rank
-from tilestream.stats.survival_folds import Judge, Prediction, first_tests, risk_halves
+from tilestream.analyses.common.bootstrap import interval
+from tilestream.analyses.survival import proportions as shares
+from tilestream.analyses.survival.cox import fit_cox
+from tilestream.analyses.survival.final import hazard_ratios
+from tilestream.analyses.survival.fold_metrics import Judge, Prediction, first_tests, risk_halves
+from tilestream.analyses.survival.patients import binned
+from tilestream.analyses.survival.ridge import fit_fold, prediction_of
+from tilestream.analyses.survival.statistics import concordance, log_rank
 
 TRIALS = 200
 
@@ -40,7 +40,7 @@ def test_the_cox_part(tmp_path, report, monkeypatch):
         return found
 
     monkeypatch.setattr(shares, "_shares", timed)
-    import_module("tilestream.jobs.survival.job")
+    import_module("tilestream.analyses.survival.job")
     seconds = timed_survival(cohort, "--method", "kmeans", "--device", "cpu")
     report("seconds", seconds - sum(clustering), "under 20 on two cores")
 

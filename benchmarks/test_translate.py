@@ -13,12 +13,12 @@ from tests.support.plain_cyclegan import PlainCycleGAN
 from tests.support.runs import feature_run
 from tests.support.top_tiles import LOOKS, tumour_run
 
-from tilestream.devices import searching_cudnn
-from tilestream.jobs.translate.draws import draw
-from tilestream.jobs.translate.recipe import recipe_for
-from tilestream.jobs.translate.settings import TranslateSettings
-from tilestream.jobs.translate.training import Task, make_stepper
-from tilestream.runs.results import Result
+from tilestream.analyses.translate.draws import draw
+from tilestream.analyses.translate.recipe import recipe_for
+from tilestream.analyses.translate.settings import TranslateSettings
+from tilestream.analyses.translate.training import Task, make_stepper
+from tilestream.core.devices import cudnn_benchmark
+from tilestream.runs.results.reader import Result
 from tilestream.training.ranks import Ranks
 from tilestream.training.settings import LoopSettings
 
@@ -52,7 +52,7 @@ def test_step(benchmark, report, device, compiled):
     stepper = make_stepper(task, Ranks.of_this_process(device), LoopSettings(compile=compiled))
     draws = torch.from_numpy(draw(task.counts, task.recipe.steps, 1, 30, 0)).to(device)
     plain, (a, b) = PlainCycleGAN(device), torch.rand(2, 1, 3, 256, 256, device=device)
-    with searching_cudnn():
+    with cudnn_benchmark():
         theirs = seconds_a_step(lambda _: plain.step(a, b), is_cuda)
         ours = benchmark.pedantic(seconds_a_step, [lambda at: stepper([draws[at]], 2e-4)["loss"].item(), is_cuda])
     report("plain float32, ms a step", 1000 * theirs)

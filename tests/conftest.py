@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, settings
 
 import tilestream as ts
 from tests.support import host_kernels
+from tilestream.core.devices import CPU, Device
 from tilestream.demo.cohort import write_cohort
-from tilestream.demo.paint import paint_tissue, section
 from tilestream.demo.slides import write_slide
-from tilestream.devices import CPU, Device
+from tilestream.demo.synthetic_tissue import generate_tissue, section
 from tilestream_kernels import runtime
 
 settings.register_profile(
@@ -77,13 +77,13 @@ def real_data():
 @pytest.fixture(scope="session")
 def tissue():
     """1000 x 700 px of tissue from edge to edge, at 0.5 µm/px."""
-    return paint_tissue(1000, 700)
+    return generate_tissue(1000, 700)
 
 
 @pytest.fixture(scope="session")
 def scene():
     """A piece of tissue on glass, 1600 x 1300 px at 0.5 µm/px."""
-    return paint_tissue(1600, 1300, cover=section(1600, 1300))
+    return generate_tissue(1600, 1300, cover=section(1600, 1300))
 
 
 @pytest.fixture(scope="session")
@@ -95,7 +95,7 @@ def slide_file(tmp_path_factory, scene):
 def six_slides(tmp_path_factory):
     """Slides a to f, of 1100 x 900 px at 1 µm/px, each with its own piece of tissue."""
     folder = tmp_path_factory.mktemp("six")
-    pictures = [paint_tissue(1100, 900, 1.0, seed, section(1100, 900, seed)) for seed in range(6)]
+    pictures = [generate_tissue(1100, 900, 1.0, seed, section(1100, 900, seed)) for seed in range(6)]
     return [write_slide(folder / f"{name}.svs", pixels, 1.0) for name, pixels in zip("abcdef", pictures, strict=True)]
 
 

@@ -11,7 +11,7 @@ import pytest
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.outlines import feature, ring, write
-from tilestream.runs.results import Result
+from tilestream.runs.results.reader import Result
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,45 +1,76 @@
-"""Imports go one way: the order of the folders in docs/developing.md."""
+"""The package has the layout that docs/developing.md describes, and its imports go one way."""
 
 import ast
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "engine" / "tilestream"
+KERNELS = ROOT / "kernels" / "tilestream_kernels"
 ORDER = [
-    *("slides", "stain", "nuclei", "cohorts", "tiling", "stream", "stats", "models", "training", "encoders"),
-    *("runs", "figures", "jobs", "report", "demo", "cli"),
+    *("core", "storage", "slides", "stain", "cohorts", "tiling", "stream", "runs", "training", "encoders"),
+    *("embedding", "pretraining", "analyses", "reporting", "studies", "demo", "diagnostics", "cli"),
 ]
-# They time and check the engine on generated slides.
-EXCEPTIONS = {("jobs/doctor.py", "demo"), ("jobs/bench/bench.py", "demo")}
 
 
-def imported(file, root):
-    """Every module that it names, also within functions and for annotations, as a list of parts."""
-    package = ".".join(file.parent.relative_to(root.parent).parts)
-    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from ([*module.split("."), alias.name] for alias in node.names)
+def import_graph(root):
+    """Each module with the modules that it imports, also inside functions and for type annotations."""
+    files = {
+        ".".join(file.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in root.rglob("*.py")
+    }
+    graph = {}
+    for module, file in files.items():
+        package, graph[module] = ".".join(file.parent.relative_to(root.parent).parts), set()
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                graph[module] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                source = resolve_name("." * node.level + (node.module or ""), package)
+                names = (f"{source}.{alias.name}" for alias in node.names)
+                graph[module] |= {name if name in files else source for name in names}
+    return graph
 
 
-def test_every_folder_has_its_place():
-    assert {file.parent.name for file in PACKAGE.glob("*/*.py")} == set(ORDER)
+def package_of(module):
+    return module.split(".")[1] if module.startswith("tilestream.") else None
 
 
-def test_a_folder_imports_only_from_those_before_it():
-    """Loose modules come before all folders. The package's `__init__` and `__main__` come after."""
-    backwards = set()
-    for file in {*PACKAGE.rglob("*.py")} - {*PACKAGE.glob("__*")}:
-        name = file.relative_to(PACKAGE)
-        later = ORDER[ORDER.index(name.parts[0]) + 1 :] if len(name.parts) > 1 else ORDER
-        folders = {parts[1] for parts in imported(file, PACKAGE) if parts[0] == "tilestream" and len(parts) > 1}
-        backwards |= {(name.as_posix(), folder) for folder in folders.intersection(later)}
-    assert backwards == EXCEPTIONS
+def test_the_top_level_holds_only_the_listed_packages():
+    found = {path.stem for path in PACKAGE.glob("*.py")} | {path.parent.name for path in PACKAGE.glob("*/*.py")}
+    assert found == {*ORDER, "__init__", "__main__"}
+
+
+def test_a_package_imports_only_from_those_before_it():
+    rank = {name: number for number, name in enumerate(ORDER)}
+    backwards = [
+        (module, imported)
+        for module, imports in import_graph(PACKAGE).items()
+        for imported in imports
+        if package_of(module) in rank and rank.get(package_of(imported), -1) > rank[package_of(module)]
+    ]
+    assert backwards == []
+
+
+def test_there_is_no_import_cycle():
+    for root in (PACKAGE, KERNELS):
+        graph = import_graph(root)
+        assert set(TopologicalSorter(graph).static_order()) >= graph.keys()
+
+
+def test_what_the_analyses_share_imports_no_analysis():
+    for module, imports in import_graph(PACKAGE).items():
+        if module.startswith("tilestream.analyses.common"):
+            others = {name for name in imports if package_of(name) == "analyses" and ".common" not in name}
+            assert not others, module
 
 
 def test_the_kernels_know_nothing_of_the_engine():
-    kernels = ROOT / "kernels" / "tilestream_kernels"
-    assert "tilestream" not in {parts[0] for file in kernels.rglob("*.py") for parts in imported(file, kernels)}
+    imported = set().union(*import_graph(KERNELS).values())
+    assert "tilestream" not in {name.partition(".")[0] for name in imported}
+
+
+def test_the_tests_mirror_the_packages():
+    folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+    assert folders == {*ORDER, "kernels"}

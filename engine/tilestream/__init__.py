@@ -3,62 +3,45 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError, SlideError
+from .core.errors import InputError as InputError, SlideError as SlideError
 
 if TYPE_CHECKING:
-    from .cohorts.cohort import Cohort, load_cohort
-    from .cohorts.split_files import load_splits
-    from .cohorts.splits import Split
-    from .jobs.embed import embed
-    from .models.gaussian_mixture import GaussianMixture
-    from .nuclei.measure import measure_nuclei
-    from .nuclei.segment import segment_nuclei
-    from .runs.run import Run, open_run
-    from .slides.slide import Slide, open_slide
-    from .stain.vahadane import Vahadane
-    from .stream.batches import Batch
-    from .stream.samplers import Sampler, TwoLevelSampler, UniformSampler
-    from .stream.settings import CacheSettings
-    from .stream.tile_stream import TileStream
-    from .stream.view_recipes import View, moco_views, multi_crop_views
-    from .stream.views import Views
+    from .analyses.clusters.models.gaussian_mixture import GaussianMixture as GaussianMixture
+    from .analyses.common.api import split as split
+    from .analyses.common.nuclei.measure import measure_nuclei as measure_nuclei
+    from .analyses.common.nuclei.segment import segment_nuclei as segment_nuclei
+    from .analyses.registry import *  # noqa: F403
+    from .analyses.results import open_result as open_result
+    from .cohorts.cohort import Cohort as Cohort, load_cohort as load_cohort
+    from .cohorts.split_files import load_splits as load_splits
+    from .cohorts.splits import Split as Split
+    from .diagnostics.api import bench as bench, doctor as doctor, inspect as inspect
+    from .embedding.api import embed as embed, tile as tile
+    from .pretraining.api import pretrain as pretrain
+    from .reporting.api import report as report
+    from .runs.api import export as export, import_features as import_features, select as select
+    from .runs.run import Run as Run, open_run as open_run
+    from .slides.slide import Slide as Slide, open_slide as open_slide
+    from .stain.vahadane import Vahadane as Vahadane
+    from .stream.batches import Batch as Batch
+    from .stream.samplers import (
+        Sampler as Sampler,
+        TwoLevelSampler as TwoLevelSampler,
+        UniformSampler as UniformSampler,
+    )
+    from .stream.settings import CacheSettings as CacheSettings
+    from .stream.tile_stream import TileStream as TileStream
+    from .stream.view_specs import View as View, moco_views as moco_views, multi_crop_views as multi_crop_views
+    from .stream.views import Views as Views
 
     __version__: str
 
-__all__ = [
-    "Batch",
-    "CacheSettings",
-    "Cohort",
-    "GaussianMixture",
-    "InputError",
-    "Run",
-    "Sampler",
-    "Slide",
-    "SlideError",
-    "Split",
-    "TileStream",
-    "TwoLevelSampler",
-    "UniformSampler",
-    "Vahadane",
-    "View",
-    "Views",
-    "embed",
-    "load_cohort",
-    "load_splits",
-    "measure_nuclei",
-    "moco_views",
-    "multi_crop_views",
-    "open_run",
-    "open_slide",
-    "segment_nuclei",
-]
-
-# Imported on first use, so that `tilestream --help` does not wait for PyTorch.
-_HOMES = {
+# Each name is imported on first use, so that `tilestream --help` does not wait for PyTorch.
+_MODULES = {
     "Batch": ".stream.batches",
     "CacheSettings": ".stream.settings",
     "Cohort": ".cohorts.cohort",
-    "GaussianMixture": ".models.gaussian_mixture",
+    "GaussianMixture": ".analyses.clusters.models.gaussian_mixture",
     "Run": ".runs.run",
     "Sampler": ".stream.samplers",
     "Slide": ".slides.slide",
@@ -67,27 +50,46 @@ _HOMES = {
     "TwoLevelSampler": ".stream.samplers",
     "UniformSampler": ".stream.samplers",
     "Vahadane": ".stain.vahadane",
-    "View": ".stream.view_recipes",
+    "View": ".stream.view_specs",
     "Views": ".stream.views",
-    "embed": ".jobs.embed",
+    "bench": ".diagnostics.api",
+    "doctor": ".diagnostics.api",
+    "embed": ".embedding.api",
+    "export": ".runs.api",
+    "import_features": ".runs.api",
+    "inspect": ".diagnostics.api",
     "load_cohort": ".cohorts.cohort",
     "load_splits": ".cohorts.split_files",
-    "measure_nuclei": ".nuclei.measure",
-    "moco_views": ".stream.view_recipes",
-    "multi_crop_views": ".stream.view_recipes",
+    "measure_nuclei": ".analyses.common.nuclei.measure",
+    "moco_views": ".stream.view_specs",
+    "multi_crop_views": ".stream.view_specs",
+    "open_result": ".analyses.results",
     "open_run": ".runs.run",
     "open_slide": ".slides.slide",
-    "segment_nuclei": ".nuclei.segment",
+    "pretrain": ".pretraining.api",
+    "report": ".reporting.api",
+    "segment_nuclei": ".analyses.common.nuclei.segment",
+    "select": ".runs.api",
+    "split": ".analyses.common.api",
+    "tile": ".embedding.api",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    if name == "__all__":
+        return ["InputError", "SlideError", *_MODULES, *_analyses()]
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name], __name__), name)
+    if name in _analyses():
+        return getattr(import_module(".analyses.registry", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__getattr__("__all__"), "__version__"]
+
+
+def _analyses() -> list[str]:
+    return list(import_module(".analyses.registry", __name__).ANALYSES)

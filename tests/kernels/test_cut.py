@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 from PIL import Image
 
-from tilestream.stream import cpu_cut
+from tilestream.stream import cpu_crop as cpu_cut
 from tilestream_kernels import cut as kernels
 
 FILTERS = {name: Image.Resampling[name.upper()] for name in ("bilinear", "bicubic", "lanczos")}

@@ -5,19 +5,18 @@ import re
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from PIL import Image
 
 from tests.support.files import jpeg, unjpeg
 from tests.support.fuzz import mutants
 from tests.support.ndpi import intervals_of
-from tilestream.demo.paint import paint_tissue
-from tilestream.slides.jpeg import JpegStream, decode_tile
+from tilestream.demo.synthetic_tissue import generate_tissue
+from tilestream.slides.decoding.jpeg import JpegStream, decode_tile
 from tilestream.slides.reader import DamagedTileError
 from tilestream_kernels.jpeg import TILE, Status, decode_jpeg
 
-TISSUE = paint_tissue(96, 96)
+TISSUE = generate_tissue(96, 96)
 UNTOUCHED = 77
 SAMPLINGS = ["rgb", "444", "422", "420"]
 EOI = b"\xff\xd9"

@@ -7,18 +7,17 @@ import numpy as np
 import openslide
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from tests.support import jpeg2000 as j2k
 from tests.support.jpeg2000 import COD, SIZ, Spliced, encode
-from tilestream.demo.paint import paint_tissue
-from tilestream.slides.jpeg2000 import decode_tile
+from tilestream.demo.synthetic_tissue import generate_tissue
+from tilestream.slides.decoding.jpeg2000 import decode_tile
 from tilestream_kernels.jpeg import TILE, Status
 from tilestream_kernels.jpeg2000 import decode_jpeg2000, warps, workspace
 from tilestream_kernels.jpeg2000.streams import read_streams
 
-TISSUE = paint_tissue(300, 300)
+TISSUE = generate_tissue(300, 300)
 NOISE = np.random.default_rng(0).integers(0, 256, (300, 300, 3), np.uint8)
 SMALL = TISSUE[:37, :43]
 UNTOUCHED = 77

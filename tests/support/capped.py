@@ -8,10 +8,10 @@ from pathlib import Path
 import tilestream as ts
 from tilestream.cohorts.split_files import load_splits
 from tilestream.cohorts.tables import read_table
-from tilestream.runs.foreign import read_features, read_tiles
-from tilestream.tiling.annotations import read_annotations
-from tilestream.tiling.keep_list import KeepList
-from tilestream.tiling.mask_images import inside_image
+from tilestream.runs.exchange.importers import read_features, read_tiles
+from tilestream.tiling.regions.annotations import read_annotations
+from tilestream.tiling.regions.keep_list import KeepList
+from tilestream.tiling.regions.mask_images import inside_image
 
 ROOM = 700 << 20
 

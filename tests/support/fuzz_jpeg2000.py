@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tests.support import jpeg2000 as j2k
-from tilestream.demo.paint import paint_tissue
+from tilestream.demo.synthetic_tissue import generate_tissue
 from tilestream_kernels import runtime
 from tilestream_kernels.jpeg2000 import decode_jpeg2000
 
@@ -18,7 +18,7 @@ _BATCH = 5
 
 
 def fuzz(count, seed=0):
-    (shape, seeds), rng = j2k.fuzzing_seeds(paint_tissue(32, 32)), np.random.default_rng(seed)
+    (shape, seeds), rng = j2k.fuzzing_seeds(generate_tissue(32, 32)), np.random.default_rng(seed)
     pixels = torch.empty(_BATCH * 3 * np.prod(shape), dtype=torch.uint8)
     for n in range(count // _BATCH):
         host, tiles = j2k.batch([j2k.damaged(seeds[n % len(seeds)], rng) for _ in range(_BATCH)], [shape] * _BATCH)

@@ -3,7 +3,7 @@ from dataclasses import asdict
 import numpy as np
 
 from tilestream.runs.writer import RunWriter
-from tilestream.stream.report import SlideReport
+from tilestream.stream.slide_report import SlideReport
 
 
 def feature_run(path, features, **encoder):

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from tests.support.runs import feature_run
-from tilestream.stats.survival import Outcomes
-from tilestream.stats.survival_folds import Folds
+from tilestream.analyses.survival.fold_metrics import Folds
+from tilestream.analyses.survival.statistics import Outcomes
 
 
 def outcomes_of(rng, log_hazards, median_days=1500):

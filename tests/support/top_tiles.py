@@ -2,11 +2,11 @@ import numpy as np
 import pandas as pd
 
 import tilestream as ts
-from tilestream.demo.paint import EOSIN, GLASS, HAEMATOXYLIN, Look, paint_tissue
 from tilestream.demo.slides import write_slide
-from tilestream.runs.results import writing_result
+from tilestream.demo.synthetic_tissue import BACKGROUND, EOSIN, HAEMATOXYLIN, TissueStyle, generate_tissue
+from tilestream.runs.results.writer import write_result
 
-LOOKS = {"negative": Look(4.8, 2400, 0.7), "positive": Look(2.8, 7500, 0.7)}
+LOOKS = {"negative": TissueStyle(4.8, 2400, 0.7), "positive": TissueStyle(2.8, 7500, 0.7)}
 
 
 def tumour_run(folder, training, held_out, looks=LOOKS):
@@ -16,7 +16,9 @@ def tumour_run(folder, training, held_out, looks=LOOKS):
     for number in range(training + held_out):
         label, rng = list(looks)[number % len(looks)], np.random.default_rng(number)
         stains = np.array([HAEMATOXYLIN, EOSIN]) + rng.uniform(-0.04, 0.04, (2, 3))
-        pixels = paint_tissue(640, 128, 0.5, number, None, stains, np.array(GLASS) - rng.integers(12), [looks[label]])
+        pixels = generate_tissue(
+            640, 128, 0.5, number, None, stains, np.array(BACKGROUND) - rng.integers(12), [looks[label]]
+        )
         write_slide(folder / "slides" / f"s{number}.svs", pixels, 0.5)
         row = {"slide_id": f"s{number}", "patient_id": f"{number:03}", "label": label, "predicted": label}
         row |= {"role": "training" if number < training else "held-out", "correct": 1, "y": 0}
@@ -28,7 +30,7 @@ def tumour_run(folder, training, held_out, looks=LOOKS):
 
 
 def write_top_tiles(out, tiles, classes=tuple(LOOKS)):
-    with writing_result(out, "heatmap") as draft:
+    with write_result(out, "heatmap") as draft:
         draft.table("top_tiles.csv", tiles)
         draft.facts |= {"label": "p16", "classes": classes}
     return out

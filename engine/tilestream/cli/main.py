@@ -3,50 +3,60 @@
 import atexit
 import gc
 import io
+import json
 import logging
 import os
 import signal
 import sys
 import threading
-from typing import Annotated
 
-import typer
+import click
 
-from ..errors import InputError, one_line
-from . import checks, classify, clusters, expression, morphometry, runs, slides, study, survival, tile_filter, translate
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for commands in (
-    study,
-    slides,
-    runs,
-    tile_filter,
-    clusters,
-    survival,
-    classify,
-    morphometry,
-    translate,
-    expression,
-    checks,
-):
-    app.add_typer(commands.app)
+from ..core.errors import InputError, StoppedError, one_line
+from ..core.jobs import jobs_among
+from ..core.terminal import format_table
+from ..diagnostics.api import bench, doctor, inspect
+from ..encoders.catalogue import listing
+from ..studies.step_jobs import STEP_JOBS
+from .commands import JobCommand
 
 _SECONDS_TO_END = 10
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from .. import __version__
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order of a typical project, and not of the alphabet."""
+        return list(self.commands)
 
-        print(__version__)
-        raise typer.Exit
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Click would cut each description off at the end of its line."""
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, command.help or "") for name, command in self.commands.items()])
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except KeyboardInterrupt:  # Click would end with 1, which means that some slides failed.
+            ctx.exit(128 + signal.SIGINT)
 
 
-@app.callback()
-def tilestream(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
+@click.group(cls=_Commands, context_settings={"max_content_width": 120})
+@click.version_option(package_name="tilestream", message="%(version)s", help="Print the version.")
+def app() -> None:
     """A GPU streaming engine for whole-slide pathology images."""
+
+
+for job in STEP_JOBS.values():
+    app.add_command(JobCommand(job))
+for job in jobs_among([inspect, doctor, bench]).values():
+    app.add_command(JobCommand(job, has_json=True))
+
+
+@app.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def encoders(as_json: bool) -> None:
+    """List the encoders that are known by name."""
+    print(json.dumps(listing(), indent=2) if as_json else format_table(listing()))
 
 
 def run() -> None:
@@ -85,6 +95,9 @@ def main() -> None:
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     try:
         app(prog_name="tilestream")
+    except StoppedError as stop:
+        print(stop)
+        sys.exit(128 + stop.signal)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -9,10 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError
-from ..slides.files import StrPath
+from ..core.errors import InputError
+from ..core.settings import StrPath
 from .barcodes import NORMAL, read_barcode
-from .columns import Columns, Member, meaning
+from .columns import Columns, Member, canonical_value
 from .join import Exclusion, Join
 from .notes import describe_merged_ids, describe_tables
 from .settings import CohortSettings
@@ -147,7 +147,9 @@ class Cohort:
         for table in (each.table for each in self._join.joined):
             keys = [key for key in ([column_key(named)] if named else _SITE_COLUMNS) if key in table.columns]
             # A `site` that is "Lung" in every row must not hide a `hospital` beside it.
-            varying = [key for key in keys if len({meaning(cell) for cell in set(table.columns[key])} - {""}) > 1]
+            varying = [
+                key for key in keys if len({canonical_value(cell) for cell in set(table.columns[key])} - {""}) > 1
+            ]
             chosen.append(key := table.first_of([*varying, *keys]))
             if key:
                 table.columns[_SITE], table.titles[_SITE] = table.columns[key], table.titles[key]

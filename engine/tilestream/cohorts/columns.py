@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..errors import InputError
-from ..numerals import AMBIGUOUS, half_width, parse_number
-from .names import fold
+from ..core.errors import InputError
+from ..core.parsing import AMBIGUOUS, half_width, parse_number
+from .names import normalise_name
 from .tables import Table, column_key, is_missing
 
 
@@ -49,7 +49,7 @@ class Columns:
     def text(self, name: str, members: Iterable[Member]) -> list[str]:
         """Each member's value, or "". Values that differ only in letter case or a number's spelling come back alike."""
         key, holders = self._holders(name)
-        meanings = {cell: meaning(cell) for each in holders for cell in set(each.table.columns[key])}
+        meanings = {cell: canonical_value(cell) for each in holders for cell in set(each.table.columns[key])}
         if "+" in meanings:  # then a dash is a negative result, not a gap
             meanings["-"] = "-"
         spelling: dict[str | float, str] = {"": ""}
@@ -101,9 +101,9 @@ class Columns:
         return key, holders
 
 
-def meaning(cell: str) -> str | float:
+def canonical_value(cell: str) -> str | float:
     """Equal for cells that say the same. Codes such as 01 are not numbers."""
     if is_missing(cell := half_width(cell)):
         return ""
     is_number = re.fullmatch(r"-?(0|[1-9]\d{0,14})([.,]\d+)?", cell) and not ("," in cell and AMBIGUOUS.fullmatch(cell))
-    return float(cell.replace(",", ".")) if is_number else " ".join(fold(cell).split())
+    return float(cell.replace(",", ".")) if is_number else " ".join(normalise_name(cell).split())

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..slides.files import without_extension, without_scene
-from ..slides.urls import locate
+from ..storage.urls import locate
 from .barcodes import read_barcode
-from .names import fold
+from .names import normalise_name
 
 # GDC's `slide_id` and `case_id` are UUIDs, so its barcode columns come first.
 SLIDE_COLUMNS = (
@@ -42,9 +42,9 @@ def patient_from_name(slide_id: str) -> str:
 def short_name(slide_id: str) -> str:
     """A TCGA file is named by its barcode, a dot and a UUID. Tables often leave out the UUID."""
     if slide_id[:5].upper() != "TCGA-":
-        return fold(slide_id)
+        return normalise_name(slide_id)
     file_id = without_scene(slide_id)
-    return fold(file_id.partition(".")[0] + slide_id[len(file_id) :])
+    return normalise_name(file_id.partition(".")[0] + slide_id[len(file_id) :])
 
 
 class SlideIndex:
@@ -56,8 +56,8 @@ class SlideIndex:
             self._by_short[short_name(slide_id)].append(slide_id)
 
     def find(self, name: str) -> list[str]:
-        short, folded = short_name(name), fold(name)
+        short, folded = short_name(name), normalise_name(name)
         similar = self._by_short.get(short, [])
         if name in similar:
             return [name]
-        return [each for each in similar if folded in (short, fold(each)) or fold(each) == short]
+        return [each for each in similar if folded in (short, normalise_name(each)) or normalise_name(each) == short]

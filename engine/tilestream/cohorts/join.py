@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
-from ..errors import InputError
+from ..core.errors import InputError
 from ..slides.files import without_scene
 from .columns import Joined, Member
 from .ids import PATIENT_COLUMNS, SLIDE_COLUMNS, SlideIndex, short_name, slide_name
-from .names import fold
+from .names import normalise_name
 from .patients import IdColumn, Identifier, Patients, person_columns
 from .settings import CohortSettings
 from .tables import column_key, is_no_id, read_table
@@ -120,7 +120,7 @@ class Join:
             stated = [found for each, own in holders for found in _identifiers(own, each.rows[slide_id])]
             if stated:
                 has_own_patient.add(slide_id)
-            from_name = self._patients.in_barcode(slide_id) or named_after.get(fold(slide_id))
+            from_name = self._patients.in_barcode(slide_id) or named_after.get(normalise_name(slide_id))
             identifiers[slide_id] = [*stated, *filter(None, [from_name])]
         for slide_id in slide_ids:
             if slide_id not in has_own_patient and without_scene(slide_id) != slide_id:
@@ -212,7 +212,7 @@ def _data_rows(each: Joined) -> range:
     """All rows but a last one that has "Total" in place of an id."""
     table, count = each.table, len(each.table.lines)
     last_ids = [table.columns[key][-1] for key in (each.slide_column, each.patient_column) if key and count]
-    return range(count - any(fold(cell).rstrip(":") in _TOTALS for cell in last_ids))
+    return range(count - any(normalise_name(cell).rstrip(":") in _TOTALS for cell in last_ids))
 
 
 def _named_slides(by_slide: list[Joined]) -> list[str]:
@@ -220,6 +220,6 @@ def _named_slides(by_slide: list[Joined]) -> list[str]:
     cells = (each.table.columns[each.slide_column or ""][row] for each in by_slide for row in _data_rows(each))
     names: dict[str, str] = {}
     for name in (slide_name(cell) for cell in cells if not is_no_id(cell)):
-        names.setdefault(fold(name), name)
+        names.setdefault(normalise_name(name), name)
     abbreviations = {short_name(name) for folded, name in names.items() if short_name(name) != folded}
     return [name for folded, name in names.items() if folded not in abbreviations]

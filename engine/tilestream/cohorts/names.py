@@ -13,6 +13,6 @@ def as_unicode(text: str) -> str:
     )
 
 
-def fold(name: str) -> str:
+def normalise_name(name: str) -> str:
     """Equal for names that differ only in letter case or in how accents are stored (macOS decomposes them)."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", as_unicode(name)).casefold()

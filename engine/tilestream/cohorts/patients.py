@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .barcodes import read_barcode
 from .disjoint_sets import DisjointSets
 from .ids import PATIENT_COLUMNS, patient_name
-from .names import fold
+from .names import normalise_name
 from .tables import Table, is_missing, is_no_id
 
 _ID = "(id|identifier|no|nr|num|number|code|barcode|uuid|key|name)"
@@ -52,7 +52,7 @@ class IdColumn:
     def identifier(self, row: int) -> Identifier | None:
         if not (name := self.names[row]):
             return None
-        return Identifier(_BARCODES if read_barcode(name).patient_id else self.scheme, fold(name))
+        return Identifier(_BARCODES if read_barcode(name).patient_id else self.scheme, normalise_name(name))
 
 
 def person_columns(table: Table) -> list[str]:
@@ -85,7 +85,7 @@ class Patients:
     def in_barcode(self, slide_id: str) -> Identifier | None:
         if not (name := read_barcode(slide_id).patient_id):
             return None
-        self._enter(identifier := Identifier(_BARCODES, fold(name)), 2, name, "barcode")
+        self._enter(identifier := Identifier(_BARCODES, normalise_name(name)), 2, name, "barcode")
         return identifier
 
     def link(self, identifiers: Iterable[Identifier]) -> None:
@@ -102,9 +102,9 @@ class Patients:
         patient_of, merged, taken = dict[Identifier, str](), dict[str, list[str]](), set[str]()
         for first, *others in groups.values():
             rank, name, title = self._entries[first]
-            while fold(name) in taken:  # another person has the same text in another column
+            while normalise_name(name) in taken:  # another person has the same text in another column
                 name = f"{title} {name}"
-            taken.add(fold(name))
+            taken.add(normalise_name(name))
             patient_of |= dict.fromkeys([first, *others], name)
             peers = [each for each in others if each.scheme == first.scheme or self._entries[each][0] == rank]
             merged[name] = list(dict.fromkeys([name, *map(self.spelling, peers)]))
@@ -138,7 +138,8 @@ def _id_columns(table: Table, slide_key: str | None, patient_key: str | None, fi
         cells, is_main = table.columns[key], key == patient_key
         # Beside a patient column, one named `case` may only say who is a case and who is a control.
         is_flag = (
-            key in ("case", "patient", "subject") and {fold(c) for c in cells if not is_missing(c)} <= _FLAG_VALUES
+            key in ("case", "patient", "subject")
+            and {normalise_name(c) for c in cells if not is_missing(c)} <= _FLAG_VALUES
         )
         if not is_main and (is_flag or key == slide_key):
             continue
@@ -150,12 +151,12 @@ def _id_columns(table: Table, slide_key: str | None, patient_key: str | None, fi
 
 
 def _is_placeholder(cell: str) -> bool:
-    return is_missing(cell) or _PLACEHOLDER.fullmatch(fold(cell)) is not None
+    return is_missing(cell) or _PLACEHOLDER.fullmatch(normalise_name(cell)) is not None
 
 
 def _match_schemes(columns: list[IdColumn]) -> None:
     """Give one scheme number to columns of different tables that hold the same kind of id."""
-    values = [{fold(name) for name in column.names if name} for column in columns]
+    values = [{normalise_name(name) for name in column.names if name} for column in columns]
     candidates = []
     for (i, first), (j, second) in combinations(enumerate(columns), 2):
         if first.table is not second.table and (shared := values[i] & values[j]):

@@ -1,20 +1,33 @@
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Union
 
-from ..options import option, require
+from ..core.settings import StrPath, option, require
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from ..slides.slide import Slide
+
+TableLike = Union[StrPath, "DataFrame"]
+Tables = TableLike | Iterable[TableLike]
+SlideInputs = Union[TableLike, "Slide", Iterable[Union[StrPath, "Slide"]]]
+
+SLIDES_HELP = "Slide files, folders, s3:// or gs:// URLs, or a table with a path column."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CohortSettings:
     """How tables become a list of patients and their slides."""
 
-    where: list[str] | None = option(None, "Keep rows such as 'stage=I|II' or 'age>=50'. May be repeated.")
+    where: str | list[str] | None = option(None, "Keep rows such as 'stage=I|II' or 'age>=50'.")
     include_normal: bool = option(False, "Keep slides whose TCGA barcode (or, for survival, sample_type) says normal.")
     slide_column: str | None = option(None, "The column of slide ids, if not slide_id or the like.")
     patient_column: str | None = option(None, "The column of patient ids, if not patient_id, case_id or the like.")
     site_column: str | None = option(None, "The column of hospitals or labs, if not site; or `barcode`.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SplitSettings:
     label: str | None = option(None, "Balance this column across the parts. By default `label`, if there is one.")
     folds: int = option(5, "How many splits.")

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ..errors import InputError, SlideError
-from ..numerals import parse_number
-from ..slides.choose_reader import count_scenes
-from ..slides.files import StrPath, real_name, scene_id, slide_id
+from ..core.errors import InputError, SlideError
+from ..core.parsing import parse_number
+from ..core.settings import StrPath
+from ..slides.files import real_name, scene_id, slide_id
+from ..slides.formats.table import count_scenes
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide, open_slide
-from ..slides.urls import Location, Url, locate
+from ..storage.urls import Location, Url, locate
 from .patients import patients_of_rows
 from .slide_search import search_folder, search_url
 from .tables import is_missing, is_table, read_table

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from ..errors import InputError
-from ..slides.choose_reader import TIFF_MAGIC
-from ..slides.dicom_series import series_of
-from ..slides.fetch import fetch, read_spans
+from ..core.errors import InputError
 from ..slides.files import EXTENSIONS
-from ..slides.unsupported import UNSUPPORTED, is_ome_zarr, vsi_folder
-from ..slides.urls import StoreError, Url
+from ..slides.formats.dicom.series import series_of
+from ..slides.formats.table import TIFF_MAGIC
+from ..slides.formats.unsupported import UNSUPPORTED, is_ome_zarr, vsi_folder
+from ..storage.fetch import fetch, read_spans
+from ..storage.urls import StoreError, Url
 from .tables import is_table
 
 _SLIDE_EXTENSIONS = (*EXTENSIONS, *UNSUPPORTED)

@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .. import limits
-from ..errors import InputError, one_line
-from ..slides.files import StrPath, without_scene
+from ..core import limits
+from ..core.errors import InputError, one_line
+from ..core.settings import StrPath
+from ..slides.files import without_scene
 from .ids import SlideIndex, patient_name, slide_name
-from .names import fold
+from .names import normalise_name
 from .splits import PARTS, Split
 from .tables import Table, is_table, read_table, to_csv
 
@@ -135,7 +136,7 @@ def _refuse_leaks(split: Split, where: str) -> None:
     parts_of, spelling = defaultdict[str, dict[str, None]](dict), dict[str, str]()
     for part, patients in split.patients.items():
         for patient in patients:
-            parts_of[spelling.setdefault(fold(patient), patient)][part] = None
+            parts_of[spelling.setdefault(normalise_name(patient), patient)][part] = None
     if leaks := [f"{patient} ({' and '.join(parts)})" for patient, parts in parts_of.items() if len(parts) > 1]:
         raise InputError(f"{where} has {len(leaks)} patients on two sides, such as {leaks[0]}; use `tilestream split`")
 

@@ -7,17 +7,17 @@ from functools import cached_property
 
 import numpy as np
 
-from ..errors import InputError
-from ..numerals import parse_number
+from ..core.arrays import BoolArray, Indices
+from ..core.errors import InputError
+from ..core.parsing import parse_number
 from ..slides.files import without_scene
-from ..slides.reader import Flags, Indices
 from .barcodes import read_barcode
 from .cohort import Cohort
-from .deal import deal
 from .disjoint_sets import DisjointSets
 from .ids import SlideIndex
-from .names import fold
+from .names import normalise_name
 from .settings import SplitSettings
+from .stratify import stratify_groups
 
 PARTS = ("train", "val", "test")
 
@@ -41,7 +41,7 @@ class Split:
         return next((part for name in candidates if (part := self.part_of_patient(name))), None)
 
     def part_of_patient(self, patient_id: str) -> str | None:
-        return self._parts.get(fold(patient_id))
+        return self._parts.get(normalise_name(patient_id))
 
     @cached_property
     def _index(self) -> SlideIndex:
@@ -49,11 +49,11 @@ class Split:
 
     @cached_property
     def _parts(self) -> dict[str, str]:
-        return {fold(patient): part for part, patients in self.patients.items() for patient in patients}
+        return {normalise_name(patient): part for part, patients in self.patients.items() for patient in patients}
 
 
 @dataclass(frozen=True)
-class Design:
+class SplitSet:
     """Splits, and what they were balanced and grouped by."""
 
     splits: list[Split]
@@ -63,7 +63,7 @@ class Design:
     notes: list[str]
 
 
-def make_splits(cohort: Cohort, settings: SplitSettings) -> Design:
+def make_splits(cohort: Cohort, settings: SplitSettings) -> SplitSet:
     """Rows without the label are excluded from `cohort`. The result does not depend on the order of rows."""
     label, notes = settings.label or ("label" if cohort.has("label") else None), list[str]()
     if label:
@@ -79,9 +79,9 @@ def make_splits(cohort: Cohort, settings: SplitSettings) -> Design:
     rng = np.random.default_rng(settings.seed)
     if settings.monte_carlo:
         shares = [1 - settings.test_share, settings.test_share]
-        tests = [deal(groups, classes, shares, rng) == 1 for _ in range(settings.folds)]
+        tests = [stratify_groups(groups, classes, shares, rng) == 1 for _ in range(settings.folds)]
     else:
-        folds = deal(groups, classes, [settings.test_share] * settings.folds, rng)
+        folds = stratify_groups(groups, classes, [settings.test_share] * settings.folds, rng)
         tests = [folds == number for number in range(settings.folds)]
     if any(test.all() or not test.any() for test in tests):
         raise InputError(
@@ -101,7 +101,7 @@ def make_splits(cohort: Cohort, settings: SplitSettings) -> Design:
         splits.append(Split(parts, slides, cohort.patient_of))
     if label and (poor := [n for n, test in enumerate(tests) if len(set(classes[test])) <= classes.max()]):
         notes.append(f"some values of {label} are absent from the test set of split {', '.join(map(str, poor))}")
-    return Design(splits, label, dict(zip(patients, names, strict=True)), list(dict.fromkeys(notes)))
+    return SplitSet(splits, label, dict(zip(patients, names, strict=True)), list(dict.fromkeys(notes)))
 
 
 def _by_patient(cohort: Cohort, of_members: list[set[str]], patients: list[str]) -> list[list[str]]:
@@ -151,17 +151,17 @@ def _site_groups(cohort: Cohort, patients: list[str], settings: SplitSettings, n
 
 
 def _validation(
-    groups: Indices, classes: Indices, test: Flags, share: float, rng: np.random.Generator, notes: list[str]
-) -> Flags:
+    groups: Indices, classes: Indices, test: BoolArray, share: float, rng: np.random.Generator, notes: list[str]
+) -> BoolArray:
     rest, chosen = np.flatnonzero(~test), np.zeros(len(test), bool)
     if not share or len(rest) < 2:
         return chosen
     wanted = min(max(1, share * len(test)), len(rest) / 2 if share < 0.5 else len(rest) - 1)
     shares = [1 - wanted / len(rest), wanted / len(rest)]
-    picked = rest[deal(groups[rest], classes[rest], shares, rng) == 1]
+    picked = rest[stratify_groups(groups[rest], classes[rest], shares, rng) == 1]
     fits = abs(len(picked) - wanted) <= max(1, wanted / 3) and set(classes[picked]) == set(classes[rest])
     if not fits and len(set(groups[rest])) < len(rest):
         notes.append("where no whole sites fit, validation patients come from the training sites")
-        picked = rest[deal(rest, classes[rest], shares, rng) == 1]
+        picked = rest[stratify_groups(rest, classes[rest], shares, rng) == 1]
     chosen[picked] = True
     return chosen

@@ -14,10 +14,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from .. import limits
-from ..errors import InputError, one_line
-from ..scanning import count_characters
-from .names import as_unicode, fold
+from ..core import limits
+from ..core.errors import InputError, one_line
+from ..core.parsing import count_characters
+from .names import as_unicode, normalise_name
 
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt")
 _WORKBOOK = re.compile(r"(.*\.xls[xm]?)(?:#(.+))?", re.IGNORECASE)
@@ -59,7 +59,7 @@ class Table:
 @lru_cache(_REMEMBERED_CELLS)
 def column_key(name: str) -> str:
     """Column names match whatever their letter case, and whether spaces, dots or hyphens join their words."""
-    return re.sub(r"[\s._-]+", "_", fold(name.strip().lstrip("#").strip()))
+    return re.sub(r"[\s._-]+", "_", normalise_name(name.strip().lstrip("#").strip()))
 
 
 def is_no_id(cell: str) -> bool:
@@ -116,7 +116,7 @@ def to_csv(rows: Iterable[Iterable[Any]]) -> bytes:
     return as_unicode(text.getvalue()).encode(errors="backslashreplace")
 
 
-def unguarded(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     """A cell of `to_csv`'s as it was. GDC's mark of a missing value keeps its apostrophe."""
     return cell[1:] if cell.startswith("'") and cell != "'--" and _is_formula(cell[1:]) else cell
 
@@ -177,7 +177,7 @@ def _text(cell: str) -> str:
     cell = cell.strip()
     if len(cell) > 3 and cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
         return cell[2:-1]
-    return unguarded(cell)
+    return unescape_formula(cell)
 
 
 def _sheets(path: Path, only: str | None) -> dict[str, Rows]:

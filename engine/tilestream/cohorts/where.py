@@ -4,9 +4,9 @@ import operator
 import re
 from dataclasses import dataclass
 
-from ..errors import InputError
-from ..numerals import parse_number
-from .columns import meaning
+from ..core.errors import InputError
+from ..core.parsing import parse_number
+from .columns import canonical_value
 
 _CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==|!=|<=|>=|=|<|>)\s*((?:\"[^\"]*\"|'[^']*'|[^=!<>\"])*?)\s*")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -47,10 +47,10 @@ class Condition:
     def holds_for_text(self, cells: list[str]) -> list[bool]:
         """A missing value passes only a condition that asks for one: `COLUMN=`."""
         # The cells' own gaps are empty by now, so a dash among them is a result.
-        meanings = {cell: cell if cell == "-" else meaning(cell) for cell in set(cells)}
-        wanted = {meanings.get(value, meaning(value)) for value in self.values}
+        meanings = {cell: cell if cell == "-" else canonical_value(cell) for cell in set(cells)}
+        wanted = {meanings.get(value, canonical_value(value)) for value in self.values}
         # A misspelt value would quietly drop a group or, with !=, keep it.
-        if unknown := [value for value in self.values if meaning(value) not in {"", *meanings.values()}]:
+        if unknown := [value for value in self.values if canonical_value(value) not in {"", *meanings.values()}]:
             present = ", ".join(map(repr, sorted(filter(None, meanings))[:12]))
             raise InputError(
                 f"--where {self.text!r}: no row has {unknown[0]!r}; the column holds {present or 'nothing'}"

@@ -6,8 +6,8 @@ from zipfile import ZipFile
 
 from openpyxl.utils import range_boundaries
 
-from .. import limits
-from ..scanning import scan_xml
+from ..core import limits
+from ..core.parsing import scan_xml
 
 _RANGES = ("mergeCell", "hyperlink", "comment")
 _LAST_COLUMN, _LAST_ROW = 1 << 14, 1 << 20

@@ -13,15 +13,15 @@ import numpy as np
 import shapely
 
 from ..cohorts.tables import to_csv
-from ..safe_files import create_file
-from ..threads import in_slices
-from .paint import EOSIN, GLASS, HAEMATOXYLIN, Look, paint_tissue, section, smooth_noise
+from ..core.atomic_writes import create_file
+from ..core.threads import run_in_threads
 from .slides import write_slide
+from .synthetic_tissue import BACKGROUND, EOSIN, HAEMATOXYLIN, TissueStyle, generate_tissue, section, smooth_noise
 
 MPP = 0.5
 
-_TUMOURS = {"positive": Look(2.8, 7500, 0.7), "negative": Look(4.8, 2400, 0.7)}
-_STROMA, _NECROSIS = Look(2.2, 700, 0.9), Look(1.3, 5000, 0.4)
+_TUMOURS = {"positive": TissueStyle(2.8, 7500, 0.7), "negative": TissueStyle(4.8, 2400, 0.7)}
+_STROMA, _NECROSIS = TissueStyle(2.2, 700, 0.9), TissueStyle(1.3, 5000, 0.4)
 _REGION_PIXELS, _TUMOUR_SHARE = 16, 0.27
 _LOG_HAZARD_PER_SHARE, _MEDIAN_DAYS, _FOLLOW_UP_DAYS = 7.0, 800, (700, 2600)
 _GENES, _P16_GENES = 1000, 40
@@ -55,7 +55,7 @@ def write_cohort(folder: Path, count: int, side: int = 2048, first: int = 1) -> 
         for patient in patients[start:stop]:
             _write_slide(folder, patient, side)
 
-    in_slices(count, write_slides)
+    run_in_threads(count, write_slides)
     columns = "slide_id", "patient_id", "p16", "days", "recurred", "stage", "age", "sex", "planted_necrosis"
     create_file(folder / "clinical.csv", to_csv([columns, *map(_clinical_row, patients)]))
     counts = np.column_stack([_counts(patient) for patient in patients]).tolist()
@@ -87,9 +87,9 @@ def _write_slide(folder: Path, patient: Patient, side: int) -> None:
     if not (path := folder / "slides" / f"{patient.slide_id}.svs").exists():
         look_of = cv2.resize(regions, None, fx=_REGION_PIXELS, fy=_REGION_PIXELS, interpolation=cv2.INTER_NEAREST)
         stains = np.array([HAEMATOXYLIN, EOSIN]) + rng.uniform(-0.04, 0.04, (2, 3))
-        glass, cover = np.array(GLASS) - rng.integers(0, 12), section(side, side, patient.number)
+        glass, cover = np.array(BACKGROUND) - rng.integers(0, 12), section(side, side, patient.number)
         looks = _STROMA, _TUMOURS[patient.p16], _NECROSIS
-        pixels = paint_tissue(side, side, MPP, patient.number, cover, stains, glass, looks, look_of[:side, :side])
+        pixels = generate_tissue(side, side, MPP, patient.number, cover, stains, glass, looks, look_of[:side, :side])
         write_slide(path, pixels, MPP)
 
 

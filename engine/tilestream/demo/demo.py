@@ -4,11 +4,11 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
+from ..core.atomic_writes import create_file
+from ..core.errors import InputError
+from ..embedding.settings import ComputeSettings
 from ..encoders.settings import EncoderSettings
-from ..errors import InputError
-from ..jobs.settings import ComputeSettings
-from ..runs.results import Result, usual_place
-from ..safe_files import create_file
+from ..runs.results.reader import Result, default_output
 from .cohort import write_cohort
 
 _STUDY = "demo-study.toml"
@@ -38,10 +38,10 @@ def changes_for(model: EncoderSettings, compute: ComputeSettings, given: Collect
 
 def findings(folder: Path) -> str:
     run = folder / "run"
-    survival, classify = (Result(usual_place(run, kind)).json("metrics.json") for kind in ("survival", "classify"))
+    survival, classify = (Result(default_output(run, kind)).json("metrics.json") for kind in ("survival", "classify"))
     return (
         f"\nOn held-out patients of this synthetic cohort, where chance is 0.5:\n"
         f"  recurrence from tissue clusters   C-index {survival['c_index']:.2f}\n"
         f"  p16 from Annot-CLAM               AUC {classify['auc']:.2f}\n"
-        f"The report: {usual_place(run, 'report')}"
+        f"The report: {default_output(run, 'report')}"
     )

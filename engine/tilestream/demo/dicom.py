@@ -8,8 +8,8 @@ import imagecodecs
 import numpy as np
 from pydicom import Dataset, FileMetaDataset, uid
 
-from ..slides.dicom_frames import END_OF_ITEMS, EXTENDED_OFFSETS, ITEM
-from ..slides.reader import Pixels
+from ..core.arrays import Pixels
+from ..slides.formats.dicom.frames import END_OF_ITEMS, EXTENDED_OFFSETS, ITEM
 from .slides import DOWNSAMPLES, Quilt
 
 FRAME = 256

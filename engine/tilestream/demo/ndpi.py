@@ -9,9 +9,9 @@ import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
-from ..slides.jpeg import JpegStream
-from ..slides.ndpi_directories import ENTRY, Tag
-from ..slides.reader import Indices, Pixels
+from ..core.arrays import Indices, Pixels
+from ..slides.decoding.jpeg import JpegStream
+from ..slides.formats.ndpi.directories import ENTRY, Tag
 from .slides import DOWNSAMPLES, Quilt
 
 Tags = dict[int, int | NDArray[np.generic]]

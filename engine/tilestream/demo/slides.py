@@ -10,9 +10,9 @@ import imagecodecs
 import numpy as np
 import tifffile
 
-from ..slides.jpeg import JpegStream
-from ..slides.reader import Pixels
-from .paint import GLASS, paint_tissue
+from ..core.arrays import Pixels
+from ..slides.decoding.jpeg import JpegStream
+from .synthetic_tissue import BACKGROUND, generate_tissue
 
 TILE = 240
 DOWNSAMPLES = (1, 4, 16)
@@ -43,12 +43,12 @@ class Quilt:
 
     def __init__(self, side: int, mpp: float, margin: int, patch_side: int) -> None:
         self._patches, self._margin = -(-side // patch_side), margin
-        self._tissue = paint_tissue(patch_side, patch_side, mpp)
+        self._tissue = generate_tissue(patch_side, patch_side, mpp)
         self.side = self._patches * patch_side
 
     def tiles(self, downsample: int, width: int, height: int, encode: Callable[[Pixels], bytes]) -> Iterator[bytes]:
         """A level's tiles in row order. Their sides must divide the reduced patch's."""
-        patch, glass = _reduced(self._tissue, downsample), encode(np.full((height, width, 3), GLASS, np.uint8))
+        patch, glass = _reduced(self._tissue, downsample), encode(np.full((height, width, 3), BACKGROUND, np.uint8))
 
         @cache
         def encoded(y: int, x: int) -> bytes:

@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import InputError, one_line
-from ..models.backbones import create_backbone
-from ..safe_files import replace_file, to_json
+from ..core.atomic_writes import replace_file, to_json
+from ..core.errors import InputError, one_line
+from ..core.tensor_files import Tensors, read_facts, read_tensors, write_tensors
 from ..stain.transform import StainTarget
-from ..training.stepper import Tensors
-from ..training.tensor_files import read_facts, read_tensors, write_tensors
+from ..training.backbones import create_backbone
 from .catalogue import find_named
 from .settings import EncoderSettings
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..devices import Device
-from ..errors import InputError, one_line
+from ..core.devices import Device
+from ..core.errors import InputError, one_line
+from ..runs.probe import probe_images, summarise_output
 from . import fp8
 from .catalogue import RESNET50, find_named
 from .checkpoint import find_checkpoint
@@ -17,7 +18,6 @@ from .forward import Forward
 from .fused import finish_class_token_only, fuse_gelu, multiply_patches
 from .half_precision import CHECKED_TILES, HalfCheck, automatic_precision
 from .network import Pooled
-from .probe import probe_images, summarise_output
 from .resnet import ResNetToStage3
 from .settings import EncoderSettings
 from .sources import load_network

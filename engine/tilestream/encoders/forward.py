@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ..devices import Device, searching_cudnn
+from ..core.devices import Device, cudnn_benchmark
 from .blocks import CompiledBlocks, transformer_blocks
 from .preprocessing import Preprocessing
 
@@ -30,7 +30,7 @@ class Forward:
         if count < pad_to:
             images = torch.cat([images, images.new_zeros((pad_to - count, *images.shape[1:]))])
         x = self._normalise(images)
-        with searching_cudnn(), torch.autocast(x.device.type, self._dtype, enabled=self._autocast):
+        with cudnn_benchmark(), torch.autocast(x.device.type, self._dtype, enabled=self._autocast):
             output = self._run(x, is_fixed_shape=pad_to > 0)
         # A copy, since a view of the class tokens would keep all the tokens alive.
         return output[:count].to(torch.float16, copy=True)

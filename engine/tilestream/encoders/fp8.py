@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..devices import Device
-from ..errors import InputError
+from ..core.devices import Device
+from ..core.errors import InputError
 from .half_precision import CHECKED_TILES
 
 LEAST_COSINE = 0.99

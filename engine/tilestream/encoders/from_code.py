@@ -12,7 +12,7 @@ from types import ModuleType
 
 from torch import nn
 
-from ..errors import InputError, one_line
+from ..core.errors import InputError, one_line
 from .from_timm import timm_network
 from .network import Network
 from .settings import EncoderSettings

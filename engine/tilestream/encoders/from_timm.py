@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ..errors import InputError
-from ..models.backbones import nearest_name
-from ..training.stepper import Tensors
+from ..core.errors import InputError
+from ..core.tensor_files import Tensors
+from ..training.backbones import nearest_name
 from .catalogue import NAMED_ENCODERS, NamedEncoder
 from .network import Network
 from .preprocessing import Preprocessing

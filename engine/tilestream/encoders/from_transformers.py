@@ -10,7 +10,7 @@ import torch
 
 from tilestream_kernels.resample import Filter
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .catalogue import NamedEncoder
 from .network import Network
 from .preprocessing import Preprocessing

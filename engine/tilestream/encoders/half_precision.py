@@ -6,7 +6,7 @@ A model that is wholly in float16 is faster, but its residual stream can overflo
 
 import torch
 
-from ..devices import Device, has_bfloat16
+from ..core.devices import Device, has_bfloat16
 from .forward import Forward
 
 CHECKED_TILES = 64

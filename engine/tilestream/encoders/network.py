@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .preprocessing import Preprocessing
 from .settings import EncoderSettings, Pooling
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .catalogue import RESNET50, NamedEncoder, find_named
 from .checkpoint import Checkpoint
 from .from_code import code_network, is_code
@@ -13,7 +13,7 @@ from .from_transformers import transformers_network
 from .network import Network
 from .preprocessing import Preprocessing
 from .settings import EncoderSettings
-from .weights import config_folder, explaining_failure
+from .weights import config_folder, explain_load_errors
 
 
 def load_network(settings: EncoderSettings, checkpoint: Checkpoint | None, pretrained: bool) -> Network:
@@ -23,11 +23,11 @@ def load_network(settings: EncoderSettings, checkpoint: Checkpoint | None, pretr
     if checkpoint:
         return _pretrained_here(checkpoint)
     if named := find_named(settings):
-        with explaining_failure(named.name, bool(weights), named.hub_id, named.gated):
+        with explain_load_errors(named.name, bool(weights), named.hub_id, named.gated):
             return _named(named, weights, pretrained, size)
     folder = Path(name).expanduser()
     is_folder = folder.is_dir() and bool(config_folder(folder))
-    with explaining_failure(name, bool(weights) or is_folder, hub_id=name.rpartition(":")[2]):
+    with explain_load_errors(name, bool(weights) or is_folder, hub_id=name.rpartition(":")[2]):
         if is_code(settings):
             return code_network(settings)
         if is_folder:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import InputError, one_line
-from ..training.stepper import Tensors, within
+from ..core.errors import InputError, one_line
+from ..core.tensor_files import Tensors
+from ..training.stepper import strip_prefix
 
 _USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
@@ -34,13 +35,13 @@ def select_weights(tensors: Tensors, fits: Callable[[Tensors], bool]) -> Tensors
     flat = dict(_flatten(tensors))
     paths = [key.split(".")[:-1] for key in flat]
     prefixes = {".".join(path[:depth]) + "." for path in paths if path for depth in range(1, _DEEPEST_PREFIX + 1)}
-    fitting = [prefix for prefix in sorted(prefixes) if fits(within(flat, prefix))]
+    fitting = [prefix for prefix in sorted(prefixes) if fits(strip_prefix(flat, prefix))]
     if len(fitting) > 1:
         raise InputError(
             f"the weights file holds {len(fitting)} models that fit, under {' and '.join(fitting)}; "
             "save the one that you want in a file of its own"
         )
-    return within(flat, fitting[0]) if fitting else tensors
+    return strip_prefix(flat, fitting[0]) if fitting else tensors
 
 
 def has_parameters(model: nn.Module, tensors: Tensors) -> bool:
@@ -81,7 +82,7 @@ def weights_hash(model: nn.Module) -> str:
 
 
 @contextmanager
-def explaining_failure(
+def explain_load_errors(
     name: str, is_local: bool, hub_id: str = "", gated: bool = False, alternative: str = "give --weights"
 ) -> Iterator[None]:
     """Turns the errors of the hub, safetensors, PyTorch and the model libraries into one line with a remedy."""

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ..cohorts.slide_list import SlideSource
-from ..devices import Device, adopt
-from ..errors import SlideError
-from ..slides.reader import Indices
+from ..core.arrays import Indices
+from ..core.devices import Device, record_stream
+from ..core.errors import SlideError
 from ..slides.slide import Slide
 from ..stain.transform import StainTarget
 from ..stream.batches import Batch
-from ..stream.report import SlideReport
 from ..stream.samplers import Sampler, TwoLevelSampler
+from ..stream.slide_report import SlideReport
 from ..stream.tile_stream import TileStream
 from ..tiling.settings import Stain
 from .pixels import RunPixels
@@ -25,7 +25,7 @@ _CPU_BATCH, _GPU_BATCH = 32, 256
 
 
 @dataclass(frozen=True)
-class Look:
+class TileAppearance:
     """How a network sees tiles."""
 
     size: int
@@ -43,7 +43,9 @@ class Look:
 class TileFeed:
     """`tiles` gives some of each slide's top lefts, or with None all. A batch's `slide` is a position in `slides`."""
 
-    def __init__(self, pixels: RunPixels, tiles: Mapping[str, Indices | None], look: Look, device: Device) -> None:
+    def __init__(
+        self, pixels: RunPixels, tiles: Mapping[str, Indices | None], look: TileAppearance, device: Device
+    ) -> None:
         self.slides, self.device = list(tiles), device
         self.faults: dict[str, str] = {}
         """Why, for each slide that `every` could not finish."""
@@ -80,7 +82,7 @@ class TileFeed:
         with closing(self._stream(_GPU_BATCH if self.device.is_cuda else _CPU_BATCH).events()) as events:
             for event in events:
                 if isinstance(event, Batch):
-                    adopt(event.images)
+                    record_stream(event.images)
                     yield event
                 elif event.report.status == "failed":
                     self.faults[self.slides[event.index]] = event.report.reason
@@ -90,7 +92,7 @@ class TileFeed:
         options: dict[str, Any] = {"tiles_of": self, "max_background": 1, "upsample": True, "icc": look.icc}
         stream = TileStream(self._sources, look.size, 0.5, look.stain, sampler, batch_size, self.device, **options)
         if look.stain_target:
-            stream.recipe = replace(stream.recipe, target=StainTarget(**look.stain_target))
+            stream.config = replace(stream.config, target=StainTarget(**look.stain_target))
         return stream
 
 

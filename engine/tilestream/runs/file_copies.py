@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from ..cohorts.slide_list import SlideSource
-from ..errors import SlideError
+from ..core.errors import SlideError
 from ..slides.fingerprint import Fingerprint, pixel_fingerprint
 from .run import content_of
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..safe_files import is_abandoned, owner_name, unless_gone
+from ..core.atomic_writes import ignore_missing_file, is_abandoned, owner_name
 
 # It is held for a few renames. One that stands this long was left by a job on another machine.
 _EXPIRY_SECONDS, _NAMELESS_SECONDS = 60, 3
@@ -17,7 +17,7 @@ _EXPIRY_SECONDS, _NAMELESS_SECONDS = 60, 3
 def locked(path: Path) -> Iterator[None]:
     ours, holder, since = owner_name(), None, 0.0
     while not _create(path, ours):
-        with unless_gone():
+        with ignore_missing_file():
             # By our own clock, as machines' clocks differ.
             if (found := path.read_text()) != holder:
                 holder, since = found, time.monotonic()
@@ -28,7 +28,7 @@ def locked(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with unless_gone():
+        with ignore_missing_file():
             if path.read_text() == ours:
                 path.unlink()
 

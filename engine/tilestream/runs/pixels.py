@@ -7,19 +7,20 @@ import torch
 
 from ..cohorts.ids import SlideIndex
 from ..cohorts.slide_list import Slides, SlideSource, list_slides
-from ..devices import CPU
-from ..errors import SlideError, one_line
+from ..core.arrays import Floats, Indices, Pixels
+from ..core.devices import CPU
+from ..core.errors import SlideError, one_line
 from ..slides.fingerprint import Fingerprint
-from ..slides.reader import WHITE, Indices, Pixels, to_level
+from ..slides.reader import WHITE, to_level
 from ..slides.slide import Slide
-from ..slides.urls import locate
-from ..stain.fit import Floats, StainFits
+from ..stain.fit import StainFits
 from ..stain.transform import StainTarget, recolour, transforms
 from ..stain.vahadane import normalise_each
-from ..stream.windows import Cutting, Windows, render
+from ..storage.urls import locate
+from ..stream.windows import CropSpec, Windows, render
 from ..tiling.grid import choose_geometry
-from ..tiling.overview import read_overview
 from ..tiling.settings import TileSettings
+from ..tiling.tissue.overview import read_overview
 from .run import Record, Run, require_level0
 from .tile_lists import check_extent
 
@@ -86,7 +87,7 @@ class RunPixels:
             record = self.run.usable_record(slide_id)
             with self.open(slide_id) as slide:
                 geometry = choose_geometry(slide, TileSettings(size=size, upsample=True), record["tile_side"])
-                cutting = Cutting(slide.layer(geometry.level), geometry.span, (WHITE,) * 3)
+                cutting = CropSpec(slide.layer(geometry.level), geometry.span, (WHITE,) * 3)
                 for part in np.array_split(
                     rows, min(len(rows), 1 + len(rows) * geometry.span**2 // _SOURCE_PIXELS_AT_ONCE)
                 ):
@@ -116,7 +117,7 @@ class RunPixels:
             return np.full(shape, WHITE, np.uint8), downsample
 
     def _normalise(self, images: torch.Tensor, record: Record) -> None:
-        settings, glass = self.run.info["settings"], glass_of(record).repeat(len(images), axis=0)
+        settings, glass = self.run.info["settings"], background_colour_of(record).repeat(len(images), axis=0)
         if settings.get("stain") == "vahadane-per-tile":
             normalise_each(images, glass, StainTarget(**settings["stain_target"]), CPU)
         elif record["stains"]:
@@ -128,6 +129,6 @@ class RunPixels:
             )
 
 
-def glass_of(record: Record) -> Floats:
+def background_colour_of(record: Record) -> Floats:
     """[1, 3]"""
     return np.array([record["glass"] or (WHITE,) * 3], np.float64)

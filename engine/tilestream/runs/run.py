@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError, SlideError, one_line
-from ..safe_files import unless_gone
-from ..slides.files import StrPath, scene_id
-from ..slides.reader import Indices
+from ..core.arrays import Indices
+from ..core.atomic_writes import ignore_missing_file
+from ..core.errors import InputError, SlideError, one_line
+from ..core.settings import StrPath
+from ..slides.files import scene_id
 from .checksums import FeatureFingerprint
 from .copies import comparable_fingerprints, find_copies
 from .store import chunk_path
@@ -25,7 +26,7 @@ from .store import chunk_path
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ..tiling.regions import Regions, Tiles
+    from ..tiling.regions.regions import Regions, Tiles
 
 FORMAT = 1
 NO_LEVEL0 = "the tiles' own, as the slide's is unknown"
@@ -88,7 +89,7 @@ class Run:
 
         `options` are the fields of `RegionSettings`: `masks`, `annotations`, `classes`, `keep` and so on.
         """
-        from ..tiling.regions import Regions
+        from ..tiling.regions.regions import Regions
         from ..tiling.settings import RegionSettings
 
         view, settings = copy.copy(self), RegionSettings(**options)
@@ -98,7 +99,7 @@ class Run:
 
     def selection(self, slide_id: str) -> tuple[Indices, Tiles]:
         """The stored rows that are selected, and those tiles with the notes made on the way."""
-        from ..tiling.regions import Tiles
+        from ..tiling.regions.regions import Tiles
 
         # By record, not by id: the slide may have been redone since.
         record = self.usable_record(slide_id)
@@ -147,7 +148,7 @@ class Run:
         """
         features = record.get("feature_fingerprint")
         if features is None and may_read_features and self.info["encoder"] and record["tiles"]:
-            with unless_gone():
+            with ignore_missing_file():
                 if self.is_whole(record):
                     chunk = chunk_path(self.store_path(record["slide_id"]), "features")
                     features = _feature_fingerprint(chunk.absolute(), self.encoder["width"], chunk.stat().st_mtime_ns)
@@ -220,6 +221,14 @@ class Run:
         except FileNotFoundError:
             return False
 
+    def __fspath__(self) -> str:
+        """Lets a run be passed wherever its folder can."""
+        if self._regions:
+            raise InputError(
+                "a view from `select` is not a folder; pass the run, with the selection's options as keywords"
+            )
+        return str(self.path)
+
     def __repr__(self) -> str:
         return f"<Run {self.path}>"
 
@@ -231,7 +240,7 @@ def require_level0(record: Record) -> Record:
 
 
 def _read_record(path: Path) -> Record | None:
-    with unless_gone():
+    with ignore_missing_file():
         return read_json(path)
     return None
 

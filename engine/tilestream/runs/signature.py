@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..encoders.probe import same_output
-from ..errors import InputError
+from ..core.errors import InputError
 from ..tiling.settings import RegionSettings
+from .probe import same_output
 from .run import Run, content_of
 
 Signature = dict[str, Any]
@@ -35,7 +35,7 @@ def signature(run: Run) -> Signature:
     return {"encoder": encoder["name"]} | found
 
 
-def require_alike(fitted_on: Signature, run: Run) -> None:
+def require_same_features(fitted_on: Signature, run: Run) -> None:
     own = signature(run)
     # A checkpoint is named after its folder, which may have moved.
     skipped = {"encoder"} if fitted_on.get("encoder weights_sha256") and own.get("encoder weights_sha256") else set()

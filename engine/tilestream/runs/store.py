@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..safe_files import to_json, unfinished_name, write_synced
+from ..core.atomic_writes import temporary_path, to_json, write_synced
 from .checksums import ArrayChecksum, FeatureFingerprint
 
 
@@ -22,7 +22,7 @@ def chunk_path(store: Path, array: str) -> Path:
 class StoreWriter:
     def __init__(self, parent: Path, examples: dict[str, NDArray[Any]]) -> None:
         """`examples` give each array's name, type and width by an example."""
-        self.folder, self.rows, self._examples = unfinished_name(parent), 0, examples
+        self.folder, self.rows, self._examples = temporary_path(parent), 0, examples
         self._checksum, self._features = ArrayChecksum(), FeatureFingerprint()
         for name in examples:
             chunk_path(self.folder, name).parent.mkdir(parents=True)

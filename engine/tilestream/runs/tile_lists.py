@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ..errors import InputError, SlideError
+from ..core.arrays import Indices
+from ..core.errors import InputError, SlideError
 from ..slides.fingerprint import Fingerprint
-from ..slides.reader import Indices
 from ..slides.slide import Slide
-from .foreign import ForeignFolder, read_tiles
+from .exchange.importers import ForeignFolder, read_tiles
 from .run import NO_LEVEL0, Record, Run
 from .store import chunk_path
 

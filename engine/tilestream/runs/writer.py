@@ -13,11 +13,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..cohorts.tables import to_csv
-from ..encoders.probe import same_output
-from ..errors import InputError, one_line
-from ..options import flag
-from ..safe_files import remove_abandoned, replace_file, replace_folder, to_json, unfinished_name, write_synced
+from ..core.atomic_writes import remove_abandoned, replace_file, replace_folder, temporary_path, to_json, write_synced
+from ..core.errors import InputError, one_line
+from ..core.settings import flag
+from ..storage.urls import Location
 from .lock import locked
+from .probe import same_output
 from .replaced import replaced_runs, set_aside
 from .run import COLUMNS, FORMAT, Record, Run
 from .store import StoreWriter
@@ -76,7 +77,7 @@ class RunWriter:
         run, record_path = self.run, self.run.record_path(record["slide_id"])
         contents = {run.path / "masks" / f"{record['slide_id']}.{extension}": data for extension, data in masks.items()}
         contents[record_path] = to_json(record)
-        files = {path: unfinished_name(path.parent) for path in contents}
+        files = {path: temporary_path(path.parent) for path in contents}
         replaced: list[Path] = []
         try:
             for path, unfinished in files.items():
@@ -200,3 +201,10 @@ def mask_checksum(mask: bytes) -> str:
 def _shown(value: Any) -> str:
     text = str(value)
     return text if len(text) <= 40 else f"{text[:36]}..."
+
+
+def id_conflict_message(earlier: Location, run: Run, slide_id: str) -> str:
+    return (
+        f"the run has this id from another file, {earlier}; "
+        f"rename this one, or delete {run.record_path(slide_id)} to replace that one"
+    )

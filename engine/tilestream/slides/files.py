@@ -5,10 +5,9 @@ import re
 import unicodedata
 from pathlib import Path
 
-from .dicom_series import series_files, series_of
-from .urls import Location, Url, locate
-
-StrPath = str | os.PathLike[str]
+from ..core.settings import StrPath
+from ..storage.urls import Location, Url, locate
+from .formats.dicom.series import series_files, series_of
 
 # Longest first, so that "a.ome.tif" is "a".
 EXTENSIONS = (

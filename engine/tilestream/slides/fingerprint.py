@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import SlideError
-from .dicom_series import series_files
-from .fetch import read_spans
+from ..core.errors import SlideError
+from ..storage.fetch import read_spans
+from ..storage.urls import Location
 from .files import mirax_parts
+from .formats.dicom.series import series_files
 from .reader import DamagedTileError
 from .slide import Slide
 from .tile_index import UNSCANNED, TileIndex, unpack_places
-from .urls import Location
 
 _SAMPLES, _SAMPLE_BYTES = 8, 16384
 _LARGE_SAMPLES, _LARGE_SAMPLE_BYTES = 32, 1 << 18

@@ -5,15 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from .. import limits
+from ..core import limits
+from ..core.arrays import BoolArray, Indices, Pixels
 from .pixel_size import PixelSize
 from .tile_index import Codec, TileIndex
 
-Pixels = NDArray[np.uint8]
-Indices = NDArray[np.int64]
-Flags = NDArray[np.bool_]
 Decoder = Callable[[int, Pixels], Pixels]
 Bounds = tuple[int, int, int, int]
 """x, y, width and height in level-0 pixels."""
@@ -115,11 +113,11 @@ class Reader(ABC):
         index = self.tile_index(level)
         return index.codec if index else None
 
-    def unscanned(self, level: int, tiles: Indices) -> Flags:
+    def unscanned(self, level: int, tiles: Indices) -> BoolArray:
         """Tiles with no pixels in the file, at this level or a finer one."""
         return np.zeros(len(tiles), bool)
 
-    def distrusted(self, level: int, tiles: Indices) -> Flags:
+    def distrusted(self, level: int, tiles: Indices) -> BoolArray:
         """Tiles to draw from the next finer level instead."""
         return np.zeros(len(tiles), bool)
 

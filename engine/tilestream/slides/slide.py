@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ..errors import InputError, SlideError, one_line
-from .choose_reader import open_reader
-from .files import StrPath, scene_id, slide_id
+from ..core.arrays import Indices
+from ..core.errors import InputError, SlideError, one_line
+from ..core.settings import StrPath
+from ..storage.urls import Location, Url, locate
+from .decoding.layer import Layer
+from .files import scene_id, slide_id
+from .formats.table import open_reader
 from .pixel_size import PixelSize
-from .reader import WHITE, Indices, Level, to_level
+from .reader import WHITE, Level, to_level
 from .settings import ReaderName
-from .tile_index import TileIndex
-from .urls import Location, Url, locate
 
 if TYPE_CHECKING:
     import torch
     from PIL.ImageCms import ImageCmsTransform
 
-    from ..devices import DeviceLike
+    from ..core.devices import DeviceLike
 
-GIVEN, FILLED_IN = "given", "--slide-mpp"
+MPP_GIVEN, MPP_FROM_OPTION = "given", "--slide-mpp"
 
 
 def open_slide(
@@ -45,16 +45,6 @@ def open_slide(
     return Slide(locate(path), mpp, slide_mpp, reader, icc, scene)
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One level of one slide, as decoding needs it. Only what `index` lacks takes an open slide."""
-
-    number: int
-    level: Level
-    index: TileIndex | None
-    slide: Callable[[], Slide]
-
-
 class Slide:
     """Made by `open_slide`. Safe to read from many threads."""
 
@@ -73,7 +63,7 @@ class Slide:
 
         given, filled_in = (
             [] if value is None else [PixelSize(value, value, source)]
-            for value, source in ((mpp, GIVEN), (slide_mpp, FILLED_IN))
+            for value, source in ((mpp, MPP_GIVEN), (slide_mpp, MPP_FROM_OPTION))
         )
         candidates = given or header.pixel_sizes + filled_in
         faults = [candidate.fault(max(self.width, self.height)) for candidate in candidates]
@@ -116,10 +106,10 @@ class Slide:
         self, level: int, x: int, y: int, width: int, height: int, device: DeviceLike = "cpu", repair: bool = False
     ) -> tuple[torch.Tensor, Indices]:
         """A region in the level's own pixels, and the numbers of the damaged source tiles in it."""
-        from ..devices import resolve_device
-        from .cpu_decode import region_bands
-        from .decode import decode
-        from .stored_tiles import TileRequest
+        from ..core.devices import resolve_device
+        from .decoding.cpu import region_bands
+        from .decoding.decode import decode
+        from .decoding.stored_tiles import TileRequest
 
         target, geometry = resolve_device(device), self.levels[level]
         left, top = max(x, 0), max(y, 0)

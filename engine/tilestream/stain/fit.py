@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from tilestream_kernels.caches import jit
 
-from ..threads import in_slices
-
-Floats = NDArray[np.float64]
+from ..core.arrays import Floats
+from ..core.threads import run_in_threads
 
 FIT_SPARSITY, TRANSFORM_SPARSITY = 0.1, 0.01
 OK, BLANK, ONE_STAIN, NOT_HE = "", "blank", "one-stain", "not-h&e"
@@ -56,7 +55,7 @@ def fit_stains(pixels: torch.Tensor, glass: Floats) -> StainFits:
                 rank = found - 1 - found // 100
                 stained[image], peaks[image] = found, np.partition(amounts, rank)[:, rank]
 
-    in_slices(count, fit_slice)
+    run_in_threads(count, fit_slice)
     # Rounded, so that a processor's order of summation does not show.
     stains, peaks = stains.round(7), peaks.round(7)
     return StainFits(stains, peaks, glass, _flags(stains, peaks, stained, foreign))

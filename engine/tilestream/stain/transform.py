@@ -10,8 +10,8 @@ from tilestream_kernels import cut as kernels
 from tilestream_kernels.caches import jit
 from tilestream_kernels.cut import LOG_GLASS, SOURCE, SPARSITY, STAIN_FLOATS, TARGET
 
-from ..devices import Device
-from ..threads import in_slices
+from ..core.devices import Device
+from ..core.threads import run_in_threads
 from .fit import OK, TRANSFORM_SPARSITY, StainFits
 
 Transforms = NDArray[np.float32]
@@ -55,7 +55,7 @@ def recolour(images: torch.Tensor, rows: Transforms, device: Device) -> None:
         for image in range(start, stop):
             recolour_pixels(pixels[image], rows[image])
 
-    in_slices(len(images), recolour_slice)
+    run_in_threads(len(images), recolour_slice)
 
 
 @jit(fastmath=True, error_model="numpy")

@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..devices import Device, resolve_device
-from ..errors import InputError, one_line
+from ..core.arrays import Floats
+from ..core.devices import Device, resolve_device
+from ..core.errors import InputError, one_line
 from ..slides.reader import WHITE, to_rgb
-from .fit import OK, Floats, StainFits, fit_stains
+from .fit import OK, StainFits, fit_stains
 from .transform import StainTarget, recolour, transforms
 
 ImageLike = torch.Tensor | NDArray[np.uint8] | Image.Image | str | os.PathLike[str]
@@ -39,7 +40,7 @@ class Vahadane:
 
     def fit(self, image: ImageLike, glass: Sequence[float] = (WHITE, WHITE, WHITE)) -> Self:
         """`glass` is the RGB of the background, which `transform` turns white."""
-        pixels = spread(as_tensor(image).reshape(1, -1, 3), 4 * FIT_PIXELS)
+        pixels = sample_pixels(as_tensor(image).reshape(1, -1, 3), 4 * FIT_PIXELS)
         self._fits = fits = fit_stains(pixels, np.array([glass], np.float64))
         self.stains_, self.peaks_, self.flag_ = fits.stains[0], fits.peaks[0], str(fits.flags[0])
         return self
@@ -61,7 +62,7 @@ def normalise_each(images: torch.Tensor, glass: Floats, target: StainTarget, dev
     """Fit and recolour each tile by itself, in place."""
     for start in range(0, len(images), _TILE_FITS_AT_ONCE):
         own = slice(start, start + _TILE_FITS_AT_ONCE)
-        fits = fit_stains(spread(images[own].flatten(1, 2), _TILE_FIT_PIXELS), glass[own])
+        fits = fit_stains(sample_pixels(images[own].flatten(1, 2), _TILE_FIT_PIXELS), glass[own])
         recolour(images[own], transforms(fits, target), device)
 
 
@@ -74,7 +75,7 @@ def stain_target(image: ImageLike | None) -> StainTarget:
     return StainTarget(tuple(map(tuple, fitted.stains_.tolist())), tuple(fitted.peaks_.tolist()))
 
 
-def spread(pixels: torch.Tensor, most: int) -> torch.Tensor:
+def sample_pixels(pixels: torch.Tensor, most: int) -> torch.Tensor:
     """At most `most` of each row of `pixels` [N, P, 3], evenly spread and in step with no image width."""
     count = pixels.shape[1]
     if count <= most:

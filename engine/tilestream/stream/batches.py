@@ -7,7 +7,7 @@ from itertools import chain
 
 import torch
 
-from ..devices import Device, adopt
+from ..core.devices import Device, record_stream
 from .chunks import Part
 from .plan import SlideJob
 
@@ -46,7 +46,7 @@ def batches(chunks: Iterable[list[Part]], batch_size: int, device: Device) -> It
         for part in parts:
             job, images, coords = part.job, part.images, torch.from_numpy(part.coords)
             _count(part)
-            adopt(images)
+            record_stream(images)
             while len(coords) and job.report.status != "failed":
                 piece = Batch(images[:room], torch.full((len(coords[:room]),), job.index), coords[:room])
                 images, coords, room = images[room:], coords[room:], room - len(piece)

@@ -14,11 +14,11 @@ import torch
 
 from tilestream_kernels.jpeg import coded_pixels
 
-from ..devices import Device
-from ..slides.reader import Indices
+from ..core.arrays import Indices
+from ..core.devices import Device
+from ..core.prefetch import prefetch
 from ..stain.vahadane import normalise_each
-from .plan import Recipe, SlideJob, SlidePlan
-from .prefetch import prefetch
+from .plan import SlideJob, SlidePlan, StreamConfig
 from .windows import Windows, render
 
 A = TypeVar("A")
@@ -36,7 +36,7 @@ _MOST_SLIDES = 32
 
 @dataclass
 class Part:
-    """Consecutive tiles of one slide. `made_chunks` fills in the fields after `is_last`."""
+    """Consecutive tiles of one slide. `render_chunks` fills in the fields after `is_last`."""
 
     job: SlideJob
     rows: slice
@@ -49,7 +49,7 @@ class Part:
     error: str = ""
 
 
-def work_ahead(
+def prefetch_chunks(
     work: Callable[[A], B], chunks: Iterable[A], device: Device, ahead: int = 0, first_lane: int = 0
 ) -> Generator[B, None, None]:
     """`work` on each chunk, several at a time, each on a CUDA stream of its own."""
@@ -62,8 +62,8 @@ def work_ahead(
     return prefetch(on_own_stream, chunks, ahead)
 
 
-def made_chunks(jobs: Iterable[SlideJob | None], recipe: Recipe) -> Generator[list[Part], None, None]:
-    return work_ahead(partial(_make_chunk, recipe=recipe), pack(jobs, recipe), recipe.device)
+def render_chunks(jobs: Iterable[SlideJob | None], config: StreamConfig) -> Generator[list[Part], None, None]:
+    return prefetch_chunks(partial(_make_chunk, config=config), pack(jobs, config), config.device)
 
 
 def chunk_pixels(device: Device, streams: int = 1, at_random: bool = False) -> int:
@@ -74,12 +74,12 @@ def chunk_pixels(device: Device, streams: int = 1, at_random: bool = False) -> i
     )
 
 
-def pack(jobs: Iterable[SlideJob | None], recipe: Recipe) -> Iterator[list[Part]]:
+def pack(jobs: Iterable[SlideJob | None], config: StreamConfig) -> Iterator[list[Part]]:
     """Neither the source tiles nor the images of a chunk exceed the budget, unless one tile does.
 
     A None ends the chunk, and is passed on as an empty one.
     """
-    budget = room = chunk_pixels(recipe.device, recipe.streams_on_device)
+    budget = room = chunk_pixels(config.device, config.streams_on_device)
     parts: list[Part] = []
     for job in jobs:
         if job is None:
@@ -90,7 +90,7 @@ def pack(jobs: Iterable[SlideJob | None], recipe: Recipe) -> Iterator[list[Part]
         if not count:
             parts.append(Part(job, slice(0, 0), is_last=True))
         while job.plan and start < count:
-            costs = _costs(job.plan, start, room, recipe.size)
+            costs = _costs(job.plan, start, room, config.size)
             taken = max(int(np.searchsorted(costs, room, "right")), 0 if parts else 1)
             if taken:
                 if job.report.status == "failed":
@@ -121,12 +121,12 @@ def _costs(plan: SlidePlan, start: int, room: int, size: int) -> Indices:
     return np.maximum(sources * tile_cost, np.arange(1, len(sources) + 1) * size**2)
 
 
-def _make_chunk(parts: list[Part], recipe: Recipe) -> list[Part]:
+def _make_chunk(parts: list[Part], config: StreamConfig) -> list[Part]:
     planned = [(part, part.job.plan) for part in parts if part.job.plan and part.rows.stop]
     if not planned:
         return parts
     windows = Windows.join([plan.windows(part.rows) for part, plan in planned])
-    rendered, stop = render(windows, recipe.size, recipe.filter, recipe.device), 0
+    rendered, stop = render(windows, config.size, config.filter, config.device), 0
     for number, (part, plan) in enumerate(planned):
         selection = plan.selection
         coords = selection.coords[part.rows]
@@ -142,8 +142,8 @@ def _make_chunk(parts: list[Part], recipe: Recipe) -> list[Part]:
             int(rendered.source_tiles[number]),
             int(rendered.declined_tiles[number]),
         )
-        if recipe.settings.stain == "vahadane-per-tile":
-            normalise_each(part.images, plan.glass.repeat(len(part.images), axis=0), recipe.target, recipe.device)
+        if config.settings.stain == "vahadane-per-tile":
+            normalise_each(part.images, plan.glass.repeat(len(part.images), axis=0), config.target, config.device)
     return parts
 
 

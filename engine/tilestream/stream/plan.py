@@ -11,25 +11,26 @@ from numpy.typing import ArrayLike
 from tilestream_kernels.resample import Filter
 
 from ..cohorts.slide_list import SlideSource
-from ..devices import Device
-from ..errors import InputError, SlideError, one_line
-from ..slides.reader import WHITE, Indices, to_level
+from ..core.arrays import Floats, Indices
+from ..core.devices import Device
+from ..core.errors import InputError, SlideError, one_line
+from ..core.threads import core_count
+from ..slides.reader import WHITE, to_level
 from ..slides.slide import Slide
-from ..stain.fit import Floats, StainFits, fit_stains
+from ..stain.fit import StainFits, fit_stains
 from ..stain.transform import StainTarget, Transforms, transforms
-from ..stain.vahadane import FIT_PIXELS, spread, stain_target
-from ..threads import core_count
-from ..tiling.glass import Colour
+from ..stain.vahadane import FIT_PIXELS, sample_pixels, stain_target
 from ..tiling.grid import choose_geometry, grid_positions
-from ..tiling.outline import TissueOutline
-from ..tiling.overview import read_overview
-from ..tiling.picture import MaskPicture
-from ..tiling.regions import Regions
-from ..tiling.selection import Selection, on_tissue, select_tiles
+from ..tiling.regions.regions import Regions
+from ..tiling.selection import TileSelection, on_tissue, select_tiles
 from ..tiling.settings import MAX_BACKGROUND, TileSettings
-from ..tiling.tissue import Tissue, find_tissue
-from .report import SlideReport
-from .windows import Cutting, Windows, render
+from ..tiling.tissue.detection import Tissue, find_tissue
+from ..tiling.tissue.glass import Colour
+from ..tiling.tissue.outline import TissueOutline
+from ..tiling.tissue.overview import read_overview
+from ..tiling.tissue.picture import MaskPicture
+from .slide_report import SlideReport
+from .windows import CropSpec, Windows, render
 
 TilesOf = Callable[[Slide], tuple[ArrayLike, float]]
 """Gives a slide's tiles in place of a grid: their coordinates and their side, in level-0 pixels."""
@@ -45,7 +46,7 @@ class ListedTiles(Protocol):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class StreamConfig:
     """What a stream makes of every slide."""
 
     settings: TileSettings
@@ -69,7 +70,7 @@ class Recipe:
         size: int | None = None,
         filter: Filter = "bilinear",
         tiles_of: TilesOf | None = None,
-    ) -> "Recipe":
+    ) -> "StreamConfig":
         target = stain_target(settings.stain_target)
         return cls(settings, target, int(size or settings.size), filter, device, Regions(settings), tiles_of)
 
@@ -77,18 +78,18 @@ class Recipe:
 @dataclass(frozen=True)
 class SlidePlan:
     slide: Slide
-    selection: Selection
+    selection: TileSelection
     glass: Floats
     """[1, 3]"""
     background_cutoff: Colour
     transform: Transforms | None = None
 
     @cached_property
-    def cutting(self) -> Cutting:
+    def cutting(self) -> CropSpec:
         geometry = self.selection.geometry
-        return Cutting(self.slide.layer(geometry.level), geometry.span, self.background_cutoff, self.transform)
+        return CropSpec(self.slide.layer(geometry.level), geometry.span, self.background_cutoff, self.transform)
 
-    def windows(self, rows: slice | Indices) -> tuple[Cutting, Indices]:
+    def windows(self, rows: slice | Indices) -> tuple[CropSpec, Indices]:
         return self.cutting, to_level(self.selection.coords[rows], self.selection.geometry.downsample)
 
 
@@ -133,43 +134,43 @@ def planners() -> int:
     return min(8, max(2, core_count() // 2))
 
 
-def start_job(index: int, source: SlideSource, recipe: Recipe) -> SlideJob:
+def start_job(index: int, source: SlideSource, config: StreamConfig) -> SlideJob:
     job = SlideJob(index, SlideReport(source.id))
     try:
-        job.plan = _plan(source, recipe, job)
+        job.plan = _plan(source, config, job)
     except (SlideError, MemoryError) as error:
         job.report.fail(one_line(error))
     return job
 
 
-def _plan(source: SlideSource, recipe: Recipe, job: SlideJob) -> SlidePlan:
-    settings, report = recipe.settings, job.report
+def _plan(source: SlideSource, config: StreamConfig, job: SlideJob) -> SlidePlan:
+    settings, report = config.settings, job.report
     slide = source.open(settings.slide_mpp, settings.reader, settings.icc)
-    given, side = _given_tiles(recipe.tiles_of, slide) if recipe.tiles_of else (None, None)
+    given, side = _given_tiles(config.tiles_of, slide) if config.tiles_of else (None, None)
     geometry = choose_geometry(slide, settings, side)
     slide.layer(geometry.level)  # indexes the level here, where a failure is this slide's alone
     grid = geometry.to_level0(grid_positions(slide.levels[geometry.level], geometry))
-    with recipe.device.side_stream(lane=-1):
-        overview = read_overview(slide, recipe.device)
+    with config.device.side_stream(lane=-1):
+        overview = read_overview(slide, config.device)
     tissue = find_tissue(overview)
     candidates, likely = on_tissue(grid if given is None else given, geometry, tissue, settings.background_limit)
-    selection, tiles = select_tiles(slide, candidates, likely, recipe.regions, settings)
+    selection, tiles = select_tiles(slide, candidates, likely, config.regions, settings)
     glass = np.array([tissue.glass or (WHITE,) * 3], np.float64)
     plan = SlidePlan(slide, selection, glass, tissue.background_cutoff)
 
-    _describe(plan, tissue, recipe, report)
-    report.notes, report.seen_by_filter = "; ".join(slide.notes + tiles.notes), recipe.regions.seen_by_filter(slide.id)
-    if recipe.draws_masks:
+    _describe(plan, tissue, config, report)
+    report.notes, report.seen_by_filter = "; ".join(slide.notes + tiles.notes), config.regions.seen_by_filter(slide.id)
+    if config.draws_masks:
         job.picture, job.outline = MaskPicture.of(tissue), TissueOutline.of(tissue, report.bounds)
     job.emptied_by = "the tile list has none" if given is not None and not len(given) else tiles.emptied_by
     if settings.stain != "vahadane" or not len(selection.coords):
         return plan
     # On all the tissue, so that a tile looks the same whichever others are selected.
     everywhere, likely = on_tissue(grid, geometry, tissue, MAX_BACKGROUND)
-    fits = _fit_stain(replace(plan, selection=everywhere.subset(likely)) if likely.any() else plan, recipe)
+    fits = _fit_stain(replace(plan, selection=everywhere.subset(likely)) if likely.any() else plan, config)
     report.stains, report.stain_peaks = fits.stains[0].tolist(), fits.peaks[0].tolist()
     report.stain_flag = str(fits.flags[0])
-    return replace(plan, transform=transforms(fits, recipe.target))
+    return replace(plan, transform=transforms(fits, config.target))
 
 
 def _given_tiles(tiles_of: TilesOf, slide: Slide) -> tuple[Indices, float]:
@@ -190,23 +191,23 @@ def _given_tiles(tiles_of: TilesOf, slide: Slide) -> tuple[Indices, float]:
     return np.rint(coords).astype(np.int64), side
 
 
-def _fit_stain(plan: SlidePlan, recipe: Recipe) -> StainFits:
+def _fit_stain(plan: SlidePlan, config: StreamConfig) -> StainFits:
     """Fit on tiles from all over the better-covered half of the tissue."""
     stained = plan.selection.stained
     rows = np.flatnonzero(stained >= np.median(stained[stained > 0] if stained.any() else stained))
     count = min(len(rows), _FIT_TILES, max(4, _FIT_SOURCE_PIXELS // plan.selection.geometry.span**2))
     rows = rows[((np.arange(count) + 0.5) * len(rows) / count).astype(np.int64)]
-    with recipe.device.side_stream(lane=-1):
+    with config.device.side_stream(lane=-1):
         # Damaged tiles are white, and white has no say in the fit.
-        rendered = render(Windows.join([plan.windows(rows)]), int(recipe.settings.size), "bilinear", recipe.device)
+        rendered = render(Windows.join([plan.windows(rows)]), int(config.settings.size), "bilinear", config.device)
         if rendered.errors:
             raise SlideError(rendered.errors[0])
-        return fit_stains(spread(rendered.images.reshape(1, -1, 3), FIT_PIXELS), plan.glass)
+        return fit_stains(sample_pixels(rendered.images.reshape(1, -1, 3), FIT_PIXELS), plan.glass)
 
 
-def _describe(plan: SlidePlan, tissue: Tissue, recipe: Recipe, report: SlideReport) -> None:
+def _describe(plan: SlidePlan, tissue: Tissue, config: StreamConfig, report: SlideReport) -> None:
     slide, geometry = plan.slide, plan.selection.geometry
-    report.decoder = slide.decoder(geometry.level, recipe.device.kernels)
+    report.decoder = slide.decoder(geometry.level, config.device.kernels)
     report.width, report.height, report.bounds = slide.width, slide.height, slide.reader.header.bounds
     report.slide_mpp, report.mpp_source = slide.mpp, slide.mpp_source
     report.level, report.mpp, report.tile_side = geometry.level, geometry.mpp, geometry.side

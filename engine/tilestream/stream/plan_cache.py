@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,49 +14,49 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from .. import __version__
 from ..cohorts.slide_list import SlideSource
-from ..errors import InputError, SlideError, one_line
-from ..safe_files import create_file, replace_file
+from ..core.arrays import Arrays
+from ..core.atomic_writes import create_file, replace_file
+from ..core.errors import InputError, SlideError, one_line
+from ..slides.decoding.layer import Layer
 from ..slides.files import companions, real_name
 from ..slides.reader import Level, to_level
-from ..slides.slide import Layer, Slide
-from ..slides.tile_index import CHANGED, IndexedFile, TileIndex
-from ..slides.urls import locate
+from ..slides.slide import Slide
+from ..slides.tile_index import TileIndex
+from ..storage.indexed_file import CHANGED, IndexedFile
+from ..storage.urls import locate
 from ..tiling.grid import Geometry
-from ..tiling.room import room_to_move
-from .plan import ListedTiles, Recipe, SlideJob, start_job
-from .report import SlideReport
-from .windows import Cutting
+from ..tiling.jitter import jitter_bounds
+from .plan import ListedTiles, SlideJob, StreamConfig, start_job
+from .slide_report import SlideReport
+from .windows import CropSpec
 
 # Raise it whenever planning changes what it finds.
 _FORMAT = 4
 # Slides with no tile index are read through a library, which holds a file and a cache for each.
 _OPEN_SLIDES = 32
 
-Arrays = dict[str, NDArray[Any]]
-
 
 @dataclass(frozen=True)
 class SamplingPlan:
     """One slide at one pixel size."""
 
-    cutting: Cutting
+    cutting: CropSpec
     geometry: Geometry
     tiles: NDArray[np.int32]
-    """[N, 3] x and y in the level's pixels, and the tile's `room_to_move`."""
+    """[N, 3] x and y in the level's pixels, and the tile's `jitter_bounds`."""
     glass: list[float]
 
 
 class PlanCache:
-    def __init__(self, folder: Path, recipe: Recipe) -> None:
-        self._folder, self._recipe = folder, recipe
-        settings = recipe.settings
+    def __init__(self, folder: Path, config: StreamConfig) -> None:
+        self._folder, self._config = folder, config
+        settings = config.settings
         self._open = lru_cache(_OPEN_SLIDES)(
             lambda source: source.open(settings.slide_mpp, settings.reader, settings.icc)
         )
-        shared = asdict(settings) | settings.stored() | {"stain_target": asdict(recipe.target), "mpp": None}
-        self._shared_key = json.dumps([_FORMAT, __version__, shared], sort_keys=True, default=str)
+        shared = asdict(settings) | settings.stored() | {"stain_target": asdict(config.target), "mpp": None}
+        self._shared_key = json.dumps([_FORMAT, version("tilestream"), shared], sort_keys=True, default=str)
 
     def plan(self, source: SlideSource, mpp: float) -> tuple[SlideReport, SamplingPlan | None]:
         """A slide that failed is tried again next time: its storage may only have been away."""
@@ -64,25 +65,25 @@ class PlanCache:
         except (OSError, SlideError):
             path = None
         if not (stored := path and _load(path)):
-            recipe = replace(self._recipe, settings=replace(self._recipe.settings, mpp=mpp))
-            job = start_job(0, source, recipe)
+            config = replace(self._config, settings=replace(self._config.settings, mpp=mpp))
+            job = start_job(0, source, config)
             if job.plan is None:
                 return job.report, None
-            stored = _flatten(job, recipe)
+            stored = _flatten(job, config)
             if path:
                 self._store(path, *stored)
                 stored = _load(path) or stored
-        return _restore(*stored, partial(self._reopen, source), self._recipe.device.kernels)
+        return _restore(*stored, partial(self._reopen, source), self._config.device.kernels)
 
     def _path(self, source: SlideSource, mpp: float) -> Path:
         stats = [file.stat() for file in (source.path, *companions(source.path))]
-        lists = self._recipe.tiles_of
+        lists = self._config.tiles_of
         listed = lists.fingerprint(source.id) if isinstance(lists, ListedTiles) else ""
         own = [
             [str(source.path.absolute()), real_name(source.path), source.mpp, source.opened_with, source.clash],
             source.scene,
             [(stat.st_size, stat.st_mtime_ns) for stat in stats],
-            [float(mpp), self._recipe.regions.fingerprint(source.id) + listed],
+            [float(mpp), self._config.regions.fingerprint(source.id) + listed],
         ]
         return self._folder / f"{hashlib.sha256((self._shared_key + json.dumps(own)).encode()).hexdigest()[:32]}.plan"
 
@@ -105,16 +106,16 @@ class PlanCache:
         return slide
 
 
-def _flatten(job: SlideJob, recipe: Recipe) -> tuple[dict[str, Any], Arrays]:
+def _flatten(job: SlideJob, config: StreamConfig) -> tuple[dict[str, Any], Arrays]:
     assert job.plan
     plan, report = job.plan, job.report
     # A batch keeps its shape only if background is known before decoding, so the mask alone decides.
-    selection = plan.selection.subset(plan.selection.covered >= 1 - recipe.settings.background_limit)
+    selection = plan.selection.subset(plan.selection.covered >= 1 - config.settings.background_limit)
     geometry, layer = selection.geometry, plan.cutting.layer
     positions = to_level(selection.coords, geometry.downsample)
-    is_solid = selection.covered >= min(0.5, 4 * (1 - recipe.settings.background_limit))
+    is_solid = selection.covered >= min(0.5, 4 * (1 - config.settings.background_limit))
     arrays: Arrays = {
-        "tiles": np.column_stack([positions, room_to_move(positions, geometry.stride, is_solid)]).astype(np.int32)
+        "tiles": np.column_stack([positions, jitter_bounds(positions, geometry.stride, is_solid)]).astype(np.int32)
     }
     report.tiles = len(positions)
     job.close()
@@ -151,5 +152,5 @@ def _restore(
         file = IndexedFile(locate(stored["path"]), stored["size"], stored["modified_ns"])
         index = TileIndex(file, stored["codec"], arrays["places"], arrays["tables"].tobytes(), stored["is_ycbcr"])
     layer = Layer(geometry.level, level, index, partial(reopen, geometry.level, level))
-    cutting = Cutting(layer, geometry.span, tuple(facts["cutoff"]), arrays.get("transform"))
+    cutting = CropSpec(layer, geometry.span, tuple(facts["cutoff"]), arrays.get("transform"))
     return report, SamplingPlan(cutting, geometry, arrays["tiles"], facts["glass"])

@@ -14,19 +14,19 @@ from numpy.typing import NDArray
 from tilestream_kernels.jpeg import coded_pixels
 
 from ..cohorts.slide_list import SlideSource
-from ..errors import InputError, SlideError
-from ..slides.byte_cache import ByteCache, is_remote
-from ..slides.reader import Flags, Indices
+from ..core.arrays import BoolArray, Indices
+from ..core.errors import InputError, SlideError
+from ..core.prefetch import prefetch
 from ..stain.vahadane import normalise_each
-from ..tiling.room import moved
+from ..storage.block_cache import BlockCache, is_remote
+from ..tiling.jitter import apply_jitter
 from .batches import MOST_DAMAGED, Batch
-from .chunks import chunk_pixels, work_ahead
-from .plan import Recipe, planners
+from .chunks import chunk_pixels, prefetch_chunks
+from .plan import StreamConfig, planners
 from .plan_cache import PlanCache, SamplingPlan
-from .prefetch import prefetch
-from .report import SlideReport
 from .samplers import Sampler
 from .settings import CacheSettings
+from .slide_report import SlideReport
 from .windows import Windows, render
 
 _ATTEMPTS_ON_OWN_SLIDE, _MOST_ATTEMPTS = 8, 72
@@ -42,8 +42,8 @@ class _Tiles:
     images: torch.Tensor
     coords: Indices
     mpp: NDArray[np.float64]
-    damaged: Flags
-    unreadable: Flags
+    damaged: BoolArray
+    unreadable: BoolArray
 
     def __getitem__(self, rows: slice) -> "_Tiles":
         return _Tiles(*(array[rows] for array in vars(self).values()))
@@ -58,13 +58,13 @@ class RandomAccess:
         self,
         slides: Sequence[SlideSource],
         mpps: Sequence[float],
-        recipe: Recipe,
+        config: StreamConfig,
         sampler: Sampler,
         cache: CacheSettings,
         planned: Callable[[SlideReport], object],
     ) -> None:
         """Plans every slide, and calls `planned` for each."""
-        self.sampler, self._recipe = sampler.placed(), recipe
+        self.sampler, self._config = sampler.placed(), config
         self.reports: dict[int, SlideReport] = {}
         self.counts = np.zeros((len(mpps), len(slides)), np.int64)
         """Tiles at each pixel size on each slide."""
@@ -73,10 +73,10 @@ class RandomAccess:
         self._plans: dict[int, SamplingPlan] = {}
         self._lacking: dict[int, str] = {}
         self._lock = threading.Lock()
-        self._plan_all(slides, mpps, PlanCache(cache.plan_folder, recipe), planned)
+        self._plan_all(slides, mpps, PlanCache(cache.plan_folder, config), planned)
         is_wanted = cache.local_cache or cache.local_cache_gb or any(is_remote(slide.path) for slide in slides)
         is_cached = is_wanted and cache.local_cache_gb != 0
-        self._cache = ByteCache(cache.local_cache, cache.local_cache_gb) if is_cached else None
+        self._cache = BlockCache(cache.local_cache, cache.local_cache_gb) if is_cached else None
 
     def check(self, batch_size: int) -> None:
         usable = int(self.counts.any(axis=0).sum())
@@ -99,7 +99,7 @@ class RandomAccess:
 
     def batches(self, sampler: Sampler, first: int, batch_size: int) -> Generator[Batch, None, None]:
         steps = iter(count(first) if sampler.steps is None else range(first, first + sampler.steps))
-        budget = chunk_pixels(self._recipe.device, at_random=True)
+        budget = chunk_pixels(self._config.device, at_random=True)
         together = int(np.clip(budget // (batch_size * self._pixels_a_tile()), 1, _MOST_STEPS_A_CHUNK))
 
         def make(steps: list[int]) -> list[Batch]:
@@ -112,7 +112,9 @@ class RandomAccess:
                 for start, step in zip(starts, steps, strict=True)
             ]
 
-        with closing(work_ahead(make, iter(lambda: list(islice(steps, together)), []), self._recipe.device)) as chunks:
+        with closing(
+            prefetch_chunks(make, iter(lambda: list(islice(steps, together)), []), self._config.device)
+        ) as chunks:
             for chunk in chunks:
                 yield from chunk
 
@@ -145,7 +147,7 @@ class RandomAccess:
         levels = [(plan.cutting.span, plan.cutting.layer.level) for plan in self._plans.values()]
         spans, widths, heights = np.array([(span, level.tile_width, level.tile_height) for span, level in levels]).T
         sources = np.mean((spans / widths + 1) * (spans / heights + 1) * coded_pixels(widths, heights))
-        return max(float(sources), self._recipe.size**2)
+        return max(float(sources), self._config.size**2)
 
     def _draw(
         self, sampler: Sampler, batch_size: int, step: int, attempt: int = 0, without: Iterable[int] = ()
@@ -183,7 +185,7 @@ class RandomAccess:
                 )
 
     def _render(self, drawn: Indices, jitters: NDArray[np.float64], budget: int) -> _Tiles:
-        recipe, slides = self._recipe, self.counts.shape[1]
+        config, slides = self._config, self.counts.shape[1]
         keys, plan_of = np.unique(drawn[:, 0] * slides + drawn[:, 1], return_inverse=True)
         plans, order = [self._plans[key] for key in keys.tolist()], np.argsort(plan_of, kind="stable")
         numbers, bounds = drawn[order, 2], [0, *np.cumsum(np.bincount(plan_of)).tolist()]
@@ -196,19 +198,21 @@ class RandomAccess:
         )
         facts = np.array([(plan.geometry.stride, plan.geometry.downsample, plan.geometry.mpp) for plan in plans])
         strides, downsamples, mpps = facts[plan_of].T
-        windows = Windows([plan.cutting for plan in plans], plan_of, moved(found[:, :2], found[:, 2], strides, jitters))
+        windows = Windows(
+            [plan.cutting for plan in plans], plan_of, apply_jitter(found[:, :2], found[:, 2], strides, jitters)
+        )
         coords = np.rint(windows.positions * downsamples[:, None]).astype(np.int64)
 
         pieces = [
-            render(windows.subset(rows), recipe.size, recipe.filter, recipe.device, self._cache)
+            render(windows.subset(rows), config.size, config.filter, config.device, self._cache)
             for rows in _within(windows, budget)
         ]
         images = pieces[0].images if len(pieces) == 1 else torch.cat([piece.images for piece in pieces])
         errors = {number: error for piece in pieces for number, error in piece.errors.items()}
         unreadable = np.isin(plan_of, list(errors))
         damaged = np.concatenate([piece.damaged for piece in pieces]) & ~unreadable
-        if recipe.settings.stain == "vahadane-per-tile":
-            normalise_each(images, np.array([plan.glass for plan in plans])[plan_of], recipe.target, recipe.device)
+        if config.settings.stain == "vahadane-per-tile":
+            normalise_each(images, np.array([plan.glass for plan in plans])[plan_of], config.target, config.device)
         with self._lock:
             self.fetched_bytes += sum(piece.fetched_bytes for piece in pieces)
             for number, error in errors.items():

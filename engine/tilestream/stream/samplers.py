@@ -10,9 +10,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError, SlideError
-from ..options import require
-from ..slides.reader import Indices
+from ..core.arrays import Indices
+from ..core.errors import InputError, SlideError
+from ..core.settings import require
 
 _BATCH, _JITTER, _VIEWS, _EPOCH, _LAP, _AGAIN = range(6)
 

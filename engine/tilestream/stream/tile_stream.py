@@ -13,17 +13,17 @@ from torch.utils.data import IterableDataset, get_worker_info
 from tilestream_kernels.resample import Filter
 
 from ..cohorts.slide_list import Slides, SlideSource, list_slides
-from ..devices import DeviceLike, adopt, resolve_device
-from ..errors import InputError, SlideError
+from ..core.devices import DeviceLike, record_stream, resolve_device
+from ..core.errors import InputError, SlideError
+from ..core.prefetch import prefetch
 from ..tiling.settings import MAX_SIZE, Stain, TileSettings
 from .batches import Batch, batches
-from .chunks import made_chunks, work_ahead
-from .plan import ListedTiles, Recipe, SlideJob, TilesOf, planners, start_job
-from .prefetch import prefetch
+from .chunks import prefetch_chunks, render_chunks
+from .plan import ListedTiles, SlideJob, StreamConfig, TilesOf, planners, start_job
 from .random_access import RandomAccess
-from .report import SlideReport
 from .samplers import Sampler, UniformSampler
 from .settings import CacheSettings
+from .slide_report import SlideReport
 from .views import Views
 
 _VIEWS_AHEAD, _VIEW_LANES = 3, 100
@@ -79,7 +79,7 @@ class TileStream(IterableDataset[Batch]):
             raise InputError(f"unknown filter {filter!r}; use bilinear, bicubic or lanczos")
         if resize_to is not None and resize_to not in range(1, MAX_SIZE + 1):
             raise InputError(f"resize_to must be a whole number from 1 to {MAX_SIZE}, not {resize_to}")
-        self.recipe = Recipe.of(settings, resolve_device(device), resize_to, filter, tiles_of)
+        self.config = StreamConfig.of(settings, resolve_device(device), resize_to, filter, tiles_of)
         self.slides: list[SlideSource] = list_slides(slides)
         if sampler:
             sampler.check(len(self.slides), batch_size)
@@ -123,7 +123,7 @@ class TileStream(IterableDataset[Batch]):
             raise InputError("only a stream with a sampler is planned ahead; iterate over this one")
         if not self._access:
             listener = planned or _warn_if_failed
-            self._access = RandomAccess(self.slides, self._mpps, self.recipe, self.sampler, self._cache, listener)
+            self._access = RandomAccess(self.slides, self._mpps, self.config, self.sampler, self._cache, listener)
             self.reports = dict(sorted(self._access.reports.items()))
         self._access.check(self.batch_size)
         return self._access
@@ -138,19 +138,19 @@ class TileStream(IterableDataset[Batch]):
                 if is_last and all(report.status == "failed" for report in self.reports.values()):
                     raise SlideError(f"{event.report.slide_id}: {event.report.reason}")
                 _warn_if_failed(event.report)
-                if self.recipe.tiles_of and event.report.damaged_tiles:
+                if self.config.tiles_of and event.report.damaged_tiles:
                     missing = f"{event.report.damaged_tiles} of the given tiles are damaged and were left out"
                     warnings.warn(f"{event.report.slide_id}: {missing}; match tiles by `coords`", stacklevel=4)
 
     def _delivered(self, source: Generator[Batch, None, None], sampler: Sampler) -> Generator[Batch, None, None]:
         with closing(self._with_views(source, sampler)) as finished:
             for batch in finished:
-                adopt(batch.images, *batch.views)
+                record_stream(batch.images, *batch.views)
                 self.step += 1
                 yield batch
 
     def _with_views(self, source: Generator[Batch, None, None], sampler: Sampler) -> Generator[Batch, None, None]:
-        views, device = self.views, self.recipe.device
+        views, device = self.views, self.config.device
         if not views:
             return source
         sampler = sampler.placed()
@@ -169,12 +169,12 @@ class TileStream(IterableDataset[Batch]):
             step, batch = item
             return replace(batch, views=views(batch.images, sampler.view_seed(step)))
 
-        return work_ahead(add_views, numbered(self.step), device, _VIEWS_AHEAD, _VIEW_LANES)
+        return prefetch_chunks(add_views, numbered(self.step), device, _VIEWS_AHEAD, _VIEW_LANES)
 
     def events(self) -> Generator[Batch | SlideJob, None, None]:
         """The batches and, after the last tile of each slide, its job. Failures are left to the caller."""
         self.reports = {}
-        with closing(stream_events(self.slides, self.recipe, self.batch_size)) as events:
+        with closing(stream_events(self.slides, self.config, self.batch_size)) as events:
             for event in events:
                 if isinstance(event, SlideJob):
                     self.reports[event.index] = event.report
@@ -183,7 +183,7 @@ class TileStream(IterableDataset[Batch]):
 
 def stream_events(
     sources: Iterable[SlideSource | None],
-    recipe: Recipe,
+    config: StreamConfig,
     batch_size: int,
     planned: Callable[[SlideJob], object] = lambda _: None,
 ) -> Generator[Batch | SlideJob, None, None]:
@@ -192,11 +192,11 @@ def stream_events(
     def plan(index: int, source: SlideSource | None) -> SlideJob | None:
         if not source:
             return None
-        planned(job := start_job(index, source, recipe))
+        planned(job := start_job(index, source, config))
         return job
 
-    with closing(made_chunks(prefetch(plan, sources, planners()), recipe)) as chunks:
-        yield from batches(chunks, batch_size, recipe.device)
+    with closing(render_chunks(prefetch(plan, sources, planners()), config)) as chunks:
+        yield from batches(chunks, batch_size, config.device)
 
 
 def _warn_if_failed(report: SlideReport) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from ..errors import InputError
-from ..threads import core_count
-from .view_recipes import LUMA, View
+from ..core.errors import InputError
+from ..core.threads import core_count
+from .view_specs import LUMA, View
 
 _GPU_THREADS = 2
 

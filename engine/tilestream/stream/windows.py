@@ -14,15 +14,15 @@ from tilestream_kernels.caches import jit
 from tilestream_kernels.jpeg import coded_pixels
 from tilestream_kernels.resample import Filter
 
-from ..devices import Device
-from ..slides.byte_cache import ByteCache
-from ..slides.decode import decode
-from ..slides.reader import Flags, Indices
-from ..slides.slide import Layer
-from ..slides.stored_tiles import OUTSIDE, TileRequest
+from ..core.arrays import BoolArray, Indices
+from ..core.devices import Device
+from ..slides.decoding.decode import decode
+from ..slides.decoding.layer import Layer
+from ..slides.decoding.stored_tiles import OUTSIDE, TileRequest
 from ..stain.transform import Transforms, unchanged
-from ..tiling.glass import Colour
-from . import cpu_cut
+from ..storage.block_cache import BlockCache
+from ..tiling.tissue.glass import Colour
+from . import cpu_crop
 
 _TILE_BITS = 40
 _UNCHANGED = unchanged(1)
@@ -30,7 +30,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
-class Cutting:
+class CropSpec:
     """How windows are cut from one level of one slide. What lies beyond the level is white."""
 
     layer: Layer
@@ -52,13 +52,13 @@ _SPAN, _TILE_SIDES, _LEVEL_SIDES, _CUTOFF = slice(0, 1), slice(1, 3), slice(3, 5
 class Windows:
     """Squares on any number of slides, in any order."""
 
-    cuttings: Sequence[Cutting]
+    cuttings: Sequence[CropSpec]
     cutting_of: Indices
     positions: Indices
     """[N, 2] in their levels' pixels."""
 
     @classmethod
-    def join(cls, groups: Sequence[tuple[Cutting, Indices]]) -> Self:
+    def join(cls, groups: Sequence[tuple[CropSpec, Indices]]) -> Self:
         cuttings, positions = zip(*groups, strict=True)
         return cls(cuttings, np.repeat(np.arange(len(groups)), list(map(len, positions))), np.concatenate(positions))
 
@@ -104,7 +104,7 @@ class Rendered:
     images: torch.Tensor
     background: NDArray[np.float64]
     """Each window's share of glass-like pixels."""
-    damaged: Flags
+    damaged: BoolArray
     source_tiles: Indices
     """How many were decoded for each cutting."""
     declined_tiles: Indices
@@ -113,7 +113,7 @@ class Rendered:
     fetched_bytes: int
 
 
-def render(windows: Windows, size: int, filter: Filter, device: Device, cache: ByteCache | None = None) -> Rendered:
+def render(windows: Windows, size: int, filter: Filter, device: Device, cache: BlockCache | None = None) -> Rendered:
     request, slots = windows.request()
     decoded = decode(request, device, cache)
 
@@ -123,7 +123,7 @@ def render(windows: Windows, size: int, filter: Filter, device: Device, cache: B
     table["span"], table["cutoff"] = numbers[:, _SPAN].ravel(), numbers[:, _CUTOFF]
     table["sources"], table["columns"] = np.cumsum(counts) - counts, windows.extents[:, 0]
     cuts = kernels.Cuts.of(table, decoded.starts[slots], size, filter, _transforms(windows))
-    images, background = (kernels.cut if device.kernels else cpu_cut.cut)(decoded.pixels, cuts)
+    images, background = (kernels.cut if device.kernels else cpu_crop.cut)(decoded.pixels, cuts)
 
     damaged = np.logical_or.reduceat(decoded.damaged[slots], table["sources"])
     declined = np.bincount(request.layer_of[decoded.declined], minlength=len(windows.cuttings))

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import limits
-from ..errors import SlideError
-from ..slides.reader import Indices, Level
+from ..core import limits
+from ..core.arrays import Indices
+from ..core.errors import SlideError
+from ..slides.reader import Level
 from ..slides.slide import Slide
 from .settings import TileSettings
 

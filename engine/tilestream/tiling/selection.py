@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ..slides.reader import Flags, Indices
+from ..core.arrays import BoolArray, Indices
 from ..slides.slide import Slide
 from .grid import Geometry
-from .regions import Regions, Tiles
+from .regions.regions import Regions, Tiles
 from .settings import TileSettings
-from .tissue import Tissue
+from .tissue.detection import Tissue
 
 # Pens circle tumours, so even a little ink gives the label away.
 _MOST_INK = 0.02
 
 
 @dataclass(frozen=True)
-class Selection:
+class TileSelection:
     geometry: Geometry
     grid_tiles: int
     coords: Indices
@@ -31,12 +31,14 @@ class Selection:
     unselected_tiles: int = 0
     """Tiles that annotations or a keep list took away."""
 
-    def subset(self, rows: Flags | slice) -> "Selection":
+    def subset(self, rows: BoolArray | slice) -> "TileSelection":
         names = "coords", "covered", "stained", "background_limit"
         return replace(self, **{name: getattr(self, name)[rows] for name in names})
 
 
-def on_tissue(coords: Indices, geometry: Geometry, tissue: Tissue, max_background: float) -> tuple[Selection, Flags]:
+def on_tissue(
+    coords: Indices, geometry: Geometry, tissue: Tissue, max_background: float
+) -> tuple[TileSelection, BoolArray]:
     """All of `coords`, and which of them the tissue mask suggests."""
     masks = tissue.mask, tissue.enclosed, tissue.ink, tissue.overview.damaged
     covered, enclosed, ink, unknown = (tissue.shares(mask, coords, geometry.side) for mask in masks)
@@ -45,12 +47,12 @@ def on_tissue(coords: Indices, geometry: Geometry, tissue: Tissue, max_backgroun
     stained = np.where(ink > 0, 0, covered - enclosed)
     # Fat is tissue, not background. On the rim of the tissue, what looks enclosed is mostly glass.
     limit = max_background + np.where(covered >= 0.5, enclosed, 0)
-    return Selection(geometry, len(coords), coords, covered, stained, limit), likely | (unknown > 0)
+    return TileSelection(geometry, len(coords), coords, covered, stained, limit), likely | (unknown > 0)
 
 
 def select_tiles(
-    slide: Slide, candidates: Selection, likely: Flags, regions: Regions, settings: TileSettings
-) -> tuple[Selection, Tiles]:
+    slide: Slide, candidates: TileSelection, likely: BoolArray, regions: Regions, settings: TileSettings
+) -> tuple[TileSelection, Tiles]:
     """The tissue mask or the user's, then restricted by annotations and the keep list."""
     geometry, bounds = candidates.geometry, slide.reader.header.bounds
     tiles = Tiles(slide.id, candidates.coords, geometry.side, (slide.width, slide.height), bounds)

@@ -1,10 +1,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from ..errors import InputError
-from ..options import check_choices, option, require
+from ..core.errors import InputError
+from ..core.settings import StrPath, check_choices, option, require
 from ..slides.pixel_size import COARSEST, FINEST
 from ..slides.settings import ReaderName
 
@@ -20,11 +19,13 @@ MAX_BACKGROUND = 0.85
 class RegionSettings:
     """The user's say in which tiles count. It applies to slides and to finished runs alike."""
 
-    masks: Path | None = option(None, "A folder of masks (images or GeoJSON) to use in place of the tissue mask.")
-    annotations: Path | None = option(None, "A folder of QuPath, ASAP or ImageScope files. Keeps tiles centred inside.")
+    masks: StrPath | None = option(None, "A folder of masks (images or GeoJSON) to use in place of the tissue mask.")
+    annotations: StrPath | None = option(
+        None, "A folder of QuPath, ASAP or ImageScope files. Keeps tiles centred inside."
+    )
     classes: str | None = option(None, "Use only annotations of these classes: A,B.")
     exclude_classes: str | None = option(None, "Cut annotations of these classes out of the others.")
-    keep: Path | None = option(None, "The folder from `tilestream filter`, or a table of tiles: slide_id, x, y.")
+    keep: StrPath | None = option(None, "The folder from `tilestream filter`, or a table of tiles: slide_id, x, y.")
     frame: Literal["auto", "bounds", "slide"] = option("auto", "Whether outlines count from the scanned area's corner.")
 
     def __post_init__(self) -> None:
@@ -56,7 +57,7 @@ class TileSettings(RegionSettings):
     overlap: float = option(0.0, "The share of a tile's side that its neighbour covers too.")
     max_background: float | None = option(None, "Drop tiles with more glass than this share: 0.85, or 1 with --masks.")
     stain: Stain = option("none", "Stain normalisation, fitted once a slide or on each tile.")
-    stain_target: Path | None = option(None, "An H&E image whose stains to match.")
+    stain_target: StrPath | None = option(None, "An H&E image whose stains to match.")
     slide_mpp: float | None = option(None, "The pixel size of slides whose own is missing or absurd.")
     upsample: bool = option(False, "Enlarge slides that are coarser than --mpp.")
     icc: bool = option(False, "Convert each slide from its ICC profile to sRGB, on the CPU.")

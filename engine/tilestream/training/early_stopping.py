@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .loop import DivergedError, Inputs
-from .stepper import Stepper, Tensors
+from ..core.tensor_files import Tensors
+from .loop import DivergedError, StepInputs
+from .stepper import Stepper
 
 
 @dataclass
@@ -41,7 +42,7 @@ class EarlyStopping:
 
 def train_until_stopped(
     stepper: Stepper,
-    batches: Callable[[], Iterable[Inputs]],
+    batches: Callable[[], Iterable[StepInputs]],
     validation_loss: Callable[[], float],
     learning_rate: float,
     stopping: EarlyStopping,

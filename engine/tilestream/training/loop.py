@@ -11,14 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..devices import searching_cudnn
-from ..errors import InputError, SlideError
-from ..stream.prefetch import prefetch
+from ..core.devices import cudnn_benchmark
+from ..core.errors import InputError, SlideError
+from ..core.prefetch import prefetch
+from ..core.tensor_files import Tensors
 from .ranks import Ranks
-from .stepper import Stepper, Tensors
+from .stepper import Stepper
 
 Metrics = dict[str, float]
-Inputs = Sequence[torch.Tensor]
+StepInputs = Sequence[torch.Tensor]
 
 _PATIENCE_SECONDS, _PATIENCE_WHEN_SIGNALLED = 600, 5
 
@@ -55,13 +56,13 @@ class Loop:
     observe: Callable[[int, Metrics], object]
     """Called after each step with the steps taken, and the model's scalars averaged over the ranks."""
 
-    def run(self, batches: Iterator[Inputs], first: int = 0) -> tuple[int, int]:
+    def run(self, batches: Iterator[StepInputs], first: int = 0) -> tuple[int, int]:
         """The steps taken in all, and the signal that ended them early or 0.
 
         The last step is saved, also when the batches fail or stall on some rank, which then raises on all.
         """
         ranks, steps = self.stepper.ranks, self.schedule.steps
-        with _caught_signals() as caught, searching_cudnn(), closing(_Feed(batches, caught)) as feed:
+        with _caught_signals() as caught, cudnn_benchmark(), closing(_Feed(batches, caught)) as feed:
             inputs, saved_at = feed.next(), time.perf_counter()
             feed.raise_any(ranks)
             ended_at = saved_at
@@ -102,11 +103,11 @@ def _diverged(cause: str) -> DivergedError:
 class _Feed:
     """Draws batches in a thread of its own, so that a read that hangs cannot keep the loop from saving."""
 
-    def __init__(self, batches: Iterator[Inputs], caught: list[int]) -> None:
+    def __init__(self, batches: Iterator[StepInputs], caught: list[int]) -> None:
         self._batches, self._caught = prefetch(lambda _, inputs: inputs, batches, 1, self._lose_patience), caught
         self.error = ""
 
-    def next(self) -> Inputs:
+    def next(self) -> StepInputs:
         """Nothing, if there is an `error`."""
         self._asked_at = time.perf_counter()
         try:

@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as distributed
 
-from ..devices import Device, resolve_device
-from ..errors import InputError
+from ..core.devices import Device, resolve_device
+from ..core.errors import InputError
 from ..stream.samplers import launched_rank
 
 T = TypeVar("T")

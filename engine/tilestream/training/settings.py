@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..options import check_choices, option, require
+from ..core.settings import check_choices, option, require
 
 Precision = Literal["auto", "float32", "float16", "bfloat16"]
 

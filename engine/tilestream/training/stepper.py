@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..devices import has_bfloat16, side_streams_paused
-from ..errors import InputError, one_line
-from ..models.backbones import channels_last
+from ..core.devices import has_bfloat16, side_streams_paused
+from ..core.errors import InputError, one_line
+from ..core.tensor_files import Tensors
+from .backbones import channels_last
 from .ranks import Ranks
 from .settings import LoopSettings
 
-Tensors = dict[str, torch.Tensor]
 MakeOptimiser = Callable[[Iterable[nn.Parameter], torch.Tensor], torch.optim.Optimizer]
 """Given the parameters and the learning rate: a tensor, so that a graph follows the schedule."""
 
@@ -102,13 +102,13 @@ class Stepper:
 
     def restore(self, state: Tensors) -> None:
         """Before the first step. Raises `RuntimeError` unless every weight is there."""
-        self.model.load_state_dict(within(state, "model."))
+        self.model.load_state_dict(strip_prefix(state, "model."))
         for name, parameter in self._trained.items():
-            for key, value in within(state, f"optimiser.{name}.").items():
+            for key, value in strip_prefix(state, f"optimiser.{name}.").items():
                 like = torch.empty_like(parameter) if value.shape == parameter.shape else value.to(self._device)
                 self._optimiser.state[parameter][key] = like.copy_(value)
         if self._scaler.is_enabled():
-            stored = {key: value.item() for key, value in within(state, "scaler.").items()}
+            stored = {key: value.item() for key, value in strip_prefix(state, "scaler.").items()}
             self._scaler.load_state_dict(self._scaler.state_dict() | stored)
 
     def _capture(self, graph: torch.cuda.CUDAGraph) -> None:
@@ -135,7 +135,7 @@ class Stepper:
         return {name: value.detach() for name, value in outputs.items()}
 
 
-def within(state: Tensors, prefix: str) -> Tensors:
+def strip_prefix(state: Tensors, prefix: str) -> Tensors:
     return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
 

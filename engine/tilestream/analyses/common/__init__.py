@@ -1,0 +1,1 @@
+"""What the analyses share: cohorts, folds, statistics and figures."""

@@ -1,0 +1,38 @@
+from dataclasses import KW_ONLY, dataclass
+
+from ...cohorts.settings import SlideInputs
+from ...core.jobs import JobConfig
+from ...core.settings import StrPath, argument, option, require
+from ...tiling.settings import RegionSettings
+from ..common.settings import DEVICE_HELP, MOVED_SLIDES_HELP, OUT_HELP, RUN_HELP
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatmapSettings:
+    classifier: StrPath | None = option(None, "A result of classify on this run. By default RUN/classify.")
+    top: int = option(5, "How many top tiles to take from a slide, and as many at random.")
+    best: int | None = option(
+        None, "Take top tiles from this many folds, the best on validation. By default 3, or half."
+    )
+    only: list[str] | None = option(None, "Draw only this slide's map.")
+    overlap: float = option(0.0, "Draw finer maps from tiles that overlap by this share. They are embedded now.")
+    encoder: str | None = option(None, "For --overlap: the run's encoder, if its name does not find it.")
+    weights: StrPath | None = option(None, "For --overlap: that encoder's weights, if they came from a file.")
+    no_geojson: bool = option(False, "Leave out the files for QuPath, which take about 300 bytes a tile.")
+    seed: int = option(0, "Another seed gives other random tiles.")
+
+    def __post_init__(self) -> None:
+        require(self, "top", self.top >= 1, "at least 1")
+        require(self, "best", self.best is None or self.best >= 1, "at least 1")
+        require(self, "overlap", 0 <= self.overlap <= 0.9, "a share from 0 to 0.9 (0.5 for a half)")
+        require(self, "seed", self.seed >= 0, "0 or more")
+
+
+@dataclass(frozen=True)
+class HeatmapConfig(JobConfig, HeatmapSettings, RegionSettings):
+    run: StrPath = argument(RUN_HELP)
+    _: KW_ONLY
+    out: StrPath | None = option(None, OUT_HELP)
+    slides: SlideInputs | None = option(None, MOVED_SLIDES_HELP)
+    device: str = option("auto", DEVICE_HELP)
+    reads = ("classify",)

@@ -1,0 +1,76 @@
+from dataclasses import KW_ONLY, dataclass
+
+from ...cohorts.settings import CohortSettings, SlideInputs, Tables
+from ...core.errors import InputError
+from ...core.jobs import JobConfig
+from ...core.settings import StrPath, argument, flag, option, require
+from ...tiling.settings import MAX_SIZE, RegionSettings
+from ..common.settings import DEVICE_HELP, MOVED_SLIDES_HELP, OUT_HELP, RUN_HELP, SPLITS_HELP, TABLE_HELP
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterRegions(RegionSettings):
+    """Annotations label tiles here. Masks and `keep` still say which tiles count."""
+
+    annotations: StrPath | None = option(
+        None, "A folder of outlines of tumour: tiles outside them are taken as normal."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterCohort(CohortSettings):
+    include_normal: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterSettings:
+    label: str | None = option(None, "The column that says tumour or normal. By default sample_type, or the barcode's.")
+    tumour_value: list[str] | None = option(None, "What it says for tumour; all else is normal.")
+    threshold: float | None = option(None, "Keep tiles that score at least this: 0.5, or the stored filter's.")
+    model: StrPath | None = option(None, "Apply the filter in this folder, and fit none.")
+    split: int | None = option(None, "With --splits, the one whose training patients it is fitted on. By default 0.")
+    folds: int = option(5, "Without --splits, one in so many patients is held out.")
+    ignore_site: bool = option(False, "Let a site's patients be both fitted on and held out.")
+    seed: int = option(0, "Another seed holds out other patients, and draws other tiles.")
+
+    def __post_init__(self) -> None:
+        require(self, "threshold", self.threshold is None or 0 < self.threshold < 1, "between 0 and 1")
+        require(self, "folds", 2 <= self.folds <= 1000, "from 2 to 1000")
+        require(self, "seed", self.seed >= 0, "0 or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningSettings:
+    arch: str | None = option(None, "Fine-tune this timm model, such as inception_v4, in place of a head on features.")
+    weights: StrPath | None = option(None, "A weights file or folder to start from, in place of a download.")
+    from_scratch: bool = option(False, "Start from random weights.")
+    size: int | None = option(None, "Resize its tiles to so many pixels a side. By default the run's.")
+    tiles: int = option(64, "Tiles that it draws from each slide in an epoch.")
+    batch: int = option(64, "Tiles a step.")
+    epochs: int = option(20, "At most.")
+    patience: int = option(3, "Stop after so many epochs without a lower validation loss.")
+    learning_rate: float | None = option(None, "Adam's rate: 0.0001, or 0.001 from scratch.")
+
+    def __post_init__(self) -> None:
+        for name in ("tiles", "epochs", "patience"):
+            require(self, name, getattr(self, name) >= 1, "1 or more")
+        require(self, "batch", self.batch >= 2, "2 or more")
+        require(self, "size", self.size is None or 8 <= self.size <= MAX_SIZE, f"from 8 to {MAX_SIZE}")
+        rate = self.learning_rate
+        require(self, "learning_rate", rate is None or 0 < rate <= 1, "above 0, and 1 at most")
+        if self.weights and self.from_scratch:
+            raise InputError("--weights and --from-scratch contradict each other; give one")
+        changed = [name for name, value in vars(self).items() if value != getattr(TuningSettings, name)]
+        if changed and not self.arch:
+            raise InputError(f"{flag(changed[0])} is for a fine-tuned model; give --arch too")
+
+
+@dataclass(frozen=True)
+class FilterConfig(JobConfig, FilterSettings, TuningSettings, FilterRegions, FilterCohort):
+    run: StrPath = argument(RUN_HELP)
+    _: KW_ONLY
+    table: Tables | None = option(None, TABLE_HELP)
+    splits: StrPath | None = option(None, SPLITS_HELP)
+    out: StrPath | None = option(None, OUT_HELP)
+    slides: SlideInputs | None = option(None, MOVED_SLIDES_HELP)
+    device: str = option("auto", DEVICE_HELP)

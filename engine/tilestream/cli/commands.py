@@ -1,0 +1,71 @@
+"""Makes a command from a job: one flag or argument for each of its options."""
+
+import json
+import re
+from typing import Any
+
+import click
+
+from ..core.jobs import Job
+from ..core.settings import Option, flag
+
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
+
+
+class JobCommand(click.Command):
+    """With `has_json`, the command also takes --json, which prints the `data` of the job's result."""
+
+    def __init__(self, job: Job, has_json: bool = False) -> None:
+        self.job = job
+        parameters = [_parameter(option) for option in job.options.values()]
+        if has_json:
+            parameters.append(click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."))
+        description = job.description.partition("\n\n")[0]  # The rest is about calling it from Python.
+        super().__init__(job.name, callback=self._run, params=parameters, help=description)
+
+    def _run(self, as_json: bool = False, **values: Any) -> None:
+        given = {name: value for name, value in values.items() if value is not False and value not in (None, ())}
+        result: Any = self.job.function(self.job.configure(**given))
+        if text := json.dumps(result.data, indent=2) if as_json else result.summary():
+            print(text)
+        click.get_current_context().exit(1 if result.failure else 0)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """The job's own options come first, and then each group of settings under its heading."""
+        groups = [_heading(base.__name__) for base in self.job.config_class.__bases__]
+        sections: dict[str, list[tuple[str, str]]] = {heading: [] for heading in ("Arguments", *groups)}
+        for parameter in self.get_params(ctx):
+            option = self.job.options.get(parameter.name or "")
+            if option and option.is_positional:
+                sections["Arguments"].append((option.name.upper(), option.help))
+            elif row := parameter.get_help_record(ctx):
+                sections[_heading(option.group) if option else "Options"].append(row)
+        for heading, rows in sections.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+
+def _parameter(option: Option) -> click.Parameter:
+    kind = click.Choice(option.choices) if option.choices else option.type
+    if option.is_positional:
+        return click.Argument([option.name], type=kind, required=option.is_required, nargs=-1 if option.is_list else 1)
+    if option.type is bool:
+        return click.Option([flag(option.name)], is_flag=True, help=option.help)
+    help = option.help
+    if not option.is_required and option.default is not None:
+        help += f" Default: {option.default}."
+    if option.is_list:
+        help += " May be repeated."
+    metavar = None if option.choices else "PATH" if option.is_path else _METAVARS[option.type]
+    return click.Option(
+        [flag(option.name)], type=kind, required=option.is_required, multiple=option.is_list, help=help, metavar=metavar
+    )
+
+
+def _heading(group: str) -> str:
+    """The heading for RegionSettings is "Region options"."""
+    if group.endswith("Config"):
+        return "Options"
+    words = re.findall(r"[A-Z][a-z]*", group.removesuffix("Settings").removesuffix("Options"))
+    return " ".join(words).capitalize() + " options"

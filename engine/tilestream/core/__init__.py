@@ -1,0 +1,1 @@
+"""Errors, limits, array types, devices, threads, atomic writes and settings."""

@@ -1,0 +1,1 @@
+"""The `doctor`, `inspect` and `bench` jobs."""

@@ -1,0 +1,73 @@
+"""Slides planned once, whose tiles a benchmark goes through as often as it needs."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import cycle
+
+import numpy as np
+
+from ...core.errors import InputError
+from ...slides.decoding.decode import decode
+from ...slides.decoding.stored_tiles import read_stored
+from ...stream.batches import Batch, batches
+from ...stream.chunks import Part, pack, prefetch_chunks, render_chunks
+from ...stream.plan import SlideJob, SlidePlan, StreamConfig, start_job
+from ...stream.slide_report import SlideReport
+from ...stream.tile_stream import TileStream
+from ...stream.windows import Windows
+
+
+class Workload:
+    """Each stage's method takes a number of tiles, includes the stages before it, and returns how many it made."""
+
+    def __init__(self, stream: TileStream) -> None:
+        self.given_recipe = stream.config
+        self.config = replace(stream.config, settings=replace(stream.config.settings, stain="vahadane"))
+        start_job(0, stream.slides[0], self.config)  # compiles what planning needs
+        started = time.perf_counter()
+        jobs = [start_job(index, source, self.config) for index, source in enumerate(stream.slides)]
+        self.plans = [job.plan for job in jobs if job.plan and job.planned_tiles]
+        self.failures = [f"{job.report.slide_id}: {job.report.reason}" for job in jobs if job.report.reason]
+        if not self.plans:
+            raise InputError(self.failures[0] if self.failures else "these slides hold no tissue; give others")
+        self.plan_seconds = (time.perf_counter() - started) / len(self.plans)
+        self.tiles = sum(job.planned_tiles for job in jobs)
+        self.decoders = sorted({job.report.decoder for job in jobs if job.planned_tiles})
+        self.is_indexed = all(plan.cutting.layer.index for plan in self.plans)
+
+    def portions(self, tiles: int) -> Iterator[SlidePlan]:
+        """Plans that hold `tiles` tiles in all, with a fair share from each slide."""
+        share = min(1, tiles / self.tiles)
+        for plan in cycle(self.plans):
+            total = len(plan.selection.coords)
+            count = min(tiles, int(np.ceil(share * total)))
+            first = (total - count) // 2
+            yield replace(plan, selection=plan.selection.subset(slice(first, first + count)))
+            if (tiles := tiles - count) == 0:
+                return
+
+    def read(self, tiles: int) -> int:
+        return self._on_windows(lambda windows: read_stored(windows.request()[0], self.config.device), tiles)
+
+    def decode(self, tiles: int) -> int:
+        return self._on_windows(lambda windows: decode(windows.request()[0], self.config.device), tiles)
+
+    def batches(self, tiles: int, stain: bool, batch_size: int, config: StreamConfig | None = None) -> Iterator[Batch]:
+        chunks = render_chunks(self._jobs(tiles, stain), config or self.config)
+        return (event for event in batches(chunks, batch_size, self.config.device) if isinstance(event, Batch))
+
+    def stream(self, tiles: int, stain: bool) -> int:
+        return sum(map(len, self.batches(tiles, stain, batch_size=512)))
+
+    def _jobs(self, tiles: int, stain: bool) -> Iterator[SlideJob]:
+        for index, plan in enumerate(self.portions(tiles)):
+            yield SlideJob(index, SlideReport(plan.slide.id), plan if stain else replace(plan, transform=None))
+
+    def _on_windows(self, work: Callable[[Windows], object], tiles: int) -> int:
+        def on_chunk(parts: list[Part]) -> None:
+            work(Windows.join([part.job.plan.windows(part.rows) for part in parts if part.job.plan]))
+
+        for _ in prefetch_chunks(on_chunk, pack(self._jobs(tiles, stain=False), self.config), self.config.device):
+            pass
+        return tiles

@@ -1,0 +1,1 @@
+"""The `embed` and `tile` jobs: resuming, and the worker pool."""

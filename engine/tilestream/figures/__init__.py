@@ -1,1 +1,0 @@
-"""Pictures that analyses save: charts, sheets of tiles, and maps on slides."""

@@ -1,1 +1,0 @@
-"""What the commands do. Jobs meet through the run folder."""

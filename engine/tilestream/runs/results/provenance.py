@@ -1,0 +1,53 @@
+"""Records which runs and files a result was computed from, and finds what has changed in them since."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..run import Record, Run
+
+
+def relative_path(path: Path, folder: Path) -> str:
+    """Returns the way from a result's folder to `path`. It stays valid when both are moved together."""
+    return os.path.relpath(path.resolve(), folder.resolve())
+
+
+def place_of(path: Path, folder: Path) -> Record:
+    return {"path": relative_path(path, folder), "absolute": str(path.resolve())}
+
+
+def candidates(place: Record, folder: Path) -> Iterator[Path]:
+    """Yields where a recorded input may be now: where it moved with the result, then where it was."""
+    yield Path(os.path.normpath(folder.resolve() / place["path"]))
+    if "absolute" in place:
+        yield Path(place["absolute"])
+
+
+def describe_run(run: Run, folder: Path) -> Record:
+    encoder = (run.info["encoder"] or {}).get("name")
+    return place_of(run.path, folder) | {"encoder": encoder, "slides": run.slide_digests()}
+
+
+def find_run(place: Record, folder: Path) -> Run | None:
+    return next((Run(path) for path in candidates(place, folder) if (path / "run.json").is_file()), None)
+
+
+def changed_slides(recorded: Record, run: Run) -> list[str]:
+    """Returns the recorded slides that the run has lost, or whose tiles or features are different now."""
+    digests = run.slide_digests()
+    return sorted(slide_id for slide_id, digest in recorded["slides"].items() if digests.get(slide_id) != digest)
+
+
+def paths_in(value: Any) -> list[Path]:
+    """Returns the paths in a setting, which may be a list of them."""
+    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Path)]
+
+
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

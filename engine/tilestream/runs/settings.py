@@ -1,0 +1,51 @@
+"""Settings of the jobs that make a run from stored features."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from ..cohorts.settings import SlideInputs
+from ..core.jobs import JobConfig
+from ..core.settings import StrPath, argument, option, require, required_option
+from ..slides.pixel_size import COARSEST, FINEST
+from ..tiling.settings import RegionSettings
+
+Tool = Literal["trident", "clam", "stamp"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportSettings:
+    slide_mpp: float | None = option(None, "The slides' pixel size at level 0, where the files lack it.")
+    mpp: float | None = option(None, "For CLAM's files, the tiles' pixel size, in place of --slide-mpp.")
+    size: int = option(256, "For CLAM's files without their patches folder, pixels a side of each tile.")
+    encoder: str | None = option(
+        None, "The encoder's name. CLAM's files lack it, and it is needed to combine two imports."
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("slide_mpp", "mpp"):
+            value = getattr(self, name)
+            require(self, name, value is None or FINEST <= value <= COARSEST, f"from {FINEST} to {COARSEST:g} µm/px")
+        require(self, "size", self.size >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class SelectConfig(JobConfig, RegionSettings):
+    run: StrPath = argument("The run folder.")
+    out: StrPath = required_option("The folder of the new run.")
+
+
+@dataclass(frozen=True)
+class ImportConfig(JobConfig, ImportSettings):
+    folder: StrPath = argument("The output folder of Trident, CLAM or STAMP.")
+    out: StrPath = required_option("The run folder to write.")
+    _: KW_ONLY
+    slides: SlideInputs | None = option(None, "The slides, for their exact pixel size and dimensions.")
+
+
+@dataclass(frozen=True)
+class ExportConfig(JobConfig, RegionSettings):
+    run: StrPath = argument("The run folder.")
+    out: StrPath = required_option("The folder to write.")
+    _: KW_ONLY
+    format: Tool = required_option("The tool whose layout to write.")
+    overwrite: bool = option(False, "Replace files that exist and differ.")

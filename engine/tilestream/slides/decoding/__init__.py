@@ -1,0 +1,1 @@
+"""Decodes source tiles, on the GPU or the CPU."""

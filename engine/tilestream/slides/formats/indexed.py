@@ -1,0 +1,109 @@
+"""A reader that indexes each level when it is first used, and leaves to OpenSlide those that it cannot."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ...core.arrays import BoolArray, Indices, Pixels
+from ...core.errors import SlideError, one_line
+from ...storage.indexed_file import IndexedFile, unreadable
+from ..reader import Decoder, Header, Reader
+from ..tile_index import UNSCANNED, Codec, TileIndex, unpack_places
+from .openslide import OpenSlideReader
+
+_PROBES = 32
+
+
+class UnknownLayoutError(Exception):
+    """A level can have no tile index. The message is a phrase for `Header.unindexed`."""
+
+
+class IndexedReader(Reader):
+    name = OpenSlideReader.name  # which decodes whatever has no index
+
+    def __init__(
+        self, path: Path, header: Header, codecs: dict[int, Codec], openslide: OpenSlideReader | None = None
+    ) -> None:
+        self.path, self.header, self._codecs, self._openslide = path, header, codecs, openslide
+        self._indexes: dict[int, TileIndex] = {}
+
+    @abstractmethod
+    def _make_index(self, level: int) -> TileIndex:
+        """Or raise `UnknownLayoutError`."""
+
+    def indexed_codec(self, level: int) -> Codec | None:
+        return None if level in self.header.unindexed else self._codecs[level]
+
+    def tile_index(self, level: int) -> TileIndex | None:
+        # Threads that race here repeat the work, whereas a lock could be inherited shut by a forked child.
+        if level not in self._indexes and self.indexed_codec(level):
+            try:
+                self._indexes[level] = self._make_index(level)
+            except UnknownLayoutError as reason:
+                self.header.unindexed[level] = str(reason)
+        return self._indexes.get(level)
+
+    def unscanned(self, level: int, tiles: Indices) -> BoolArray:
+        index = self.tile_index(level)
+        return index.places[tiles] == UNSCANNED if index else super().unscanned(level, tiles)
+
+    def decoder(self, level: int, tiles: Indices) -> Decoder:
+        # With Numba and PyTorch, which reading headers does not wait for.
+        from ...storage.byte_ranges import read_ranges
+        from ..decoding.codecs import decode_stored
+
+        index = self.tile_index(level)
+        if not index or (index.places[tiles] <= UNSCANNED).any():
+            openslide, geometry = self._openslide_for(level), self.header.levels[level]
+            return lambda position, _: openslide.read_box(level, *geometry.tile_box(tiles[position]))
+        offsets, counts = unpack_places(index.places[tiles])
+        buffer, starts = read_ranges(index.file, offsets, counts)
+
+        def decode(position: int, out: Pixels) -> Pixels:
+            return decode_stored(index, buffer[starts[position] :][: counts[position]].tobytes(), out)
+
+        return decode
+
+    def close(self) -> None:
+        if self._openslide:
+            self._openslide.close()
+
+    def _openslide_for(self, level: int) -> OpenSlideReader:
+        self._openslide = self._openslide or OpenSlideReader(self.path)
+        ours, theirs = (
+            [(each.width, each.height) for each in reader.header.levels] for reader in (self, self._openslide)
+        )
+        if ours != theirs:
+            raise SlideError(f"level {level} needs OpenSlide, which finds other levels; use --reader openslide")
+        return self._openslide
+
+
+@contextmanager
+def opened(file: IndexedFile) -> Iterator[BinaryIO]:
+    """For making the index of a file whose header was read a while ago."""
+    if fault := file.fault():
+        raise SlideError(fault)
+    try:
+        with Path(str(file.path)).open("rb") as handle:
+            yield handle
+    except OSError as error:
+        raise SlideError(unreadable(one_line(error))) from error
+
+
+def read_at(handle: BinaryIO, offset: int, count: int) -> bytes:
+    handle.seek(offset)
+    return handle.read(count)
+
+
+def probes(count: int) -> list[int]:
+    """The entries of a table of offsets to check against the file. Checking all would read most of it."""
+    return np.unique(np.linspace(0, count - 1, min(count, _PROBES)).astype(np.int64)).tolist()
+
+
+def unwrapped(low_words: Indices) -> Indices:
+    """Rising offsets from their low 32 bits. No tile is 4 GB long, so each fall is one carry."""
+    return np.cumsum(np.diff(low_words, prepend=0) % (1 << 32))

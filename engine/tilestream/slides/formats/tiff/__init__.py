@@ -1,0 +1,1 @@
+"""Tiled TIFF and TIFF in strips: Aperio, Philips, OME and generic."""

@@ -1,0 +1,132 @@
+"""Which pages of a TIFF hold a scene at full resolution: one page, or one for each of red, green and blue."""
+
+import json
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
+
+from ....core.errors import SlideError
+from ...pixel_size import PixelSize
+from ..unsupported import CONVERT
+from .channels import Channel, rgb_order, unsupported_channels
+from .metadata import pixel_sizes, qptiff_field
+from .ome import ome_scenes
+from .pyramid import base_directory, check_samples, same_size_pages
+
+
+@dataclass(frozen=True)
+class TiffImage:
+    pages: list[TiffPage]
+    pixel_sizes: list[PixelSize]
+    is_channels: bool
+    """Whether its colours are stored as three channels. The pixels must then show that it is brightfield."""
+    scene_count: int
+    notes: list[str]
+
+
+@dataclass
+class _Stack:
+    """What a file's metadata says about the pages of one image."""
+
+    pages: list[TiffPage]
+    """Those of the first focal plane, in the order of the channels."""
+    channel_count: int = 1
+    channels: list[Channel] = field(default_factory=list)
+    planes: int = 1
+
+
+def no_such_scene(scene: int, count: int) -> SlideError:
+    return SlideError(f"there is no scene {scene}; the file has {count}, and they are numbered from 1")
+
+
+def choose_image(tiff: TiffFile, pages: list[TiffPage], scene: int) -> TiffImage:
+    scenes, left_out = ome_scenes(tiff, pages) if tiff.is_ome else ([], [])
+    count, notes, stated_sizes = max(1, len(scenes)), [], []
+    if not 1 <= scene <= count:
+        raise no_such_scene(scene, count)
+    if scenes:
+        image = scenes[scene - 1]
+        base, stated_sizes = image.base, [image.pixel_size] if image.pixel_size else []
+        stack = _Stack(image.channel_pages, image.channel_count, image.channels, image.planes)
+    else:
+        base = base_directory(pages)
+        stack = _stack(tiff, same_size_pages(pages, base))
+    if count > 1:
+        notes.append(f"scene {scene} of {count}")
+    if left_out and scene == 1:
+        sizes = ", ".join(f"{image.size[0]} x {image.size[1]} px" for image in left_out[:8])
+        notes.append(f"labels, overviews or reduced copies are not read ({sizes})")
+    if stack.planes > 1:
+        notes.append(f"reading the first of {stack.planes} planes")
+
+    is_channels = stack.channel_count > base.samplesperpixel or _has_channels_as_samples(base)
+    chosen = _rgb_pages(base, stack) if is_channels else [base]
+    for page in chosen:
+        check_samples(tiff, page)
+    return TiffImage(chosen, stated_sizes + pixel_sizes(tiff, base), is_channels, count, notes)
+
+
+def _has_channels_as_samples(page: TiffPage) -> bool:
+    """Grey with a second sample is taken for grey with alpha, unless the file says that it is something else."""
+    if page.photometric != PHOTOMETRIC.MINISBLACK:
+        return page.samplesperpixel > 4
+    return page.samplesperpixel > 2 or EXTRASAMPLE.UNSPECIFIED in page.extrasamples
+
+
+def _rgb_pages(base: TiffPage, stack: _Stack) -> list[TiffPage]:
+    count = max(stack.channel_count, base.samplesperpixel)
+    if base.bitspersample != 8:
+        raise unsupported_channels(count, f" of {base.bitspersample}-bit samples")
+    if count != 3 or base.samplesperpixel not in (1, 3) or base.photometric == PHOTOMETRIC.MINISWHITE:
+        raise unsupported_channels(count)
+    order = rgb_order(stack.channels if len(stack.channels) == 3 else [Channel()] * 3)
+    if base.samplesperpixel == 3:
+        if order != [0, 1, 2]:
+            raise unsupported_channels(3, " in one page and not in the order red, green, blue")
+        return [base]
+    if len(stack.pages) < 3:
+        raise SlideError(f"3 channels are not supported unless each has a page in this file; {CONVERT}")
+    if len({(page.shape, page.chunks, page.compression) for page in stack.pages[:3]}) > 1:
+        raise unsupported_channels(3, " that differ in size or compression")
+    return [stack.pages[position] for position in order]
+
+
+def _stack(tiff: TiffFile, pages: list[TiffPage]) -> _Stack:
+    """Describe the equally large pages of a TIFF that has no OME metadata."""
+    if tiff.is_philips:
+        return _Stack(pages)
+    if tiff.is_imagej:
+        return _imagej_stack(tiff, pages)
+    if len(pages) == 1 or pages[0].samplesperpixel > 1:
+        return _Stack(pages, planes=len(pages))
+    if qptiff_field(pages[0], "ImageType"):
+        return _Stack(pages, len(pages), [_qptiff_channel(page) for page in pages])
+    axes = json.loads(pages[0].description).get("axes", "") if pages[0].description.startswith('{"shape"') else ""
+    if axes == "CYX":
+        return _Stack(pages, len(pages))
+    if axes in ("ZYX", "TYX"):
+        return _Stack(pages, planes=len(pages))
+    raise SlideError(
+        f"{len(pages)} grey pages that may be separate channels or focal planes are not supported; {CONVERT}"
+    )
+
+
+def _imagej_stack(tiff: TiffFile, pages: list[TiffPage]) -> _Stack:
+    """ImageJ stores all the channels of one plane before the next plane."""
+    metadata = tiff.imagej_metadata or {}
+    count = int(metadata.get("channels", 1))
+    stack = _Stack(pages, count, planes=max(1, len(pages) // count) if pages[0].samplesperpixel == 1 else len(pages))
+    if count == 3:
+        labels, tables = metadata.get("Labels"), metadata.get("LUTs")
+        names = labels[:3] if isinstance(labels, list) and len(labels) >= 3 else [""] * 3
+        has_tables = isinstance(tables, list) and len(tables) == 3
+        colours = [tuple(np.asarray(table)[:, -1].tolist()) for table in tables or ()] if has_tables else [None] * 3
+        stack.channels = [Channel(name, colour) for name, colour in zip(names, colours, strict=True)]
+    return stack
+
+
+def _qptiff_channel(page: TiffPage) -> Channel:
+    colour = tuple(map(int, re.findall(r"\d+", qptiff_field(page, "Color"))))
+    return Channel(qptiff_field(page, "Name"), colour or None)

@@ -1,0 +1,181 @@
+"""Which directories of a TIFF are levels of the slide, and how much each is reduced."""
+
+import re
+import struct
+from collections import defaultdict
+from itertools import islice
+
+from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffFile, TiffPage, TiffPages
+
+from ....core.errors import SlideError
+from ....storage.indexed_file import TRUNCATED
+from ...reader import Level
+from ...tile_index import Codec
+from ..unsupported import CONVERT
+from .metadata import is_from_bioformats, philips_level_spacings, qptiff_field
+
+# Bio-Formats writes this number for lossy JPEG 2000. Other writers disagree on what it means.
+_LOSSY_JPEG2000 = 33004
+
+INDEXED: dict[int, Codec] = {
+    COMPRESSION.JPEG: "jpeg",
+    **dict.fromkeys((COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG2000), "jpeg2000"),
+    _LOSSY_JPEG2000: "jpeg2000",
+}
+
+_NOT_A_LEVEL = re.compile(r"\b(label|macro|thumbnail)\b", re.IGNORECASE)
+_MASK_OR_MACRO = 4 | 8
+_COLOUR_MODELS = {PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR}
+# Image editors write these. In tiles they would be a mask's.
+_FLAT_COLOUR_MODELS = _COLOUR_MODELS | {PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED}
+# Writers disagree on what these mean.
+_AMBIGUOUS_CODECS = {_LOSSY_JPEG2000, 33007}
+_TURNED_OR_MIRRORED = range(2, 9)
+
+
+def directories(tiff: TiffFile) -> list[TiffPage]:
+    """The top-level directories, once it is clear that the file holds all that they point to."""
+    pages, seen, file = list[TiffPage](), set(), tiff.filehandle
+    for page in tiff.pages:
+        if page.offset in seen:  # tifffile would follow the loop for ever
+            return pages
+        seen.add(page.offset)
+        pages.append(page.aspage())
+    if not pages or tiff.pages.next_page_offset is None:
+        raise SlideError(TRUNCATED)
+    file.seek(tiff.pages.next_page_offset)
+    link = file.read(tiff.tiff.offsetsize)
+    if len(link) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, link)[0] >= file.size:
+        raise SlideError(TRUNCATED)
+    return pages
+
+
+def base_directory(pages: list[TiffPage]) -> TiffPage:
+    """The largest image; of several focal planes, the first."""
+    return max(
+        pages, key=lambda page: (page is pages[0] or not _is_associated(page), page.imagewidth * page.imagelength)
+    )
+
+
+def same_size_pages(pages: list[TiffPage], page: TiffPage) -> list[TiffPage]:
+    """`page` with its other channels or focal planes, in the order of the file."""
+    return [each for each in pages if each is page or (each.shape == page.shape and not _is_associated(each))]
+
+
+def check_samples(tiff: TiffFile, page: TiffPage) -> None:
+    """Refuse by name what is not upright 8-bit grey or colour in a codec that we know."""
+    if page.bitspersample != 8 or page.sampleformat != 1:
+        raise SlideError(f"{page.bitspersample}-bit {page.dtype} samples are not supported; {CONVERT}")
+    if page.photometric not in (_COLOUR_MODELS if page.is_tiled else _FLAT_COLOUR_MODELS):
+        raise SlideError(f"the colour model {_name(page.photometric)} is not supported; {CONVERT}")
+    is_known = page.compression == _LOSSY_JPEG2000 and is_from_bioformats(tiff)
+    if not is_known and (page.compression in _AMBIGUOUS_CODECS or page.compression not in TIFF.DECOMPRESSORS):
+        raise SlideError(f"TIFF compression {int(page.compression)} is not supported; {CONVERT}")
+    if page.compression == COMPRESSION.OJPEG:
+        raise SlideError(f"old-style JPEG (TIFF compression 6) is not supported; {CONVERT}")
+    if page.photometric == PHOTOMETRIC.YCBCR and page.is_subsampled and page.compression not in INDEXED:
+        raise SlideError(f"subsampled YCbCr is supported only in JPEG and JPEG 2000; {CONVERT}")
+    if page.imagedepth > 1:
+        raise SlideError(f"a volume in one TIFF page (ImageDepth {page.imagedepth}) is not supported; {CONVERT}")
+    # Viewers disagree on this tag, so no choice of ours would match everyone's annotations.
+    if (orientation := page.tags.valueof("Orientation", 1)) in _TURNED_OR_MIRRORED:
+        raise SlideError(
+            f"a turned or mirrored image (TIFF Orientation {int(orientation)}) is not supported; "
+            "store it upright, for example with: vips autorot IN.tif 'OUT.tif[tile,pyramid]'"
+        )
+
+
+def channel_pyramid(tiff: TiffFile, pages: list[TiffPage], bases: list[TiffPage]) -> list[tuple[list[TiffPage], Level]]:
+    """The levels that all of `bases` have, from finest to coarsest, each with a page for every base."""
+    if len(bases) == 1:
+        return [([page], level) for page, level in _pyramid(tiff, pages, bases[0])]
+    # Where levels are top-level pages, each level repeats the channels in the same order.
+    by_shape = defaultdict(list)
+    for page in pages:
+        if page.samplesperpixel == 1 and not _is_associated(page):
+            by_shape[page.shape].append(page)
+    found = []
+    for base in bases:
+        position = same_size_pages(pages, base).index(base)
+        own = [group[position] for group in by_shape.values() if position < len(group)]
+        found.append({level: page for page, level in _pyramid(tiff, own, base)})
+    return [([own[level] for own in found], level) for level in found[0] if all(level in own for own in found)]
+
+
+def unread_images(tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> int:
+    """How many full tiled images a plain TIFF has besides `base`, its planes and its levels."""
+    if tiff.is_ome or tiff.is_philips:
+        return 0
+    full = [page for page in pages if page.is_tiled and not page.is_reduced and not _is_associated(page)]
+    return sum(page.shape != base.shape and _reduced(base, page) is None for page in full)
+
+
+def _pyramid(tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> list[tuple[TiffPage, Level]]:
+    if any(offset >= tiff.filehandle.size for offset in base.subifds or ()):
+        raise SlideError(TRUNCATED)
+    # In OME-TIFF the other top-level directories are other planes and images.
+    others = [*(islice(TiffPages(base), len(base.subifds)) if base.subifds else ()), *([] if tiff.is_ome else pages)]
+    tiled = [
+        page
+        for page in others
+        if isinstance(page, TiffPage) and page is not base and page.is_tiled and not _is_associated(page)
+    ]
+
+    stated = _philips_downsamples(tiff, len(tiled)) if tiff.is_philips else None
+    levels = [(base, _level(base, base.imagewidth, base.imagelength, 1.0))]
+    for position, page in enumerate(sorted(tiled, key=lambda page: -page.imagewidth)):
+        level = _unpadded(base, page, stated[position]) if stated else _reduced(base, page)
+        if level and level.downsample > levels[-1][1].downsample and min(level.width, level.height) > 0:
+            levels.append((page, level))
+    return levels
+
+
+def _name(value: int) -> str:
+    return getattr(value, "name", str(value))
+
+
+def _is_associated(page: TiffPage) -> bool:
+    if kind := qptiff_field(page, "ImageType"):
+        return kind not in ("FullResolution", "ReducedResolution")
+    # OME's description is about the whole file.
+    heading = "" if page.is_ome else page.description.partition("|")[0][:120]
+    return bool(page.subfiletype & _MASK_OR_MACRO or _NOT_A_LEVEL.search(heading))
+
+
+def _philips_downsamples(tiff: TiffFile, count: int) -> list[int]:
+    spacings = philips_level_spacings(tiff.pages.first.description)
+    if len(spacings) != count + 1:
+        raise SlideError("the Philips metadata does not list the file's levels; export the slide again")
+    return [round(spacing.mpp / spacings[0].mpp) for spacing in spacings[1:]]
+
+
+def _reduced(base: TiffPage, page: TiffPage) -> Level | None:
+    """`page` as a level, if its shape makes it one."""
+    sides = [(base.imagewidth, page.imagewidth, page.tilewidth), (base.imagelength, page.imagelength, page.tilelength)]
+    ratios = [full / side for full, side, _ in sides]
+    mean = sum(ratios) / 2
+    powers = [2**exponent for exponent in range(1, 16)]
+    # Sides are rounded, so 4.0003 means 4.
+    for whole in (*powers, max(1, round(mean))):
+        if all(abs(full / whole - side) <= 1 for full, side, _ in sides):
+            return _level(page, page.imagewidth, page.imagelength, whole)
+    for whole in powers:
+        if mean > 1 and all(-(-full // (whole * tile)) * tile == side for full, side, tile in sides):
+            # A single tile fits many reductions.
+            fits_one_tile = all(side == tile for _, side, tile in sides)
+            return None if fits_one_tile else _unpadded(base, page, whole)
+    if abs(ratios[0] - ratios[1]) <= mean * (1 / page.imagewidth + 1 / page.imagelength):
+        return _level(page, page.imagewidth, page.imagelength, mean)
+    return None
+
+
+def _unpadded(base: TiffPage, page: TiffPage, downsample: int) -> Level:
+    """A level whose stored size was rounded up to whole tiles."""
+    width, height = base.imagewidth // downsample, base.imagelength // downsample
+    return _level(page, min(width, page.imagewidth), min(height, page.imagelength), downsample)
+
+
+def _level(page: TiffPage, width: int, height: int, downsample: float) -> Level:
+    level = Level(width, height, float(downsample), page.tilewidth, page.tilelength)
+    level.check_limits()
+    return level

@@ -1,0 +1,57 @@
+"""A version of a file, whose bytes are read by offset while it is not kept open."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+
+from ..core.errors import one_line
+from .urls import Location, StoreError
+
+TRUNCATED = "the file is truncated; download or copy it again"
+
+
+CHANGED = "the file changed while it was being read; run again once it is complete"
+
+
+def unreadable(cause: str) -> str:
+    return f"cannot read the file ({cause}); check its storage and run again"
+
+
+@dataclass
+class IndexedFile:
+    """A file as it was when its tile index was read. It is open only during a read."""
+
+    path: Location
+    size: int
+    modified_ns: int
+    sound_at: int = field(default=0, compare=False)
+    """When it was last seen unchanged."""
+
+    @classmethod
+    def of(cls, path: Location) -> Self:
+        stat = path.stat()
+        return cls(path.absolute(), stat.st_size, stat.st_mtime_ns)
+
+    @cached_property
+    def c_path(self) -> bytes:
+        return os.fsencode(str(self.path)) + b"\0"
+
+    @cached_property
+    def key(self) -> int:
+        """Tells this version of this file from any other. Never 0."""
+        digest = hashlib.sha256(self.c_path + f"{self.size} {self.modified_ns}".encode()).digest()
+        return int.from_bytes(digest[:8], signed=True) | 1
+
+    def fault(self) -> str:
+        """Why the index no longer serves, if it does not."""
+        try:
+            stat = self.path.stat()
+        except StoreError as error:
+            return str(error)
+        except OSError as error:
+            return unreadable(one_line(error))
+        if (stat.st_size, stat.st_mtime_ns) != (self.size, self.modified_ns):
+            return CHANGED
+        return ""

@@ -1,0 +1,1 @@
+"""The user's masks, annotations and tile lists."""

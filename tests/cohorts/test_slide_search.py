@@ -1,0 +1,161 @@
+"""A search lists every file that looks like a slide, and what is not read fails with its format named."""
+
+import os
+import threading
+import unicodedata
+
+import fsspec
+import numpy as np
+import pytest
+from PIL import Image
+from pydicom import uid
+
+import tilestream as ts
+from tests.cohorts.test_slide_list import touch
+from tests.support.dicom import write_instance
+from tests.support.files import reduced, write_tiff
+from tilestream.cohorts import slide_list
+from tilestream.cohorts.slide_list import list_slides
+from tilestream.diagnostics.inspect import inspect_slide
+from tilestream.runs.pixels import RunPixels
+from tilestream.slides.fingerprint import Fingerprint
+from tilestream.storage import urls
+
+NAMED = {"a.vsi": "Olympus VSI", "b.isyntax": "iSyntax", "c.KFB": "KFB", "d.ome.zarr": "OME-Zarr"}
+
+
+def errors(slides):
+    return {source.id: inspect_slide(source)["error"] for source in list_slides(slides)}
+
+
+def write_unsupported(folder, tissue):
+    touch(folder, "_a_/stack1/frame_t.ets", "d.ome.zarr/0/0.0", "d.ome.zarr/preview.png", "features.zarr/0/0")
+    Image.fromarray(tissue).save(folder / "a.vsi", "TIFF")
+    for name in ("b.isyntax", "c.KFB"):
+        (folder / name).write_bytes(bytes(range(200)))
+
+
+def test_formats_that_are_not_read_fail_by_name_and_leave_their_converted_copies_alone(tmp_path, tissue):
+    write_unsupported(tmp_path, tissue)
+    write_tiff(tmp_path / "a.ome.tif", tissue)
+    found = errors(tmp_path)
+    assert found.pop("a") is None
+    assert found.keys() == NAMED.keys()
+    assert all(f"{name} format is not supported; " in found[file] for file, name in NAMED.items())
+    assert all(Fingerprint.of(source.path).content for source in list_slides(tmp_path))
+    assert "OME-Zarr" in errors(tmp_path / "d.ome.zarr")["d.ome.zarr"]
+
+
+def test_a_prefix_is_searched_like_a_folder(tmp_path, tissue, monkeypatch):
+    write_unsupported(tmp_path, tissue)
+    write_instance(tmp_path / "DCM_0", tissue)
+    store = fsspec.filesystem("memory")
+    monkeypatch.setattr(store, "store", {})
+    store.put(f"{tmp_path}/", "/bucket/", recursive=True)
+    monkeypatch.setattr(urls, "_store", lambda _: store)
+    found = errors("gs://bucket/")
+    assert found.keys() == {*NAMED, "DCM_0"}
+    assert all(name in found[file] for file, name in NAMED.items())
+
+
+def test_zarr_is_a_slide_only_if_it_is_ome_zarr(tmp_path):
+    touch(tmp_path, "a.zarr/.zattrs", "b.zarr/.zattrs", "c.avs")
+    (tmp_path / "a.zarr" / ".zattrs").write_text('{"multiscales": []}')
+    assert list(errors(tmp_path)) == ["a.zarr", "c"]
+
+
+def test_the_pictures_of_a_vms_slide_are_not_slides(tmp_path):
+    touch(tmp_path, "a 1.vms", "a 1.jpg", "a 1(0,1).jpg", "a 1_macro.jpg", "a 1_map2.jpg", "a 10.jpg")
+    assert [source.path.name for source in list_slides(tmp_path)] == ["a 1.vms", "a 10.jpg"]
+
+
+@pytest.mark.parametrize("reader", ["auto", "openslide"])
+def test_the_preview_in_a_real_vsi_never_opens(tmp_path, real_data, reader):
+    path = real_data / "awkward" / "vsi-ets-test-jpg2k.vsi"
+    (tmp_path / "renamed.tif").write_bytes(path.read_bytes())
+    for file, cause in ((path, "VSI.*16-bit"), (tmp_path / "renamed.tif", "VSI")):
+        with pytest.raises(ts.SlideError, match=cause):
+            ts.open_slide(file, reader=reader)
+
+
+def test_every_real_awkward_file_is_accounted_for(real_data):
+    found = errors(real_data / "awkward")
+    failed = {name: error for name, error in found.items() if error}
+    assert failed.keys() == {"jpeg-ls", "orientation-6", "vsi-ets-test-jpg2k.vsi"}
+    assert all("not supported" in error and "damaged" not in error for error in failed.values())
+    assert found.keys() - failed.keys() == {
+        *("bioformats-jpeg2000", "bioformats-planar-jpeg", "dicom-no-extension", "grey-alpha-jpeg"),
+        *("rgb-as-channels", "two-scenes", "two-scenes.scene-2"),
+    }
+
+
+@pytest.mark.parametrize("pattern", ["DCM_{}", "IM0000{}", "level-{}.dcm", "00000{}.dcm", "DICOM/I{}"])
+def test_dicom_series_with_generic_names_take_their_folders_name(tmp_path, tissue, pattern):
+    for number, case in enumerate(("case-A", "case-B")):
+        touch(tmp_path, f"{case}/README", f"{case}/{pattern.format(0)}")
+        for level in (0, 1):
+            write_instance(
+                tmp_path / case / pattern.format(level), reduced(tissue, 4 + 4 * level), series=f"1.{number}"
+            )
+    assert errors(tmp_path) == {"case-A": None, "case-B": None}
+    assert ts.open_slide(tmp_path / "case-B" / pattern.format(1)).id == "case-B"
+
+
+def test_dicom_files_keep_names_of_their_own_and_where_series_share_a_folder(tmp_path, tissue):
+    names = ["shared/1.dcm", "shared/2.dcm", "own/S21-1044.dcm", "uid/1.2.840.77"]
+    touch(tmp_path, *names)
+    for number, name in enumerate(names):
+        write_instance(tmp_path / name, tissue[:256, :256], series=f"1.{number}")
+    assert errors(tmp_path) == dict.fromkeys(["1", "2", "S21-1044", "1.2.840.77"])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"syntax": uid.JPEGLSLossless}, "JPEG-LS"),
+        ({"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2"}, "MONOCHROME2"),
+        ({"SOPClassUID": uid.CTImageStorage}, "CT Image"),
+    ],
+)
+def test_whole_dicom_files_that_are_not_read_are_not_called_damaged(tmp_path, tissue, options, cause):
+    with pytest.raises(ts.SlideError, match=f"{cause}.* not supported; "):
+        ts.open_slide(write_instance(tmp_path / "a.dcm", tissue[:256, :256], **options))
+
+
+def test_a_coarse_dicom_level_in_an_unsupported_codec_is_left_out(tmp_path, tissue):
+    write_instance(tmp_path / "b.dcm", reduced(tissue, 4), syntax=uid.JPEGLSLossless)
+    assert len(ts.open_slide(write_instance(tmp_path / "a.dcm", tissue)).levels) == 1
+
+
+def test_a_second_region_of_a_dicom_series_is_not_taken_for_a_level(tmp_path, tissue):
+    write_instance(tmp_path / "a.dcm", np.tile(tissue[:256], (1, 4, 1)))
+    write_instance(tmp_path / "b.dcm", np.tile(tissue[:, :256], (3, 1, 1)))
+    with pytest.raises(ts.SlideError, match="several scanned regions"):
+        ts.open_slide(tmp_path / "a.dcm")
+
+
+def test_ids_are_composed_unicode(tmp_path):
+    touch(tmp_path, unicodedata.normalize("NFD", "Müller.svs"))
+    assert list_slides(tmp_path)[0].id == unicodedata.normalize("NFC", "Müller")
+
+
+def test_unreadable_files_neither_break_nor_hang_the_listing(tmp_path, monkeypatch):
+    for name in ("pipe.ome.tif", "pipe"):
+        os.mkfifo(tmp_path / name)
+    (tmp_path / "cut.ome.tif").write_bytes(b"II*\0\x08\0\0\0\xff")
+    (tmp_path / "gone.ome.tif").symlink_to(tmp_path / "nothing")
+    assert [source.id for source in list_slides(tmp_path)] == ["cut", "gone", "pipe"]
+
+    answer = threading.Event()
+    monkeypatch.setattr(slide_list, "_HEADER_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(slide_list, "count_scenes", lambda path: int(path.name != "cut.ome.tif" or answer.wait()))
+    assert ["hung" in source.clash for source in list_slides(tmp_path)] == [True, False, False]
+    answer.set()
+
+
+def test_a_run_finds_a_dicom_series_whose_folder_was_renamed(tmp_path, tissue):
+    touch(tmp_path, "old/DCM_0")
+    path = write_instance(tmp_path / "old" / "DCM_0", tissue)
+    run = ts.embed(path, tmp_path / "run", "tilestream.demo.encoder:small", size=128, workers=0, device="cpu")
+    folder = path.parent.rename(tmp_path / "new")
+    assert RunPixels(run, folder).source("old").path == folder / "DCM_0"

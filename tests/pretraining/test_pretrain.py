@@ -1,0 +1,374 @@
+"""`pretrain` as users run it, and `embed` on what it leaves."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import timm
+import torch
+from filelock import FileLock
+from PIL import Image
+from safetensors.torch import load_file
+from scipy.spatial.distance import pdist
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchvision.transforms import Normalize
+
+import tilestream as ts
+from tests.support.command import tilestream
+from tests.support.files import collect
+from tilestream.core.tensor_files import read_facts, write_tensors
+from tilestream.demo.slides import write_slide
+from tilestream.demo.synthetic_tissue import generate_tissue
+from tilestream.pretraining import feed
+from tilestream.pretraining.moco import MoCo, mean_cosine
+from tilestream.pretraining.monitor import Monitor
+from tilestream.pretraining.training_set import training_set
+from tilestream.stream import random_access
+
+pytest.importorskip("nvidia.dali")
+
+SMALL = ["--arch", "test_resnet", "--size", 32, "--mpp", 2, "--batch", 8, "--slides-per-batch", 2, "--device", "cpu"]
+
+
+def pretrain(slides, out, *flags):
+    return tilestream("pretrain", *slides, "--out", out, *SMALL, *flags)
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
+
+
+def losses(out):
+    return [(int(row["step"]), float(row["loss"])) for row in rows(out / "metrics.csv")]
+
+
+def described(out):
+    return json.loads((out / "encoder.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, six_slides):
+    folder = tmp_path_factory.mktemp("trained")
+    Image.fromarray(generate_tissue(300, 300, stains=[(0.5, 0.8, 0.3), (0.2, 0.9, 0.4)])).save(folder / "target.png")
+    result = pretrain(six_slides, folder / "out", "--epochs", 2, "--stain-target", folder / "target.png")
+    assert result.status == 0, result.err
+    return folder, result
+
+
+def test_an_epoch_is_a_step_a_slide_and_every_figure_is_shown(trained):
+    folder, result = trained
+    assert [(row["step"], row["slides"]) for row in rows(folder / "out/metrics.csv")] == [
+        (str(n), "2") for n in range(1, 13)
+    ]
+    assert all(word in result.err for word in ("loss", "accuracy", "tiles/s", "waiting", "batch effect"))
+    board = EventAccumulator(str(folder / "out/tensorboard")).Reload()
+    assert {"loss", "accuracy", "tiles_per_second", "waiting_share", "batch_effect"} <= set(board.Tags()["scalars"])
+    assert board.Scalars("loss")[-1].value == pytest.approx(
+        np.mean([loss for _, loss in losses(folder / "out")[1:]]), rel=0.2
+    )
+
+
+def test_embed_gives_timms_pooled_features_of_tiles_prepared_as_in_training(
+    torch_device, trained, six_slides, tmp_path
+):
+    folder, _ = trained
+    moved = shutil.copy(folder / "out/model.safetensors", tmp_path)
+    model = timm.create_model("test_resnet", num_classes=0, checkpoint_path=moved).eval()
+    images, coords, _ = collect(
+        six_slides[0], size=32, mpp=2, overlap=0.25, stain="vahadane", stain_target=folder / "target.png"
+    )
+    for encoder in (folder / "out", moved):
+        assert (
+            tilestream(
+                "embed", six_slides[0], "--out", tmp_path / "run", "--encoder", encoder, "--device", torch_device
+            ).status
+            == 0
+        )
+    run = ts.open_run(tmp_path / "run")
+    np.testing.assert_array_equal(run.coords("a"), coords)
+    with torch.no_grad():
+        np.testing.assert_allclose(run.features("a"), model(torch.tensor(images).permute(0, 3, 1, 2) / 255), 0.02, 0.02)
+    assert run.info["encoder"]["pretrained_on"]["slides"] == list("abcdef")
+
+
+def test_a_checkpoint_loads_whole_or_not_at_all(trained, six_slides, tmp_path):
+    file, copy = trained[0] / "out/model.safetensors", tmp_path / "model.safetensors"
+    weights, facts = load_file(file), {"encoder": read_facts(file, "encoder")}
+    for spoil, named in [
+        (lambda: write_tensors(copy, {f"module.{name}": value for name, value in weights.items()}, facts), "Missing"),
+        (lambda: write_tensors(copy, dict(list(weights.items())[:-1]), facts), "does not fit"),
+        (lambda: write_tensors(copy, weights, facts | {"format": 2}), "upgrade tilestream"),
+        (lambda: copy.write_bytes(file.read_bytes()[:-100]), "cannot read the checkpoint"),
+        (copy.unlink, "there is no checkpoint"),
+    ]:
+        spoil()
+        result = tilestream("embed", six_slides[0], "--out", tmp_path / "run", "--encoder", tmp_path)
+        assert result.status == 2 and named in result.err
+
+
+def interrupt(monkeypatch, at, how):
+    def add(self, step, metrics, original=Monitor.add):
+        original(self, step, metrics)
+        if step == at:
+            how()
+
+    monkeypatch.setattr(Monitor, "add", add)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--jitter", "--arch", "test_efficientnet"], ["--slides-per-batch", "Random", "--queue", 20, "--pool", 3]]
+)
+def test_a_job_that_is_stopped_then_killed_resumes_to_the_same_losses_and_weights(
+    six_slides, tmp_path, monkeypatch, flags
+):
+    flags = [*flags, "--steps", 9]
+    assert pretrain(six_slides, tmp_path / "whole", *flags).status == 0
+    with monkeypatch.context() as patch:
+        interrupt(patch, 3, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        assert pretrain(six_slides, tmp_path / "parts", *flags).status == 143
+    assert described(tmp_path / "parts")["step"] == 4
+    with monkeypatch.context() as patch:
+        interrupt(patch, 7, lambda: sys.exit(137))
+        assert pretrain(six_slides, tmp_path / "parts", *flags).status == 137
+    for _ in range(2):
+        assert pretrain(six_slides[::-1], tmp_path / "parts", *flags).status == 0
+    assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("parts", "whole")), rtol=0, atol=0
+    )
+
+
+def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(six_slides, tmp_path):
+    result = pretrain(six_slides, tmp_path, "--steps", 30, "--learning-rate", 1e12, "--checkpoint-minutes", 0)
+    assert result.status == 2 and "lower --learning-rate" in result.err
+    assert 0 < described(tmp_path)["step"] < 30
+    assert all(value.isfinite().all() for value in load_file(tmp_path / "training.safetensors").values())
+
+
+def test_a_lower_rate_goes_on_from_the_checkpoint(six_slides, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        interrupt(patch, 2, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        pretrain(six_slides, tmp_path, "--steps", 6)
+    assert pretrain(six_slides, tmp_path, "--steps", 6, "--learning-rate", 0.003).status == 0
+    assert float(rows(tmp_path / "metrics.csv")[3]["learning_rate"]) == pytest.approx(0.0015)
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_an_outage_of_the_storage_is_waited_out_or_ends_with_a_checkpoint(
+    six_slides, tmp_path, monkeypatch, comes_back
+):
+    here, away, out = shutil.copytree(six_slides[0].parent, tmp_path / "here"), tmp_path / "away", tmp_path / "out"
+    monkeypatch.setattr(random_access, "_MOST_STEPS_A_CHUNK", 1)
+    monkeypatch.setattr(feed, "time", SimpleNamespace(sleep=lambda _: comes_back and away.rename(here)))
+    interrupt(monkeypatch, 2, lambda: here.rename(away))
+    result = pretrain([here], out, "--steps", 40, "--precision", "bfloat16")
+    assert described(out)["step"] == len(losses(out)) > 2
+    assert (described(out)["step"] == 40) == comes_back == ("is saved" not in result.err)
+    if comes_back:
+        before = [(out / name).read_bytes() for name in ("slides.csv", "encoder.json")]
+        assert pretrain([here], out, "--steps", 40).status == result.status
+        assert [(out / name).read_bytes() for name in ("slides.csv", "encoder.json")] == before
+
+
+IMPATIENT = """
+from tilestream.cli import main
+from tilestream.training import loop
+loop._PATIENCE_WHEN_SIGNALLED = main._SECONDS_TO_END = 0.5
+main.run()
+"""
+
+
+def test_a_read_that_hangs_does_not_keep_sigterm_from_saving(six_slides, tmp_path):
+    slides, out = [shutil.copy(path, tmp_path) for path in six_slides], tmp_path / "out"
+    arguments = ["-c", IMPATIENT, "pretrain", *slides, "--out", out, *SMALL, "--steps", 10**6]
+    job = subprocess.Popen([sys.executable, *map(str, arguments)], stderr=subprocess.PIPE, text=True)
+    try:
+        os.mkfifo(tmp_path / "pipe")
+        while job.poll() is None and not ((out / "metrics.csv").exists() and losses(out)):
+            time.sleep(0.05)
+        assert job.poll() is None, job.stderr.read()
+        (tmp_path / "pipe").replace(slides[0])
+        while time.time() - (out / "metrics.csv").stat().st_mtime < 2:
+            time.sleep(0.2)
+        job.terminate()
+        job.communicate(timeout=90)
+    finally:
+        job.kill()
+    assert described(out)["step"] == len(losses(out))
+
+
+@pytest.mark.filterwarnings("ignore:.*slides that the cohort lacks")
+def test_a_slide_listed_twice_keeps_its_patient(six_slides, tmp_path):
+    (tmp_path / "list.csv").write_text(f"path,patient_id\n{six_slides[0]},P1\n{six_slides[5]},P1\n")
+    (tmp_path / "splits_0.csv").write_text(",train,val,test\n0,a,c,f\n1,b,,\n")
+    result = pretrain([*six_slides, tmp_path / "list.csv"], tmp_path / "out", "--splits", tmp_path / "splits_0.csv")
+    assert result.status == 2 and "patients on two sides" in result.err
+
+
+def test_listed_only_leaves_out_slides_that_the_split_did_not_use(six_slides, tmp_path):
+    rows = [f"{name},p{number // 2},{'fixed' if number % 2 else 'frozen'}" for number, name in enumerate("abcdef")]
+    (tmp_path / "table.csv").write_text("\n".join(["slide_id,patient_id,preparation", *rows]))
+    flags = "--folds", 3, "--validation", 0, "--where", "preparation=frozen"
+    tilestream("split", tmp_path / "table.csv", "--out", tmp_path / "splits.json", *flags)
+    used = ts.load_splits(tmp_path / "splits.json")[0].slides["train"]
+    everything, listed = (training_set(six_slides, tmp_path / "splits.json", 0, only).slides for only in (False, True))
+    assert (len(everything), len(used), [slide.id for slide in listed]) == (4, 2, used)
+
+
+def test_only_training_patients_are_seen(six_slides, tmp_path):
+    (tmp_path / "table.csv").write_text("slide_id,patient_id\na,p1\nb,p1\nc,p2\nd,p3\ne,p4\ncopy,p1\n")
+    stored = {
+        "patients": {"train": ["p1", "p2"], "val": ["p3"], "test": ["p4"]},
+        "slides": {"train": ["a", "b", "c"], "val": ["d"], "test": ["e"]},
+    }
+    patient_of = {row["slide_id"]: row["patient_id"] for row in rows(tmp_path / "table.csv")}
+    (tmp_path / "splits.json").write_text(
+        json.dumps({"splits_format": 1, "splits": [stored], "patient_of": patient_of})
+    )
+    slides = [*six_slides, shutil.copy(six_slides[4], tmp_path / "copy.svs")]
+    assert pretrain(slides, tmp_path / "out", "--steps", 1, "--splits", tmp_path / "splits.json").status == 0
+    assert described(tmp_path / "out")["seen"] == {"slides": ["a", "b", "c"], "patients": ["p1", "p2"]}
+    assert {
+        row["slide_id"]: row["reason"] for row in rows(tmp_path / "out/slides.csv") if row["status"] == "left out"
+    } == {
+        "d": "a validation patient's",
+        "e": "a test patient's",
+        "f": "not in the split",
+        "copy": "a copy of a held-out slide",
+    }
+
+
+def test_patients_come_from_the_slide_table_or_barcodes(six_slides, tmp_path):
+    tcga = shutil.copy(six_slides[2], tmp_path / "TCGA-AB-1234-01Z-00-DX1.svs")
+    (tmp_path / "list.csv").write_text(f"path,Patient ID\n{six_slides[0]},007\n{six_slides[1]},007\n{tcga},\n")
+    assert pretrain([tmp_path / "list.csv"], tmp_path / "out", "--steps", 1, "--arch", "test_vit").status == 0
+    assert described(tmp_path / "out")["seen"]["patients"] == ["007", "TCGA-AB-1234"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--slides-per-batch", 8], "--slides-per-batch is 8, but only 6 slides"),
+        (["--slides-per-batch", "some"], "a count or random"),
+        (["--arch", "inceptionv4"], "use inception_v4"),
+        (["--arch", "inception_v4"], "cannot take 32 px tiles"),
+        (["--epochs", 1, "--steps", 1], "give one"),
+        (["--split", 1], "give --splits too"),
+        (["--slides-per-batch", "random", "--queue", 4], "--queue 4"),
+    ],
+)
+def test_bad_settings_are_named_before_anything_is_written(six_slides, tmp_path, flags, named):
+    result = pretrain(six_slides, tmp_path / "out", *flags)
+    assert (result.status, named in result.err, (tmp_path / "out").exists()) == (2, True, False)
+
+
+def test_a_folder_in_other_use_is_left_alone(trained, six_slides, tmp_path):
+    out, same = trained[0] / "out", ["--epochs", 2, "--stain-target", trained[0] / "target.png"]
+    assert "--batch 8 (now 16)" in pretrain(six_slides, out, *same, "--batch", 16).err
+    assert "other slides (6, now 5, such as f)" in pretrain(six_slides[:5], out, *same).err
+    with FileLock(out / ".pretrain.lock"):
+        assert "another job is training" in pretrain(six_slides, out, *same).err
+    (tmp_path / "slides.csv").write_text("mine")
+    assert "has its own slides.csv" in pretrain(six_slides, tmp_path).err
+
+
+def test_a_gpu_job_learns_and_resumes_on_the_cpu(torch_device, six_slides, tmp_path, monkeypatch):
+    flags = ["--steps", 62, "--batch", 32, "--key-momentum", 0.9]
+    with monkeypatch.context() as patch:
+        interrupt(patch, 59, lambda: os.kill(os.getpid(), signal.SIGINT))
+        assert pretrain(six_slides, tmp_path, *flags, "--device", torch_device).status == 130
+    assert pretrain(six_slides, tmp_path, *flags).status == 0
+    values = [loss for _, loss in losses(tmp_path)]
+    assert len(values) == 62 and np.mean(values[-10:]) < values[0] - 0.3
+
+
+def torchrun(slides, out, *flags):
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    arguments = ["-m", "tilestream", "pretrain", *slides, "--out", out, *SMALL, *flags]
+    return subprocess.Popen([*command, *map(str, arguments)], stderr=subprocess.PIPE, text=True)
+
+
+def test_two_ranks_on_uneven_slides_stop_on_sigterm_and_resume_to_the_same_losses(six_slides, tmp_path, tissue):
+    slides = [*six_slides[:2], write_slide(tmp_path / "small.svs", tissue[:70, :130], 1.0)]
+    flags = ["--epochs", 40, "--slides-per-batch", "random", "--queue", 40]
+    whole = torchrun(slides, tmp_path / "whole", *flags)
+    assert (whole.communicate(timeout=300), whole.returncode)[1] == 0
+    assert len(losses(tmp_path / "whole")) == 40 * 3 // 2
+    assert load_file(tmp_path / "whole/training.safetensors")["model.queued"] == 60 * 2 * 8
+
+    job, table = torchrun(slides, tmp_path / "parts", *flags), tmp_path / "parts/metrics.csv"
+    while job.poll() is None and not (table.exists() and len(rows(table)) > 2):
+        time.sleep(0.01)
+    job.terminate()
+    job.communicate(timeout=60)
+    assert 2 < described(tmp_path / "parts")["step"] < 60
+    torchrun(slides, tmp_path / "parts", *flags).communicate(timeout=300)
+    assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
+    assert "2 ranks (now 1)" in pretrain(slides, tmp_path / "parts", *flags).err
+    assert tilestream("embed", slides[0], "--out", tmp_path / "run", "--encoder", tmp_path / "parts").status == 0
+
+
+def test_a_slide_that_vanishes_under_two_ranks_hangs_neither(six_slides, tmp_path):
+    slides = [shutil.copy(path, tmp_path) for path in six_slides[:3]]
+    job = torchrun(slides, tmp_path / "out", "--steps", 260)
+    while job.poll() is None and not (tmp_path / "out/metrics.csv").exists():
+        time.sleep(0.01)
+    (tmp_path / "b.svs").unlink()
+    assert "b: cannot read the file" in job.communicate(timeout=300)[1]
+    assert [row["status"] for row in rows(tmp_path / "out/slides.csv")] == ["done", "failed", "done"]
+    assert described(tmp_path / "out")["step"] == 260
+
+
+def test_a_tag_starts_from_those_weights_with_their_normalisation(six_slides, tmp_path):
+    try:
+        model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    except Exception as error:
+        pytest.skip(f"the weights cannot be downloaded ({type(error).__name__})")
+    flags = "--arch", "resnet18.a1_in1k", "--steps", 1, "--learning-rate", 1e-9, "--stain", "none"
+    for _ in range(2):  # the second call writes the encoder again from the stored state
+        assert pretrain(six_slides[:2], tmp_path / "out", *flags).status == 0
+    weights = load_file(tmp_path / "out/model.safetensors")
+    for name, pretrained in model.named_parameters():
+        torch.testing.assert_close(weights[name], pretrained.detach())
+
+    model.load_state_dict(weights)
+    images = torch.tensor(collect(six_slides[0], size=32, mpp=2, overlap=0.25)[0]).permute(0, 3, 1, 2)
+    normalisation = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    run = ts.embed(six_slides[:1], tmp_path / "run", tmp_path / "out", device="cpu", workers=0)
+    with torch.no_grad():
+        expected = model(Normalize(**normalisation)(images / 255))
+        in_training = MoCo(model, 512, 0.07, 0.999, normalisation=normalisation).query.features(images)
+    np.testing.assert_allclose(run.features("a"), expected, 0.02, 0.02)
+    np.testing.assert_allclose(in_training, expected, 0.001, 0.001)
+
+
+@pytest.mark.parametrize(("arch", "rate"), [("test_vit", 3), ("test_resnet", 1000)])
+def test_a_collapsed_model_is_a_failure(six_slides, tmp_path, arch, rate):
+    flags = "--arch", arch, "--steps", 60, "--learning-rate", rate, "--stain", "none"
+    for _ in range(2):
+        result = pretrain(six_slides[:2], tmp_path / "out", *flags)
+        assert (result.status, "collapsed" in result.err) == (2, True)
+    assert np.mean([loss for _, loss in losses(tmp_path / "out")[-10:]]) > 0.95 * np.log(8)
+    result = tilestream("embed", six_slides[0], "--out", tmp_path / "run", "--encoder", tmp_path / "out")
+    assert (result.status, "collapsed in training" in result.err) == (2, True)
+
+
+def test_mean_cosine_is_that_of_all_pairs():
+    rows = torch.rand(7, 5, generator=torch.Generator().manual_seed(0))
+    assert mean_cosine(rows).item() == pytest.approx(1 - pdist(rows, "cosine").mean(), abs=1e-5)
+    assert mean_cosine(0 * rows).item() == pytest.approx(1, abs=1e-5)
