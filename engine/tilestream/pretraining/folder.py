@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,21 @@ def lock_folder(folder: Path) -> Iterator[None]:
     with lock:
         remove_abandoned(folder)
         yield
+
+
+def set_aside(folder: Path) -> Path | None:
+    """Moves an earlier pretraining job's files to `folder/earlier-N/`, and returns that path. None if there is none."""
+    if not any((folder / name).is_file() for name in (STATE, "encoder.json")):
+        return None
+    with lock_folder(folder):
+        candidates = (folder / f"earlier-{number}" for number in count(1))
+        earlier = next(path for path in candidates if not path.exists())
+        earlier.mkdir()
+        # The state is moved last, so that an interrupted move leaves a job that can be resumed.
+        for name in (*OWN_FILES, STATE):
+            if (folder / name).exists():
+                (folder / name).rename(earlier / name)
+    return earlier
 
 
 def write_slide_table(folder: Path, chosen: TrainingSet, reports: list[SlideReport]) -> None:
