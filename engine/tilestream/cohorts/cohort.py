@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import InputError
-from ..core.settings import StrPath
+from ..core.settings import as_list
 from .barcodes import NORMAL, read_barcode
 from .columns import Columns, Member, canonical_value
 from .join import Exclusion, Join
 from .notes import describe_merged_ids, describe_tables
-from .settings import CohortSettings
+from .settings import CohortSettings, TableLike, Tables
 from .tables import column_key
 from .where import Condition
 
@@ -30,21 +28,21 @@ _SITE = "site_in_any_table"
 FROM_BARCODE = ("site", "sample_type", "preparation")
 
 
-def load_cohort(tables: StrPath | Iterable[StrPath], slide_ids: Iterable[str] | None = None, **options: Any) -> Cohort:
+def load_cohort(tables: Tables, slide_ids: Iterable[str] | None = None, **options: Any) -> Cohort:
     """Merge tables and join them to `slide_ids`, or else to the slides that they name.
 
     `options` are the fields of `CohortSettings`, such as `where=["age>=50"]` and `include_normal`.
     """
-    paths = [Path(tables)] if isinstance(tables, str | os.PathLike) else [Path(table) for table in tables]
-    return Cohort(paths, None if slide_ids is None else list(slide_ids), CohortSettings(**options))
+    return Cohort(as_list(tables), None if slide_ids is None else list(slide_ids), CohortSettings(**options))
 
 
 class Cohort:
     """Made by `load_cohort`. Columns come back in the order of `members`."""
 
-    def __init__(self, paths: list[Path], slide_ids: list[str] | None, settings: CohortSettings) -> None:
-        self._join = Join(paths, slide_ids, settings)
-        self._columns, self._paths = Columns(self._join.joined), paths
+    def __init__(self, tables: Sequence[TableLike], slide_ids: list[str] | None, settings: CohortSettings) -> None:
+        self._join = Join(tables, slide_ids, settings)
+        self._columns = Columns(self._join.joined)
+        self._paths = [each.table.path for each in self._join.joined]
         site_columns = self._gather_sites(settings.site_column)
         self.members: list[Member] = self._join.members
         self.exclusions: list[Exclusion] = self._join.excluded

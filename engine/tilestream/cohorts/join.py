@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from .columns import Joined, Member
 from .ids import PATIENT_COLUMNS, SLIDE_COLUMNS, SlideIndex, short_name, slide_name
 from .names import normalise_name
 from .patients import IdColumn, Identifier, Patients, person_columns
-from .settings import CohortSettings
-from .tables import column_key, is_no_id, read_table
+from .settings import CohortSettings, TableLike
+from .tables import column_key, is_frame, is_no_id, read_table
 
 _TOTALS = ("total", "totals", "sum", "grand total")
 
@@ -30,8 +30,8 @@ class Exclusion:
 class Join:
     """`slide_ids` are the slides at hand. Without them, the slides are those that the tables name."""
 
-    def __init__(self, paths: list[Path], slide_ids: list[str] | None, settings: CohortSettings) -> None:
-        self.joined = _read(paths, settings)
+    def __init__(self, sources: Sequence[TableLike], slide_ids: list[str] | None, settings: CohortSettings) -> None:
+        self.joined = _read(sources, settings)
         self.excluded: list[Exclusion] = []
         self.patient_of: dict[str, str] = {}
         """For every slide whose patient is known, kept or not."""
@@ -185,7 +185,7 @@ class Join:
         return members
 
 
-def _read(paths: list[Path], settings: CohortSettings) -> list[Joined]:
+def _read(sources: Sequence[TableLike], settings: CohortSettings) -> list[Joined]:
     slide_key, patient_key = (
         column_key(name) if name else None for name in (settings.slide_column, settings.patient_column)
     )
@@ -194,10 +194,15 @@ def _read(paths: list[Path], settings: CohortSettings) -> list[Joined]:
     ]
     patient_keys = [key for key in (patient_key, *PATIENT_COLUMNS) if key]
     known = dict.fromkeys([slide_key or "slide_id", patient_keys[0], "case_id", *slide_keys, *patient_keys])
-    tables = [read_table(path, known, "name its ids with --slide-column or --patient-column") for path in paths]
+    tables = [read_table(each, known, "name its ids with --slide-column or --patient-column") for each in sources]
+    for number, source in enumerate(sources):
+        if is_frame(source) and len(sources) > 1:
+            tables[number] = replace(tables[number], path=Path(f"DataFrame {number + 1}"))
     for flag, key in (("--slide-column", slide_key), ("--patient-column", patient_key)):
         if key and not any(key in table.columns for table in tables):
-            raise InputError(f"there is no column {key!r} in {' or '.join(map(str, paths))}; check {flag}")
+            raise InputError(
+                f"there is no column {key!r} in {' or '.join(str(table.path) for table in tables)}; check {flag}"
+            )
     return [
         Joined(table, table.first_of(slide_keys), table.first_of([*patient_keys, *person_columns(table)]))
         for table in tables

@@ -1,6 +1,5 @@
 """Turns what users give as SLIDES (files, folders, URLs, tables) into a list of slides with unique ids."""
 
-import os
 import queue
 import threading
 from collections import defaultdict
@@ -12,15 +11,16 @@ from pathlib import Path
 
 from ..core.errors import InputError, SlideError
 from ..core.parsing import parse_number
-from ..core.settings import StrPath
+from ..core.settings import as_list
 from ..slides.files import real_name, scene_id, slide_id
 from ..slides.formats.table import count_scenes
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide, open_slide
 from ..storage.urls import Location, Url, locate
 from .patients import patients_of_rows
+from .settings import TableLike
 from .slide_search import search_folder, search_url
-from .tables import is_missing, is_table, read_table
+from .tables import is_frame, is_missing, is_table, read_table
 
 # Files with these extensions are never OME-TIFF, so listing them reads nothing.
 _SINGLE_SCENE = (
@@ -60,7 +60,7 @@ class SlideSource:
         )
 
 
-SlideLike = StrPath | Url | Slide | SlideSource
+SlideLike = TableLike | Url | Slide | SlideSource
 Slides = SlideLike | Iterable[SlideLike]
 
 
@@ -69,7 +69,7 @@ def list_slides(slides: Slides) -> list[SlideSource]:
 
     A file with several scenes gives a slide for each. A `Slide` or a `SlideSource` stands for its own scene only.
     """
-    items = [slides] if isinstance(slides, str | os.PathLike | Url | Slide | SlideSource) else list(slides)
+    items = [slides] if isinstance(slides, Url | Slide | SlideSource) else as_list(slides)
     listed = [(source, not isinstance(item, Slide | SlideSource)) for item in items for source in _expand(item)]
     scene_counts = _scene_counts({source.path for source, is_whole_file in listed if is_whole_file})
     by_file: dict[tuple[str, str], SlideSource] = {}
@@ -78,9 +78,8 @@ def list_slides(slides: Slides) -> list[SlideSource]:
             first = by_file.setdefault(key := (source.id, real_name(source.path)), source)
             by_file[key] = _merged(first, source)
     if not by_file:
-        raise InputError(
-            f"no slides in {', '.join(map(str, items)) or 'an empty list'}; give slide files, folders or a table"
-        )
+        names = ", ".join("the DataFrame" if is_frame(item) else str(item) for item in items)
+        raise InputError(f"no slides in {names or 'an empty list'}; give slide files, folders or a table")
     return _mark_clashes(list(by_file.values()))
 
 
@@ -125,6 +124,8 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
         return [item]
     if isinstance(item, Slide):
         return [SlideSource(item.path, item.given_mpp, opened_with=item.opened_with, scene=item.scene)]
+    if is_frame(item):
+        return _from_table(item)
     if isinstance(path := locate(item), Url):
         return map(SlideSource, search_url(path))
     path = path.expanduser()
@@ -133,8 +134,8 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
     return _from_table(path) if is_table(path) else [SlideSource(path)]
 
 
-def _from_table(file: Path) -> Iterator[SlideSource]:
-    table = read_table(file, ["path"])
+def _from_table(source: TableLike) -> Iterator[SlideSource]:
+    table = read_table(source, ["path"])
     patients = patients_of_rows(table, "path")
     for row, name in enumerate(table.columns["path"]):
         stated = table.columns["mpp"][row] if "mpp" in table.columns else ""
@@ -145,7 +146,7 @@ def _from_table(file: Path) -> Iterator[SlideSource]:
             raise InputError(f"{table.place('mpp', [row])}: {stated!r} is not a number; write it as 0.25")
         if isinstance(path := locate(name), Path):
             path = path.expanduser()
-            beside_table = file.parent / path
+            beside_table = table.path.parent / path
             path = path if path.exists() and not beside_table.exists() else beside_table
         yield SlideSource(path, mpp, patient_id=patients[row])
 

@@ -1,8 +1,11 @@
-"""Tables as people save them (CSV, TSV, Excel), with every cell kept as text."""
+"""Tables as people save them (CSV, TSV, Excel) and DataFrames, with every cell kept as text."""
+
+from __future__ import annotations
 
 import csv
 import gzip
 import io
+import os
 import re
 import zlib
 from bisect import bisect_left, bisect_right
@@ -12,12 +15,16 @@ from dataclasses import dataclass, field
 from datetime import datetime, time
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ..core import limits
 from ..core.errors import InputError, one_line
 from ..core.parsing import count_characters
 from .names import as_unicode, normalise_name
+from .settings import TableLike
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt")
 _WORKBOOK = re.compile(r"(.*\.xls[xm]?)(?:#(.+))?", re.IGNORECASE)
@@ -75,9 +82,29 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in _TEXT_EXTENSIONS or _WORKBOOK.fullmatch(str(path)) is not None
 
 
-def read_table(path: Path, any_of: Collection[str], remedy: str = "add a header row that names it") -> Table:
+def is_frame(value: object) -> TypeGuard[pd.DataFrame]:
+    return hasattr(value, "columns") and hasattr(value, "to_csv")
+
+
+def table_path(table: TableLike) -> Path:
+    """The table's file, or the name that messages give to a DataFrame."""
+    if is_frame(table):
+        return Path("DataFrame")
+    if not isinstance(table, str | os.PathLike):
+        raise InputError(f"a table must be a path or a pandas DataFrame, not {type(table).__name__}")
+    return Path(table)
+
+
+def read_table(source: TableLike, any_of: Collection[str], remedy: str = "add a header row that names it") -> Table:
     """The header is the first row that has a column among `any_of`. "book.xlsx#Sheet" names a sheet."""
+    path = table_path(source)
     try:
+        if is_frame(source):
+            lines = csv.reader(io.StringIO(_frame_as_csv(source), newline=""))
+            rows: Rows = [(number, tuple(map(_text, cells))) for number, cells in enumerate(lines, 1)]
+            if _find_header(rows[:1], any_of) is None:
+                raise InputError(f"{path} has no {' or '.join(map(repr, list(any_of)[:3]))} column; {remedy}")
+            return _table(path, *rows[0], rows[1:], "utf-8")
         if workbook := _WORKBOOK.fullmatch(str(path)):
             sheets = _sheets(Path(workbook[1]), workbook[2])
             usable = [name for name, rows in sheets.items() if _find_header(rows, any_of) is not None]
@@ -92,8 +119,11 @@ def read_table(path: Path, any_of: Collection[str], remedy: str = "add a header 
     raise InputError(f"{path} has no {' or '.join(map(repr, list(any_of)[:3]))} column; {remedy}")
 
 
-def read_sheets(path: Path) -> list[bytes]:
+def read_sheets(source: TableLike) -> list[bytes]:
     """For a matrix too large to keep as cells: a text file, gzipped or not, or each sheet as CSV. In UTF-8."""
+    if is_frame(source):
+        return [_frame_as_csv(source).encode()]
+    path = table_path(source)
     try:
         if workbook := _WORKBOOK.fullmatch(str(path)):
             sheets = _sheets(Path(workbook[1]), workbook[2]).values()
@@ -123,6 +153,31 @@ def unescape_formula(cell: str) -> str:
 
 def _is_formula(cell: Any) -> bool:
     return isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+
+
+def _frame_as_csv(frame: pd.DataFrame) -> str:
+    """The index is written too, unless it only numbers the rows."""
+    names = ["_".join(filter(None, map(str, name))) if isinstance(name, tuple) else name for name in frame.columns]
+    frame = frame.set_axis(range(len(names)), axis="columns")
+    if any(frame.index.names) or frame.index.dtype.kind not in "iu":
+        names = [*(name or "" for name in frame.index.names), *names]
+        frame = frame.reset_index(allow_duplicates=True).set_axis(range(len(names)), axis="columns")
+    for position, column in frame.items():
+        frame[position] = _with_integers(column)
+    return frame.to_csv(header=list(map(str, names)), index=False, lineterminator="\r\n")
+
+
+def _with_integers(column: pd.Series) -> pd.Series:
+    """A gap turns a column of integers into floats, and the id 7 must not become "7.0"."""
+    import pandas as pd
+
+    if column.dtype.kind == "f":
+        known = column.dropna()
+        return column.astype("Int64") if ((known % 1 == 0) & (known.abs() < 2**53)).all() else column
+    if column.dtype.name in ("object", "category"):
+        cells = [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in column]
+        return pd.Series(cells, column.index, dtype=object)
+    return column
 
 
 def _decode(data: bytes, path: Path) -> tuple[str, str]:

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from ...cohorts.ids import SLIDE_COLUMNS, SlideIndex, slide_name
+from ...cohorts.settings import TableLike
 from ...cohorts.tables import Table, read_table
 from ...core.arrays import BoolArray, Indices
 from ...core.errors import InputError
@@ -18,8 +18,9 @@ _ANSWERS = dict.fromkeys(["1", "1.0", "1,0", "true", "yes", "y"], True) | dict.f
 
 
 class KeepList:
-    def __init__(self, path: Path) -> None:
-        self.path, table = path, read_table(path, SLIDE_COLUMNS)
+    def __init__(self, source: TableLike) -> None:
+        table = read_table(source, SLIDE_COLUMNS)
+        self.path = table.path
         coords = np.column_stack([_whole_numbers(table, axis) for axis in "xy"])
         answers = [_ANSWERS.get(cell.lower()) for cell in table.columns.get("keep", ["1"] * len(coords))]
         if odd := [row for row, answer in enumerate(answers) if answer is None]:

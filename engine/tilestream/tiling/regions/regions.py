@@ -12,6 +12,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from ...cohorts.tables import is_frame
 from ...core.arrays import BoolArray, Indices
 from ...core.errors import SlideError
 from ...slides.reader import Bounds
@@ -57,13 +58,17 @@ class Tiles:
 class Regions:
     def __init__(self, settings: RegionSettings) -> None:
         self._settings = settings
-        masks, annotations, keep = (
-            Path(each) if each else None for each in (settings.masks, settings.annotations, settings.keep)
-        )
+        masks, annotations = (Path(each) if each else None for each in (settings.masks, settings.annotations))
         self._masks = masks and SlideFiles(masks, IMAGE_EXTENSIONS + ANNOTATION_EXTENSIONS, "mask")
         self._annotations = annotations and SlideFiles(annotations, ANNOTATION_EXTENSIONS, "annotation")
-        self._filter = StoredVerdicts(keep) if keep and keep.is_dir() else None
-        self._keep = KeepList(keep) if keep and not self._filter else None
+        self._filter: StoredVerdicts | None = None
+        self._keep: KeepList | None = None
+        if is_frame(settings.keep):
+            self._keep = KeepList(settings.keep)
+        elif settings.keep and Path(settings.keep).is_dir():
+            self._filter = StoredVerdicts(Path(settings.keep))
+        elif settings.keep:
+            self._keep = KeepList(settings.keep)
         self._wanted, self._unwanted = (
             settings.class_names(settings.classes),
             settings.class_names(settings.exclude_classes),
