@@ -9,9 +9,12 @@ from scipy import ndimage
 
 import tilestream as ts
 from tests.support.files import collect, resize_tiles, write_tiff
+from tests.support.tissue import STAINS, lung_section, overview_of, recolour
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue
-from tilestream.tiling.tissue.shapes import Pieces, Shapes
+from tilestream.tiling.tissue.detection import TissueDetector, find_tissue
+from tilestream.tiling.tissue.morphology import ConnectedComponents, Morphology, any_in_blocks, enlarge
+from tilestream.tiling.tissue.overview import read_overview
 
 # Tiles of 128 µm, as by default, on scenes small enough to be quick.
 MPP, SIZE = 2.0, 64
@@ -206,14 +209,151 @@ def test_glass_whose_tint_changes_gradually_is_still_glass(kept):
 
 
 @given(st.integers(0, 999))
-def test_shapes_and_pieces_are_those_of_the_whole_mask(seed):
+def test_morphology_and_components_are_those_of_the_whole_mask(seed):
     rng, mask, square = np.random.default_rng(seed), np.zeros((40, 50), bool), np.ones((5, 5), np.uint8)
     (top, bottom), (left, right) = np.sort(rng.integers(-10, 60, (2, 2)).clip(0))
     mask[top:bottom, left:right] = rng.random(mask[top:bottom, left:right].shape) < rng.uniform(0.3, 1)
-    shapes = Shapes(mpp=1)
-    for ours, operation in ((shapes.bridge, cv2.MORPH_CLOSE), (shapes.wider_than, cv2.MORPH_OPEN)):
+    morphology = Morphology(mpp=1)
+    for ours, operation in ((morphology.close, cv2.MORPH_CLOSE), (morphology.open, cv2.MORPH_OPEN)):
         np.testing.assert_array_equal(ours(mask, 4), cv2.morphologyEx(mask.view(np.uint8), operation, square))
-    pieces, labels = Pieces(mask), ndimage.label(mask, np.ones((3, 3)))[0]
-    np.testing.assert_array_equal(pieces.where(pieces.areas > 3), mask & (np.bincount(labels.ravel()) > 3)[labels])
+    pieces, labels = ConnectedComponents(mask), ndimage.label(mask, np.ones((3, 3)))[0]
+    np.testing.assert_array_equal(pieces.select(pieces.areas > 3), mask & (np.bincount(labels.ravel()) > 3)[labels])
     rim = np.r_[labels[[0, -1]].ravel(), labels[:, [0, -1]].ravel()]
-    np.testing.assert_array_equal(pieces.where(pieces.touch_edge()), mask & np.isin(labels, rim))
+    np.testing.assert_array_equal(pieces.select(pieces.touch_edge()), mask & np.isin(labels, rim))
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 6))
+def test_a_block_is_marked_if_any_of_its_pixels_is(height, width, factor):
+    mask = np.random.default_rng(height).random((height, width)) < 0.05
+    rows, columns = np.indices(mask.shape) // factor
+    expected = np.zeros((rows.max() + 1, columns.max() + 1), bool)
+    expected[rows[mask], columns[mask]] = True
+    np.testing.assert_array_equal(any_in_blocks(mask, factor), expected)
+    np.testing.assert_array_equal(enlarge(expected, factor, mask.shape), expected[rows, columns])
+
+
+@pytest.mark.parametrize("keep_nuclei", [True, False])
+@pytest.mark.parametrize("stain", STAINS)
+def test_a_green_or_blue_stain_on_a_third_of_a_section_stays(kept, stain, keep_nuclei):
+    scene = glass()
+    expected = put(scene, (1, 1, 19, 19), DARK)
+    put(scene, (7, 1, 13, 19), recolour(DARK, STAINS[stain], keep_nuclei))
+    assert kept(scene) == expected
+
+
+@pytest.mark.parametrize("stain", STAINS)
+def test_recoloured_real_tiles_stay(real_data, kept, stain):
+    section = lung_section(min((real_data / "lung-tiles").iterdir()), 10)[: 2 * 16 * SIZE : 2, : 2 * 16 * SIZE : 2]
+    scene = glass()
+    expected = put(scene, (2, 2, 18, 18), np.pad(section, ((2 * SIZE, 0), (2 * SIZE, 0), (0, 0))))
+    put(scene, (7, 2, 12, 18), recolour(scene, STAINS[stain]))
+    assert kept(scene) == expected
+
+
+@pytest.mark.parametrize("stain", STAINS)
+def test_a_green_needle_biopsy_is_not_a_pen_stroke(kept, stain):
+    scene = glass()
+    assert put(scene, (1, 8, 19, 10), recolour(DARK, STAINS[stain], keep_nuclei=False)) == kept(scene)
+
+
+@pytest.mark.parametrize("ink", [(70, 40, 75), (45, 25, 50)])
+def test_purplish_black_marker_goes(kept, ink):
+    scene = glass()
+    tissue = put(scene, (2, 2, 18, 11), DARK)
+    scene[:, 9 * SIZE : 11 * SIZE] = scene[:, 9 * SIZE : 11 * SIZE] * (np.array(ink) / 244)
+    assert tissue - cells(8, 0, 12, 20) <= kept(scene) <= tissue - cells(9, 0, 11, 20)
+
+
+def scatter(scene, count, colour, box):
+    """Draw cells 12 µm across, and return the tiles that hold their centres."""
+    centres = np.random.default_rng(1).integers(SIZE * box[0], SIZE * box[1], (count, 2))
+    for centre in centres.tolist():
+        cv2.circle(scene, centre, 3, colour, -1)
+    return set(map(tuple, (centres // SIZE).tolist()))
+
+
+@pytest.mark.parametrize("count", [80, 1500])
+@pytest.mark.parametrize("colour", [(110, 80, 170), (90, 170, 170)], ids=["purple", "green"])
+def test_a_sparse_preparation_keeps_the_tiles_that_hold_its_cells(device, kept, count, colour):
+    scene = glass()
+    with_cells = scatter(scene, count, colour, (3, 17))
+    found = kept(scene, device=device)
+    assert len(found & with_cells) >= 0.95 * len(with_cells)
+    assert len(found - with_cells) <= 0.25 * len(with_cells)
+
+
+def test_grey_dust_is_not_a_sparse_preparation(kept):
+    scene = glass()
+    scatter(scene, 80, (120, 120, 120), (0, 20))
+    assert kept(scene) == set()
+
+
+def test_a_nearly_unstained_core_stays_and_a_shadow_of_its_colour_goes(kept):
+    scene, shadow = glass(), np.zeros((1280, 1280), np.float32)
+    expected = put(scene, (2, 2, 7, 7), (glass(230) + (DARK[..., 1:2] - 120.0) / 16).astype(np.uint8))
+    shadow[750:1100, 750:1100] = 14
+    assert kept((scene - cv2.GaussianBlur(shadow, (0, 0), 60)[..., None]).round().astype(np.uint8)) == expected
+
+
+def section_overview(change=lambda tissue: tissue):
+    """An overview at 8 µm/px of a square section, after `change` has been applied to its transmittance."""
+    tissue = change(cv2.resize(DARK, None, fx=1 / 4, fy=1 / 4, interpolation=cv2.INTER_AREA) / 244)
+    return overview_of(np.pad((244 * tissue).astype(np.uint8), ((40, 40), (40, 40), (0, 0)), constant_values=244), 8)
+
+
+def test_a_clean_section_has_no_flag():
+    quality = find_tissue(section_overview()).quality
+    assert (quality.folded_fraction, quality.flags) == (0, [])
+    assert quality.left_out_fraction < 0.01
+
+
+def test_a_fold_is_measured_and_flagged():
+    layers = np.ones((320, 320, 1))
+    layers[150:175] = 2
+    quality = find_tissue(section_overview(lambda tissue: tissue**layers)).quality
+    assert quality.folded_fraction == pytest.approx(25 / 320, rel=0.3)
+    assert quality.flags == ["folds"]
+
+
+def test_fading_lowers_the_stain_strength_in_proportion_and_is_flagged():
+    fresh, faded = find_tissue(section_overview()), find_tissue(section_overview(lambda tissue: tissue**0.25))
+    assert faded.quality.stain_strength == pytest.approx(fresh.quality.stain_strength / 4, rel=0.1)
+    assert faded.quality.flags == ["weak stain"]
+    assert faded.mask.sum() == pytest.approx(fresh.mask.sum(), rel=0.02)
+
+
+def test_a_users_mask_is_used_as_it_is_and_what_it_leaves_out_is_measured():
+    overview, mask = section_overview(), np.zeros((400, 400), bool)
+    mask[:200] = True
+    tissue = TissueDetector(lambda *_: mask.T)(overview)
+    np.testing.assert_array_equal(tissue.mask, mask.T)
+    assert tissue.background == (244, 244, 244)
+    assert tissue.quality.left_out_fraction == pytest.approx(0.5, abs=0.05)
+    assert tissue.quality.flags == ["tissue left out"]
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([0.5, 8, 13, 32, 300]), st.integers(0, 999))
+def test_any_overview_gives_a_mask_of_its_size_without_ink(height, width, mpp, seed):
+    rng = np.random.default_rng(seed)
+    colours = np.where(rng.random((4, 4, 1)) < 0.5, 244, rng.integers(0, 256, (4, 4, 3))).astype(np.uint8)
+    tissue = find_tissue(overview_of(cv2.resize(colours, (width, height), interpolation=cv2.INTER_NEAREST), mpp))
+    assert tissue.mask.shape == tissue.ink.shape == tissue.cells.shape == (height, width)
+    assert not (tissue.mask & tissue.ink).any()
+
+
+def test_the_mask_does_not_depend_on_the_processors_vector_instructions():
+    overview = section_overview(lambda tissue: tissue ** np.linspace(0, 3, 320)[:, None])
+    fast = find_tissue(overview)
+    cv2.setUseOptimized(False)
+    try:
+        plain = find_tissue(overview)
+    finally:
+        cv2.setUseOptimized(True)
+    np.testing.assert_array_equal(fast.mask, plain.mask)
+    assert fast.quality == plain.quality
+
+
+def test_an_overview_has_at_most_four_megapixels(tmp_path):
+    with ts.open_slide(write_slide(tmp_path / "a.svs", np.full((2400, 2400, 3), 244, np.uint8), 8)) as slide:
+        overview = read_overview(slide)
+    assert (overview.pixels.shape, overview.mpp) == ((1200, 1200, 3), 16)

@@ -1,4 +1,4 @@
-"""The tiles of one slide that are worth decoding."""
+"""Selects the tiles of one slide that are worth decoding."""
 
 from dataclasses import dataclass, replace
 
@@ -10,10 +10,10 @@ from ..slides.slide import Slide
 from .grid import Geometry
 from .regions.regions import Regions, Tiles
 from .settings import TileSettings
-from .tissue.detection import Tissue
+from .tissue.result import Tissue
 
-# Pens circle tumours, so even a little ink gives the label away.
-_MOST_INK = 0.02
+# Pathologists circle tumours, so even a little ink can reveal a slide's label to a model.
+_MAX_INK = 0.02
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class TileSelection:
     coords: Indices
     """[N, 2] in level-0 pixels."""
     covered: NDArray[np.float64]
-    """The share of each tile that the tissue mask covers."""
+    """The fraction of each tile that the tissue mask covers."""
     stained: NDArray[np.float64]
-    """The share of each tile that the overview shows as stained."""
+    """The fraction of each tile that the overview shows as stained."""
     background_limit: NDArray[np.float64]
-    """The largest share of glass-like pixels with which each tile stays."""
+    """The largest fraction of background pixels with which each tile is kept."""
     unselected_tiles: int = 0
-    """Tiles that annotations or a keep list took away."""
+    """The number of tiles that annotations or a keep list removed."""
 
     def subset(self, rows: BoolArray | slice) -> "TileSelection":
         names = "coords", "covered", "stained", "background_limit"
@@ -39,21 +39,23 @@ class TileSelection:
 def on_tissue(
     coords: Indices, geometry: Geometry, tissue: Tissue, max_background: float
 ) -> tuple[TileSelection, BoolArray]:
-    """All of `coords`, and which of them the tissue mask suggests."""
-    masks = tissue.mask, tissue.enclosed, tissue.ink, tissue.overview.damaged
-    covered, enclosed, ink, unknown = (tissue.shares(mask, coords, geometry.side) for mask in masks)
-    # The mask is coarse: it only spares the decoder, and the tile's own pixels decide.
-    likely = (covered > (1 - max_background) / 2) & (ink <= _MOST_INK)
-    stained = np.where(ink > 0, 0, covered - enclosed)
-    # Fat is tissue, not background. On the rim of the tissue, what looks enclosed is mostly glass.
-    limit = max_background + np.where(covered >= 0.5, enclosed, 0)
-    return TileSelection(geometry, len(coords), coords, covered, stained, limit), likely | (unknown > 0)
+    """Measure every tile at `coords` against the masks, and say which of the tiles are likely to hold tissue."""
+    masks = tissue.mask, tissue.pale, tissue.cells, tissue.ink, tissue.overview.damaged
+    covered, pale, cells, ink, damaged = (tissue.fractions(mask, coords, geometry.side) for mask in masks)
+    stained = np.where(ink > 0, 0, covered - pale)
+    # The space between the cells of a sparse preparation belongs to the specimen, as the inside of a fat cell does.
+    covered[cells > 0] = pale[cells > 0] = 1
+    # The mask is coarse. It only saves decoding, and the tile's own pixels decide afterwards.
+    likely = (covered > (1 - max_background) / 2) & (ink <= _MAX_INK)
+    # Fat and very pale tissue are not background, but on the rim of the tissue most pale pixels are.
+    limit = max_background + np.where(covered >= 0.5, pale, 0)
+    return TileSelection(geometry, len(coords), coords, covered, stained, limit), likely | (damaged > 0)
 
 
 def select_tiles(
     slide: Slide, candidates: TileSelection, likely: BoolArray, regions: Regions, settings: TileSettings
 ) -> tuple[TileSelection, Tiles]:
-    """The tissue mask or the user's, then restricted by annotations and the keep list."""
+    """Keep the tiles in the tissue mask or in the user's mask, then apply the annotations and the keep list."""
     geometry, bounds = candidates.geometry, slide.reader.header.bounds
     tiles = Tiles(slide.id, candidates.coords, geometry.side, (slide.width, slide.height), bounds)
     uses_own_mask = settings.masks is None and settings.background_limit < 1

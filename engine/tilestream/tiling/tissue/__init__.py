@@ -1,1 +1,1 @@
-"""Finds the tissue of a slide."""
+"""Tissue detection on a slide's overview, and measures of the slide's quality."""

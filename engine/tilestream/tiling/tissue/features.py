@@ -1,0 +1,243 @@
+"""Optical density and texture: what the detector's rules look at.
+
+Densities are natural logarithms relative to the slide's background, so they do not depend on the scanner's
+brightness or white balance, and those of two layers add up. They are rounded to integers before any filtering.
+The rules then only compare single products of them, so every machine gives the same mask.
+"""
+
+import functools
+from dataclasses import dataclass
+from functools import cached_property
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.arrays import BoolArray, Pixels
+from ...slides.reader import WHITE
+from .morphology import ConnectedComponents, Morphology, downsample
+from .overview import Overview
+
+Colour = tuple[int, int, int]
+
+PURE_WHITE = 253
+"""Scanners fill the area that they skipped with this or brighter."""
+
+# The background varies by at most this much among neighbouring pixels, and has these limits of colour.
+_FLAT, _DARKEST, _MOST_CHROMA = 5, 130, 40
+# Pinkness is how far green falls below red and blue. Pale eosin starts at about 10, and faded eosin at 6.
+_FADED, _NEUTRAL, _MOST_PINK = 6, 9, 18
+_TEXTURED = 20
+_STEP = 4
+_FEWEST_PIXELS = 12
+_NEAR_UM = 300
+
+
+def find_background(pixels: Pixels, morphology: Morphology) -> Colour | None:
+    """The colour of the bare glass in an image of about 25 µm/px, or None if there is none in view."""
+    red, green, blue = (np.asarray(channel) for channel in cv2.split(pixels))
+    darkest = np.minimum(np.minimum(red, green), blue)
+    chroma = np.maximum(np.maximum(red, green), blue) - darkest
+    pinkness = ((red.astype(np.int16) + blue) >> 1) - green
+    contrast = cv2.morphologyEx(green, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    plain = (contrast <= _FLAT) & (darkest >= _DARKEST) & (chroma <= _MOST_CHROMA) & (pinkness <= _MOST_PINK)
+    white = darkest >= PURE_WHITE
+    enough = max(min(_FEWEST_PIXELS, plain.size // 2), 0.002 * plain.size, 1)
+
+    # A scanner's fill and the shadows of the coverslip lie further from the tissue than the background does.
+    tissue = (pinkness > _MOST_PINK) | morphology.open(contrast > _TEXTURED, 5 * morphology.mpp)
+    chosen = _likeliest(plain, plain & morphology.dilate(tissue, _NEAR_UM), white, pinkness <= _NEUTRAL, enough)
+    if chosen is None:
+        return None
+    colour = _commonest(pixels, chosen)
+
+    # Pale tissue around a dark spot looks like background too. The real one is clearer, and beyond a sharp edge.
+    tint = (colour[0] + colour[2]) // 2 - colour[1]
+    clearer = plain & ~white & (green >= colour[1] + _STEP) & (pinkness <= tint - _STEP)
+    if np.count_nonzero(clearer) >= enough:
+        areas = ConnectedComponents(plain)
+        clearer &= areas.select(areas.count(chosen & (np.abs(green.astype(np.int16) - colour[1]) < _STEP)) == 0)
+        if np.count_nonzero(clearer) >= enough:
+            return _commonest(pixels, clearer)
+    if tint >= _FADED and np.count_nonzero(plain & white) >= enough and not _is_blocky(white):
+        return WHITE, WHITE, WHITE
+    return colour
+
+
+def _likeliest(
+    plain: BoolArray, beside_tissue: BoolArray, white: BoolArray, neutral: BoolArray, enough: float
+) -> BoolArray | None:
+    """The pixels that are most likely to be background. Pure white counts only if there is little else."""
+    for candidates in (beside_tissue, plain):
+        whites, tinted = int(np.count_nonzero(candidates & white)), candidates & ~white
+        if np.count_nonzero(tinted & neutral) >= max(enough, 0.1 * whites):
+            return tinted & neutral
+        # A pink tint is pale tissue beside a white background, unless it keeps the white away from the tissue.
+        if candidates is beside_tissue and np.count_nonzero(tinted) >= max(enough, 4 * whites):
+            return tinted
+        if whites >= enough:
+            return candidates & white
+    return plain if np.count_nonzero(plain) >= enough else None
+
+
+def _is_blocky(white: BoolArray) -> bool:
+    """Whether the mask's edges are mostly horizontal or vertical lines, as those of a scanner's fill are."""
+    edges = straight = 0
+    for mask in (white, white.T):
+        edge = np.ascontiguousarray(mask[1:] ^ mask[:-1]).view(np.uint8)
+        edges += int(edge.sum())
+        straight += int(cv2.morphologyEx(edge, cv2.MORPH_OPEN, np.ones((1, 7), np.uint8)).sum())
+    return straight >= 0.6 * edges
+
+
+def _commonest(pixels: Pixels, chosen: BoolArray) -> Colour:
+    """The median colour of the chosen pixels that have about the commonest brightness."""
+    places = np.flatnonzero(chosen)
+    colours = pixels.reshape(-1, 3)[places[:: 1 + len(places) // 10_000]]
+    green = colours[:, 1].astype(np.int16)
+    mode = np.convolve(np.bincount(green, minlength=256), [1, 2, 3, 2, 1], "same").argmax()
+    red, green, blue = np.median(colours[np.abs(green - mode) <= 3], axis=0).round().astype(int).tolist()
+    return red, green, blue
+
+
+DENSE, PALE = 64, 256
+"""Two scales, in steps for each unit of density. The first reaches 4, and the second resolves one grey level."""
+
+
+@dataclass(frozen=True)
+class Density:
+    """The optical density of each channel as an 8-bit image, with `scale` steps for each unit."""
+
+    red: Pixels
+    green: Pixels
+    blue: Pixels
+    scale: int
+
+    @classmethod
+    def of(cls, pixels: Pixels, background: Colour, scale: int) -> "Density":
+        densities = np.log(np.array(background)[:, None] / np.maximum(np.arange(256), 1))
+        tables = np.rint(scale * densities).clip(0, 255).astype(np.uint8)
+        red, green, blue = (np.asarray(cv2.LUT(*pair)) for pair in zip(cv2.split(pixels), tables, strict=True))
+        return cls(red, green, blue, scale)
+
+    @cached_property
+    def highest(self) -> Pixels:
+        return np.maximum(np.maximum(self.red, self.green), self.blue)
+
+    @cached_property
+    def lowest(self) -> Pixels:
+        return np.minimum(np.minimum(self.red, self.green), self.blue)
+
+    @cached_property
+    def chroma(self) -> Pixels:
+        return self.highest - self.lowest
+
+    def steps(self, density: float) -> int:
+        return round(density * self.scale)
+
+
+def times(image: Pixels, factor: float, offset: int = 0) -> Pixels:
+    """Multiply an 8-bit image by a factor and add an offset, saturating at 255."""
+    # A multiple of 1/64 makes the arithmetic exact, however a processor orders it.
+    return np.asarray(cv2.convertScaleAbs(image, alpha=round(factor * 64) / 64, beta=offset))
+
+
+def local_sum(image: Pixels, side: int) -> NDArray[np.uint16]:
+    """The sum of the square of `side` pixels around each pixel."""
+    return np.asarray(cv2.boxFilter(image, cv2.CV_16U, (side, side), normalize=False), np.uint16)
+
+
+def roughness(image: Pixels) -> Pixels:
+    """How far each pixel is from the median of its neighbours. This is zero along edges and on gradients."""
+    return np.asarray(cv2.absdiff(image, cv2.medianBlur(image, 3)))
+
+
+_MPP, _FEWEST_PIXELS_A_SIDE = 26.0, 16
+_WINDOW, _LINE_WINDOW = 5, 11
+_ANISOTROPY, _MOST_CHANGE = 3, 32
+# A density of about eight grey levels.
+_VISIBLE = 0.03
+# About one grey level for each pixel of the window. Roughness is capped, so that a speck of dust adds little.
+_TEXTURED, _MOST_ROUGHNESS = 27, 3
+# Smooth is a roughness below this part of the density. Ink on bare glass has about 1%, and the most even tissue 3%.
+_SMOOTH_DIVISOR = 60
+
+
+class Features:
+    """Texture depends on the pixel size, so it is judged at about the same one on every slide."""
+
+    def __init__(self, overview: Overview) -> None:
+        self.factor = max(1, min(round(_MPP / overview.mpp), min(overview.pixels.shape[:2]) // _FEWEST_PIXELS_A_SIDE))
+        self.pixels = downsample(overview.pixels, self.factor)
+        self.morphology = Morphology(overview.mpp * self.factor)
+        self.background = find_background(self.pixels, self.morphology)
+        self.white = self.background or (WHITE, WHITE, WHITE)
+
+    @cached_property
+    def dense(self) -> Density:
+        """Densities on the scale that suits ink and well-stained tissue."""
+        return Density.of(self.pixels, self.white, DENSE)
+
+    @cached_property
+    def pale(self) -> Density:
+        """Densities on the scale that suits the palest tissue."""
+        return Density.of(self.pixels, self.white, PALE)
+
+    @cached_property
+    def visible(self) -> BoolArray:
+        """Where anything is darker than the background."""
+        return self.pale.highest > self.pale.steps(_VISIBLE)
+
+    @cached_property
+    def pink(self) -> BoolArray:
+        """Where green is absorbed most, as it is by haematoxylin and eosin."""
+        return self.dense.green == self.dense.highest
+
+    @cached_property
+    def stain_coloured(self) -> BoolArray:
+        """Clearly coloured pixels. A weak colour must be pink, or textured and not yellow as mounting medium is."""
+        pale, dense = self.pale, self.dense
+        chroma = np.maximum(pale.chroma, times(dense.chroma, PALE / DENSE))
+        coloured = chroma > np.maximum(times(pale.lowest, 0.18, pale.steps(0.012)), pale.steps(0.025))
+        return coloured & (self.pink | (chroma > pale.steps(0.15)) | (self.textured & (dense.blue < dense.highest)))
+
+    @cached_property
+    def texture(self) -> Pixels:
+        """The roughness of the brightness, summed over a window."""
+        green = np.asarray(cv2.extractChannel(self.pixels, 1))
+        return local_sum(np.minimum(roughness(green), _MOST_ROUGHNESS), _WINDOW).astype(np.uint8)
+
+    @cached_property
+    def noise(self) -> int:
+        """The texture of the background."""
+        samples = self.texture[::4, ::4][~self.visible[::4, ::4]]
+        return int(np.percentile(samples, 25)) if len(samples) and self.background else 0
+
+    @cached_property
+    def textured(self) -> BoolArray:
+        """Where the brightness varies from pixel to pixel, as it does in tissue and not in a shadow."""
+        return self.texture >= max(_TEXTURED, self.noise + _TEXTURED // 2)
+
+    @cached_property
+    def slightly_textured(self) -> BoolArray:
+        return self.texture >= self.noise + _TEXTURED // 2
+
+    @cached_property
+    def linear(self) -> BoolArray:
+        """Where the brightness changes across one direction and hardly along it: lines, edges and streaks."""
+        green = np.pad(self.pixels[..., 1], 1, "edge")
+        pairs = (
+            (green[1:-1, :-2], green[1:-1, 2:]),
+            (green[:-2, 1:-1], green[2:, 1:-1]),
+            (green[:-2, :-2], green[2:, 2:]),
+            (green[:-2, 2:], green[2:, :-2]),
+        )
+        # The cap keeps the two edges of a needle biopsy from outweighing the texture between them.
+        changes = [local_sum(np.minimum(cv2.absdiff(*pair), _MOST_CHANGE), _LINE_WINDOW) for pair in pairs]
+        return functools.reduce(np.maximum, changes) // _ANISOTROPY > functools.reduce(np.minimum, changes)
+
+    @cached_property
+    def smooth(self) -> BoolArray:
+        """Where the density is more even than that of any tissue."""
+        density = self.dense.highest
+        return local_sum(roughness(density), _WINDOW) < local_sum(density, _WINDOW) // _SMOOTH_DIVISOR
