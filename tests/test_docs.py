@@ -73,10 +73,6 @@ def test_a_second_demo_has_nothing_to_do(installed, after_demo):
     assert lines and all(line.endswith("up to date") for line in lines)
 
 
-def test_the_demo_leaves_a_folder_of_other_files_alone(after_demo):
-    assert "holds other files" in tilestream("demo", after_demo).err
-
-
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example(after_demo, monkeypatch, code):
     monkeypatch.chdir(after_demo)

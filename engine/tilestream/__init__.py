@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .stream.tile_stream import TileStream as TileStream
     from .stream.view_specs import View as View, moco_views as moco_views, multi_crop_views as multi_crop_views
     from .stream.views import Views as Views
+    from .studies.api import study as study
 
     __version__: str
 
@@ -71,6 +72,7 @@ _MODULES = {
     "segment_nuclei": ".analyses.common.nuclei.segment",
     "select": ".runs.api",
     "split": ".analyses.common.api",
+    "study": ".studies.api",
     "tile": ".embedding.api",
 }
 

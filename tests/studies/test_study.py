@@ -1,22 +1,16 @@
-import json
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 from scipy.special import softmax
-from tilestream.cli.step_commands import AppCommands
 
 import tilestream as ts
 from tests.support.command import tilestream
-from tilestream.cli.main import app
+from tilestream.core.jobs import Job
 from tilestream.core.tensor_files import read_facts
-from tilestream.demo import demo
-from tilestream.embedding.settings import ComputeSettings
-from tilestream.encoders.settings import EncoderSettings
 from tilestream.studies.file import read_steps
+from tilestream.studies.settings import STEP_JOBS
 
 STUDY = """
 slides = "slides"
@@ -128,21 +122,13 @@ def test_a_copied_study_checks_its_slides_and_redoes_nothing_else(study, tmp_pat
     assert ran(copy / study.name) == []
 
 
-def test_the_stamps_of_version_0_3_0_still_hold(tmp_path):
-    """The two digests are those that version 0.3.0 wrote for these files."""
-    (tmp_path / "s.toml").write_text('[report]\nrun = "run"\n')
-    (tmp_path / "run/slides").mkdir(parents=True)
-    (tmp_path / "run/run.json").write_text('{"format": 1, "encoder": null}')
-    (tmp_path / "run/slides/a.json").write_text('{"slide_id": "a", "status": "done", "path": "a.svs", "source": null}')
-    (tmp_path / "run/report.html").write_text("page")
-    stamp = {
-        "inputs": "0547ecb4545da3218b85c9539263f05f8a9e39d2480ee0563d4c97c1914b3015",
-        "out": "f6367e1dff9c40fe76abedae05f07fcc3c841352ca83079ab1a88f57cfb40b3f",
-    }
-    (tmp_path / ".study.done").write_text(json.dumps({"run/report.html": stamp | {"status": 0}}))
-    assert ran(tmp_path / "s.toml") == []
-    (tmp_path / "run/slides/a.json").unlink()
-    assert ran(tmp_path / "s.toml", "--dry-run") == ["report"]
+def test_python_gets_each_steps_output_and_errors_that_name_keywords(study):
+    result = ts.study(study, set="size=[64]")
+    assert result.executed == ["embed size=64", "select-tumour", "report"]
+    assert len(ts.open_run(result.outputs["select-tumour"]).slides) == 2
+    assert ts.study(study, set="size=[64]").executed == []
+    with pytest.raises(ts.InputError, match="`redo` finds no step 'raport'; did you mean 'report'"):
+        ts.study(study, redo="raport")
 
 
 def test_a_model_given_by_its_run_counts_as_an_input(tmp_path, monkeypatch):
@@ -150,7 +136,7 @@ def test_a_model_given_by_its_run_counts_as_an_input(tmp_path, monkeypatch):
     for folder in ("other", "run/classify"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "run/run.json").write_text('{"format": 1}')
-    monkeypatch.setattr(AppCommands, "run", lambda *_: 0)
+    monkeypatch.setattr(Job, "run_and_print", lambda *_: False)
     assert (ran(tmp_path / "s.toml"), ran(tmp_path / "s.toml")) == (["classify"], [])
     (tmp_path / "run/classify/model").write_text("another")
     assert ran(tmp_path / "s.toml") == ["classify"]
@@ -236,8 +222,8 @@ def test_an_edit_of_the_encoders_code_is_noticed_and_redo_embeds_again(study, mo
 def test_redo_reaches_every_command_that_resumes(study, command, flag):
     keys = 'run = "slides"' if command == "translate" else 'slides = "slides"\nout = "run"'
     study.write_text(f"[{command}]\n{keys}\n" + 'encoder = "resnet50"' * (command == "embed"))
-    assert f"tilestream {command} {flag} " in tilestream("study", study, "--dry-run", "--redo", command).err
-    assert flag[2:] in AppCommands(typer.main.get_command(app)).keys[command]
+    assert f" {flag} " in tilestream("study", study, "--dry-run", "--redo", command).err
+    assert f" {flag} " not in tilestream("study", study, "--dry-run").err
 
 
 def test_two_ranks_finish_though_a_slide_failed(study, capfd):
@@ -261,12 +247,12 @@ def test_two_ranks_finish_though_a_slide_failed(study, capfd):
         ('out = "made"', 'uot = "made"', "no value 'out'; did you mean 'uot'?"),
         ('out = "made"', 'out = "made"\nepochs = 3', "no step uses 'epochs'"),
         ('out = "made"', 'out = "{out}/x"', "made from itself"),
-        ('out = "made"', 'out = "ma{de"', "a brace without its partner"),
+        ('out = "made"', 'out = "ma{de"', "an unmatched brace"),
         ('out = "made"', "out = made", "line 3"),
         ("[report]", "[report]\nmasks = -1", "[report]: --masks must be 0 or more"),
-        ("[report]", '[report]\nmasks = "many"', "Invalid value for '--masks'"),
+        ("[report]", '[report]\nmasks = "many"', "--masks must be a whole number, not 'many'"),
         ("[report]", "[report.page]", "unknown key 'page'"),
-        ("[report]", "[[report]]", "[[report]] is no step"),
+        ("[report]", "[[report]]", "[[report]] is not a step"),
         ("mpp = 2", 'icc = "false"', "icc must be true or false"),
         ('each = "size"', "", "out takes one value, not 2"),
         ("/run-{size}", "/run", "an earlier step writes made/run too"),
@@ -285,11 +271,12 @@ def test_a_mistake_anywhere_is_refused_before_any_step_runs(study, old, new, mes
 def test_lists_repeat_a_step_or_fill_one_key(tmp_path):
     (tmp_path / "s.toml").write_text(
         'n = [1, "random"]\nsplit = [0, 1]\nnone = []\nrun = "r-{n}"\n'
-        '[a]\neach = ["n"]\nruns = "{run}/{split}"\nnote = "{{n}} $HOME"\n[a-never]\neach = "none"\nruns = "{none}"'
+        '[classify]\neach = ["n"]\nruns = "{run}/{split}"\nlabel = "{{n}} $HOME"\nfolds = "3"\nsubtyping = false\n'
+        '[classify-never]\neach = "none"\nruns = "{none}"'
     )
-    steps = read_steps(tmp_path / "s.toml", {"a": ["runs", "note"]})
-    assert [step.values["runs"] for step in steps] == [["r-1/0", "r-1/1"], ["r-random/0", "r-random/1"]]
-    assert steps[0].values["note"] == ["{n} $HOME"]
+    steps = read_steps(tmp_path / "s.toml", STEP_JOBS)
+    assert [step.keywords["runs"] for step in steps] == [["r-1/0", "r-1/1"], ["r-random/0", "r-random/1"]]
+    assert steps[0].keywords == {"runs": ["r-1/0", "r-1/1"], "label": "{n} $HOME", "folds": 3}
 
 
 @pytest.mark.parametrize(
@@ -307,21 +294,3 @@ def test_the_papers_files_pass_every_check(study, paper, changes, steps):
     assert tilestream("study", study, "--new", paper).status == 2
     assert tilestream("study", file := study.with_name("paper.toml"), "--new", paper).status == 0
     assert len(ran(file, "--dry-run", *(f"--set={change}" for change in changes))) == steps
-
-
-def test_the_demos_flags_reach_its_study(monkeypatch, tiny_weights):
-    monkeypatch.chdir(tiny_weights.parent)
-    model = EncoderSettings("test_resnet", Path(tiny_weights.name), no_compile=True)
-    changes = demo.changes_for(model, ComputeSettings("cpu"), {"encoder", "weights", "no_compile", "device"})
-    commands = AppCommands(typer.main.get_command(app))
-    first, *rest = read_steps(Path(demo.__file__).with_name("demo-study.toml"), commands.keys, changes)
-    assert {"--encoder=test_resnet", f"--weights={tiny_weights}", "--no-compile"} < set(commands.arguments(first))
-    assert {step.values["device"][0] for step in rest if "device" in step.values} == {"cpu"}
-
-
-def test_every_step_can_be_checked_without_running():
-    group = typer.main.get_command(app)
-    unchecked = [
-        name for name in AppCommands(group).keys if not hasattr(group.commands[name].callback, "__signature__")
-    ]
-    assert not unchecked

@@ -25,10 +25,13 @@ class JobCommand(click.Command):
 
     def _run(self, as_json: bool = False, **values: Any) -> None:
         given = {name: value for name, value in values.items() if value is not False and value not in (None, ())}
-        result: Any = self.job.function(self.job.configure(**given))
-        if text := json.dumps(result.data, indent=2) if as_json else result.summary():
-            print(text)
-        click.get_current_context().exit(1 if result.failure else 0)
+        if as_json:
+            result: Any = self.job.function(self.job.configure(**given))
+            print(json.dumps(result.data, indent=2))
+            has_failed = bool(result.failure)
+        else:
+            has_failed = self.job.run_and_print(given)
+        click.get_current_context().exit(int(has_failed))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """The job's own options come first, and then each group of settings under its heading."""

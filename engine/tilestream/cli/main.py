@@ -1,26 +1,19 @@
-"""The `tilestream` command. Exit status: 0 all well, 1 some slides failed, 2 bad usage or input."""
+"""The `tilestream` command. Its exit status is 0 on success, 1 if some slides failed, and 2 for bad input."""
 
-import atexit
-import gc
-import io
 import json
-import logging
-import os
 import signal
-import sys
-import threading
 
 import click
 
-from ..core.errors import InputError, StoppedError, one_line
 from ..core.jobs import jobs_among
+from ..core.process import errors_as_exit_status, run_as_process
 from ..core.terminal import format_table
+from ..demo.api import demo
 from ..diagnostics.api import bench, doctor, inspect
 from ..encoders.catalogue import listing
-from ..studies.step_jobs import STEP_JOBS
+from ..studies.api import study
+from ..studies.settings import STEP_JOBS
 from .commands import JobCommand
-
-_SECONDS_TO_END = 10
 
 
 class _Commands(click.Group):
@@ -46,7 +39,7 @@ def app() -> None:
     """A GPU streaming engine for whole-slide pathology images."""
 
 
-for job in STEP_JOBS.values():
+for job in (jobs_among([demo]) | STEP_JOBS | jobs_among([study])).values():
     app.add_command(JobCommand(job))
 for job in jobs_among([inspect, doctor, bench]).values():
     app.add_command(JobCommand(job, has_json=True))
@@ -60,55 +53,10 @@ def encoders(as_json: bool) -> None:
 
 
 def run() -> None:
-    """The process's entry. Python would wait for ever for a thread that is stuck in a read."""
-    signal.signal(signal.SIGTERM, _end_in_good_order)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # The locale may be unable to show a name or a unit such as µm.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    _tune_process()
-    try:
-        main()
-    except SystemExit as ending:
-        sys.stdout.flush()
-        last_resort = threading.Timer(_SECONDS_TO_END, os._exit, [ending.code or 0])
-        last_resort.daemon = True
-        last_resort.start()
-        raise
-
-
-def _tune_process() -> None:
-    # PyTorch's threads spin while they wait, which on a busy machine makes small steps many times slower.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # The collector would walk the libraries' million objects over and over as they load, and again at the end.
-    gc.set_threshold(10_000)
-    atexit.register(gc.freeze)
-
-
-def _end_in_good_order(number: int, _frame: object) -> None:
-    signal.signal(number, signal.SIG_IGN)
-    sys.exit(128 + number)
+    """The entry point of the process."""
+    run_as_process(main)
 
 
 def main() -> None:
-    # Our one-line messages name what tifffile would log about a damaged file.
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
-    try:
+    with errors_as_exit_status():
         app(prog_name="tilestream")
-    except StoppedError as stop:
-        print(stop)
-        sys.exit(128 + stop.signal)
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except RuntimeError as error:
-        if "out of memory" not in str(error):  # PyTorch's own class would need PyTorch imported
-            raise
-        print("error: the GPU is out of memory; lower the batch size, or free the card", file=sys.stderr)
-        sys.exit(2)
-    except OSError as error:
-        print(
-            f"error: {error.filename or 'a file'}: {one_line(error)}; check the path and its permissions",
-            file=sys.stderr,
-        )
-        sys.exit(2)

@@ -82,6 +82,13 @@ class Job:
         config.validate()
         return config
 
+    def run_and_print(self, keywords: dict[str, Any]) -> bool:
+        """Run the job, print its summary, and return whether part of the work failed."""
+        result = self.function(self.configure(**keywords))
+        if summary := result.summary():
+            print(summary)
+        return bool(result.failure)
+
 
 Keywords = ParamSpec("Keywords")
 Config = TypeVar("Config", bound=JobConfig)

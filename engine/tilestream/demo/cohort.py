@@ -1,7 +1,7 @@
-"""A generated cohort with a planted signal for each study.
+"""A synthetic cohort with a known signal for each study.
 
 p16-positive tumours have small, crowded nuclei and negative ones large, sparse nuclei. The more of a tumour is
-necrotic, the sooner it recurs. Stage says less, and age nothing. Forty genes follow p16.
+necrotic, the sooner it recurs. Stage has a weaker effect, and age has none. Forty genes depend on p16.
 """
 
 import json
@@ -22,8 +22,8 @@ MPP = 0.5
 
 _TUMOURS = {"positive": TissueStyle(2.8, 7500, 0.7), "negative": TissueStyle(4.8, 2400, 0.7)}
 _STROMA, _NECROSIS = TissueStyle(2.2, 700, 0.9), TissueStyle(1.3, 5000, 0.4)
-_REGION_PIXELS, _TUMOUR_SHARE = 16, 0.27
-_LOG_HAZARD_PER_SHARE, _MEDIAN_DAYS, _FOLLOW_UP_DAYS = 7.0, 800, (700, 2600)
+_REGION_PIXELS, _TUMOUR_FRACTION = 16, 0.27
+_LOG_HAZARD_PER_FRACTION, _MEDIAN_DAYS, _FOLLOW_UP_DAYS = 7.0, 800, (700, 2600)
 _GENES, _P16_GENES = 1000, 40
 
 
@@ -32,7 +32,7 @@ class Patient:
     number: int
     p16: str
     necrosis: float
-    """The share of the tumour."""
+    """The necrotic fraction of the tumour."""
 
     @property
     def slide_id(self) -> str:
@@ -73,7 +73,7 @@ def _write_slide(folder: Path, patient: Patient, side: int) -> None:
         np.hypot(rows - y, columns - x) + 0.04 * across * smooth_noise(rng, across, across, across / 6)
         for x, y in (core, focus)
     )
-    is_tumour = from_core <= np.quantile(from_core, _TUMOUR_SHARE)
+    is_tumour = from_core <= np.quantile(from_core, _TUMOUR_FRACTION)
     is_necrotic = is_tumour & (from_focus < np.quantile(from_focus[is_tumour], patient.necrosis))
     regions = (is_tumour.astype(np.uint8) + is_necrotic).astype(np.uint8)
 
@@ -85,17 +85,19 @@ def _write_slide(folder: Path, patient: Patient, side: int) -> None:
     create_file(folder / "annotations" / f"{patient.slide_id}.geojson", collection)
 
     if not (path := folder / "slides" / f"{patient.slide_id}.svs").exists():
-        look_of = cv2.resize(regions, None, fx=_REGION_PIXELS, fy=_REGION_PIXELS, interpolation=cv2.INTER_NEAREST)
+        style_map = cv2.resize(regions, None, fx=_REGION_PIXELS, fy=_REGION_PIXELS, interpolation=cv2.INTER_NEAREST)
         stains = np.array([HAEMATOXYLIN, EOSIN]) + rng.uniform(-0.04, 0.04, (2, 3))
-        glass, cover = np.array(BACKGROUND) - rng.integers(0, 12), section(side, side, patient.number)
-        looks = _STROMA, _TUMOURS[patient.p16], _NECROSIS
-        pixels = generate_tissue(side, side, MPP, patient.number, cover, stains, glass, looks, look_of[:side, :side])
+        background, cover = np.array(BACKGROUND) - rng.integers(0, 12), section(side, side, patient.number)
+        styles = _STROMA, _TUMOURS[patient.p16], _NECROSIS
+        pixels = generate_tissue(
+            side, side, MPP, patient.number, cover, stains, background, styles, style_map[:side, :side]
+        )
         write_slide(path, pixels, MPP)
 
 
 def _clinical_row(patient: Patient) -> list[object]:
     rng = np.random.default_rng([2, patient.number])
-    stage, hazard = int(rng.integers(3)), np.exp(_LOG_HAZARD_PER_SHARE * (patient.necrosis - 0.35))
+    stage, hazard = int(rng.integers(3)), np.exp(_LOG_HAZARD_PER_FRACTION * (patient.necrosis - 0.35))
     recurs_at = rng.exponential(_MEDIAN_DAYS / np.log(2) / hazard / 1.7 ** (stage - 1))
     last_seen = rng.uniform(*_FOLLOW_UP_DAYS)
     outcome = 1 + int(min(recurs_at, last_seen)), int(recurs_at <= last_seen)

@@ -1,4 +1,4 @@
-"""An encoder that needs no download: seeded random filters, which are enough to tell painted tissues apart."""
+"""An encoder that needs no download: seeded random filters, which are enough to tell synthetic tissues apart."""
 
 from typing import Any
 

@@ -33,13 +33,13 @@ def write_slide(path: Path, pixels: Pixels, mpp: float) -> Path:
 
 
 def write_large_slide(path: Path, side: int, mpp: float = 0.5, margin: int = 1) -> Path:
-    """A slide of at least `side` pixels, made quickly by repeating one patch inside `margin` patches of glass."""
+    """A slide of at least `side` pixels, made quickly by repeating one patch inside `margin` patches of background."""
     quilt = Quilt(side, mpp, margin, _PATCH)
     return _write(path, quilt.side, quilt.side, mpp, lambda downsample: quilt.tiles(downsample, TILE, TILE, _encode))
 
 
 class Quilt:
-    """A square of at least `side` pixels: one patch of tissue repeated inside `margin` patches of glass."""
+    """A square of at least `side` pixels: one patch of tissue repeated inside `margin` patches of background."""
 
     def __init__(self, side: int, mpp: float, margin: int, patch_side: int) -> None:
         self._patches, self._margin = -(-side // patch_side), margin
@@ -48,7 +48,10 @@ class Quilt:
 
     def tiles(self, downsample: int, width: int, height: int, encode: Callable[[Pixels], bytes]) -> Iterator[bytes]:
         """A level's tiles in row order. Their sides must divide the reduced patch's."""
-        patch, glass = _reduced(self._tissue, downsample), encode(np.full((height, width, 3), BACKGROUND, np.uint8))
+        patch, background = (
+            _reduced(self._tissue, downsample),
+            encode(np.full((height, width, 3), BACKGROUND, np.uint8)),
+        )
 
         @cache
         def encoded(y: int, x: int) -> bytes:
@@ -57,7 +60,7 @@ class Quilt:
         period = len(patch)
         side, inner = self._patches * period, range(self._margin * period, (self._patches - self._margin) * period)
         for y, x in product(range(0, side, height), range(0, side, width)):
-            yield encoded(y % period, x % period) if y in inner and x in inner else glass
+            yield encoded(y % period, x % period) if y in inner and x in inner else background
 
 
 def _reduced(pixels: Pixels, downsample: int) -> Pixels:

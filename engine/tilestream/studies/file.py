@@ -3,7 +3,8 @@
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import product
@@ -11,8 +12,9 @@ from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from ..core.atomic_writes import replace_file
 from ..core.errors import InputError, one_line
+from ..core.jobs import Job
+from ..core.settings import Option
 
 Scalar = str | int | float | bool
 
@@ -23,15 +25,15 @@ _MOST_REPEATS = 10_000
 @dataclass(frozen=True)
 class Step:
     name: str
-    """Its table's, with the values that it is repeated for."""
+    """The name of its table, followed by the values of `each` if the table is repeated."""
     table: str
-    command: str
-    values: dict[str, list[Scalar]]
+    job: Job
+    keywords: dict[str, Any]
     ranks: int = 1
 
 
-def read_steps(path: Path, keys_of: Mapping[str, Collection[str]], changes: Sequence[str] = ()) -> list[Step]:
-    """`keys_of` lists each command's keys. `changes` are NAME=VALUE or STEP.KEY=VALUE."""
+def read_steps(path: Path, jobs: Mapping[str, Job], changes: Sequence[str] = ()) -> list[Step]:
+    """Read the steps, with `changes` of the form NAME=VALUE or STEP.KEY=VALUE applied to the file."""
     try:
         document = _with_underscores(tomllib.loads(path.read_text("utf-8-sig")))
     except ValueError as error:
@@ -39,45 +41,39 @@ def read_steps(path: Path, keys_of: Mapping[str, Collection[str]], changes: Sequ
     for change in changes:
         _change(document, change)
     if listed := [name for name, own in document.items() if isinstance(own, list) and dict in map(type, own)]:
-        raise InputError(f"[[{listed[0]}]] is no step; give each its own heading, such as [{listed[0]}-1]")
+        raise InputError(f"[[{listed[0]}]] is not a step; give each its own heading, such as [{listed[0]}-1]")
     tables = {name: table for name, table in document.items() if isinstance(table, dict)}
     if not tables:
         raise InputError(f"{path} has no step; add a table such as [embed]")
     values = _Values({name: value for name, value in document.items() if name not in tables})
-    steps = [step for name, table in tables.items() for step in _repeats(name, table, keys_of, values)]
+    steps = [step for name, table in tables.items() for step in _steps_of(name, table, jobs, values)]
     if unused := sorted(values.named.keys() - values.used):
         raise InputError(f"no step uses {unused[0]!r}; write it as {{{unused[0]}}} in one, or move it into its step")
     return steps
 
 
-def copy_study(name: str, path: Path) -> None:
-    """One of the files beside this module."""
-    if path.exists():
-        raise InputError(f"{path} exists; choose another name")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(path, Path(__file__).with_name(f"{name}.toml").read_bytes())
-
-
-def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
+def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
     nearest = get_close_matches(name.lower(), list(known), 1, cutoff=0)
     return InputError(f"{what} {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "; name it at the top"))
 
 
 class _Values:
+    """The named values at the top of the file, which steps use as {NAME}."""
+
     def __init__(self, named: dict[str, Any]) -> None:
         self.named, self.used = named, set[str]()
 
     def of(self, name: str, bound: Mapping[str, Scalar], within: tuple[str, ...] = ()) -> list[Scalar]:
         key = name.replace("-", "_")
         if key not in self.named:
-            raise unknown("there is no value", name, self.named)
+            raise unknown_name("there is no value", name, self.named)
         if key in within:
-            raise InputError(f"the value {name!r} is made from itself; give it outright")
+            raise InputError(f"the value {name!r} is made from itself; give it directly")
         self.used.add(key)
         return [bound[key]] if key in bound else self.filled(self.named[key], bound, (*within, key))
 
     def filled(self, value: Any, bound: Mapping[str, Scalar], within: tuple[str, ...] = ()) -> list[Scalar]:
-        """Text that names a list gives one text for each of its items."""
+        """Replace each {NAME} in a value. A text that names a list gives one text for each item of the list."""
         if isinstance(value, list):
             return [each for item in value for each in self.filled(item, bound, within)]
         if isinstance(value, dict):
@@ -87,9 +83,7 @@ class _Values:
         try:
             pieces = [(text, name) for text, name, *_ in Formatter().parse(os.path.expanduser(value))]  # noqa: PTH111
         except ValueError as error:
-            raise InputError(
-                f"{value!r} has a brace without its partner; write one that is meant as {{{{ or }}}}"
-            ) from error
+            raise InputError(f"{value!r} has an unmatched brace; write a literal brace as {{{{ or }}}}") from error
         choices = {name: self.of(name, bound, within) for _, name in pieces if name is not None}
         if len(pieces) == 1 and choices and not pieces[0][0]:
             return next(iter(choices.values()))
@@ -106,17 +100,19 @@ def _combinations(choices: dict[str, list[Scalar]]) -> Iterable[dict[str, Scalar
         yield dict(zip(choices, chosen, strict=True))
 
 
-def _repeats(name: str, table: dict[str, Any], keys_of: Mapping[str, Collection[str]], values: _Values) -> list[Step]:
+def _steps_of(name: str, table: dict[str, Any], jobs: Mapping[str, Job], values: _Values) -> list[Step]:
     command = re.split(r"[-_. ]", name)[0]
-    if command not in keys_of:
-        raise unknown(f"[{name}] starts with no command: there is none called", command, keys_of)
-    known = [*keys_of[command], _EACH, *[_RANKS] * (command == "pretrain")]
-    if odd := next((key for key in table if key not in known), None):
-        raise unknown(f"[{name}] has the unknown key", odd, known)
+    if command not in jobs:
+        raise unknown_name(f"[{name}] must start with a command, and there is none called", command, jobs)
+    known = [*jobs[command].options, _EACH]
+    if command == "pretrain":
+        known.append(_RANKS)
+    if unknown := [key for key in table if key not in known]:
+        raise unknown_name(f"[{name}] has the unknown key", unknown[0], known)
     try:
         repeated = [str(each).replace("-", "_") for each in values.filled(table.get(_EACH, []), {})]
         own = {key: value for key, value in table.items() if key != _EACH}
-        values.filled(list(own.values()), {})  # so that a step of no repeats is checked too
+        values.filled(list(own.values()), {})  # A step that is repeated zero times is checked too.
         steps = []
         for bound in _combinations({each: values.of(each, {}) for each in repeated}):
             filled = {key: values.filled(value, bound) for key, value in own.items()}
@@ -124,14 +120,36 @@ def _repeats(name: str, table: dict[str, Any], keys_of: Mapping[str, Collection[
             if more or not isinstance(ranks, int) or ranks < 1:
                 raise InputError(f"{_RANKS} must be a number of processes")
             label = " ".join([name, *(f"{key}={value}" for key, value in bound.items())])
-            steps.append(Step(label, name, command, filled, ranks))
+            steps.append(Step(label, name, jobs[command], _keywords(jobs[command], filled), ranks))
     except InputError as error:
         raise InputError(f"[{name}]: {error}") from error
     return steps
 
 
+def _keywords(job: Job, values: dict[str, list[Scalar]]) -> dict[str, Any]:
+    """A step's values as the keywords of its job. An empty list, and a switch that is off, are left out."""
+    keywords = {}
+    for key, option in job.options.items():
+        items = [_converted(option, value) for value in values.get(key, ())]
+        if option.is_required and not items:
+            raise InputError(f"{key} is missing; add it")
+        if len(items) > 1 and not option.is_list:
+            raise InputError(f"{key} takes one value, not {len(items)}; repeat the step with each = [...]")
+        if items and not (option.type is bool and items[0] is False):
+            keywords[key] = items if option.is_list else items[0]
+    return keywords
+
+
+def _converted(option: Option, value: Scalar) -> Scalar:
+    """A number may be written in quotes, and a text without them. The job refuses what does not convert."""
+    if option.type is not bool and (isinstance(value, str) or option.type is str):
+        with suppress(ValueError):
+            return option.type(value)
+    return value
+
+
 def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
-    """Keys may be spelt as flags are. Steps' names keep their hyphens."""
+    """Keys may have hyphens, as flags do. The names of steps keep their hyphens."""
     spelt: dict[str, Any] = {}
     for key, value in table.items():
         name = key if isinstance(value, dict) else key.replace("-", "_")
@@ -149,9 +167,9 @@ def _change(document: dict[str, Any], change: str) -> None:
     key = key.replace("-", "_")
     known = [name for name, value in document.items() if isinstance(value, dict) == bool(step)]
     if (step or key) not in known:
-        raise unknown(f"--set finds no {'step' if step else 'value'}", step or key, known)
+        raise unknown_name(f"--set finds no {'step' if step else 'value'}", step or key, known)
     try:
         value = tomllib.loads(f"value = {text}")["value"]
-    except ValueError:  # text needs no quotes
+    except ValueError:  # A text needs no quotes.
         value = text
     (document[step] if step else document)[key] = value

@@ -1,37 +1,46 @@
-"""Runs a command under torchrun, which itself tells only whether all its ranks ended with 0."""
+"""Runs a `pretrain` step in several processes, under torchrun."""
 
+import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-# torchrun gives its ranks 30 to save.
+from ..core.errors import InputError
+from ..core.process import errors_as_exit_status, run_as_process
+from .settings import STEP_JOBS
+
+# torchrun gives its ranks 30 seconds to save.
 _SECONDS_TO_STOP = 40
-_SOME_FAILED = "TILESTREAM_SOME_FAILED"
+_KEYWORDS, _SOME_FAILED = "keywords.json", "some-slides-failed"
 
 
-def under_torchrun(arguments: list[str], ranks: int) -> int:
-    """The exit status."""
-    launcher = [sys.executable, "-c", f"from {__name__} import _as_torchrun; _as_torchrun()"]
-    command = [*launcher, "--standalone", f"--nproc-per-node={ranks}", "-m", "--", __name__, *arguments]
+def pretrain_under_torchrun(keywords: dict[str, Any], ranks: int) -> bool:
+    """Return whether some slides failed. torchrun tells only whether all ranks succeeded, so a file says that."""
+    launcher = [sys.executable, "-c", f"from {__name__} import _torchrun; _torchrun()"]
     with TemporaryDirectory() as folder:
-        mark = Path(folder, "some-failed")
-        with subprocess.Popen(command, env=os.environ | {_SOME_FAILED: str(mark), "PYTHONSAFEPATH": "1"}) as torchrun:
+        Path(folder, _KEYWORDS).write_text(json.dumps(keywords))
+        command = [*launcher, "--standalone", f"--nproc-per-node={ranks}", "-m", "--", __name__, folder]
+        with subprocess.Popen(command, env=os.environ | {"PYTHONSAFEPATH": "1"}) as torchrun:
             try:
-                return 2 if torchrun.wait() else int(mark.exists())
+                if torchrun.wait():
+                    raise InputError("the training did not finish; its ranks printed the cause above")
             except KeyboardInterrupt:
-                # The terminal has told torchrun too, and a second signal would cut its wait short.
+                # The terminal has signalled torchrun too, and a second signal would cut its wait short.
                 with suppress(subprocess.TimeoutExpired):
                     torchrun.wait(_SECONDS_TO_STOP)
                 raise
             finally:
                 torchrun.terminate()
+        return Path(folder, _SOME_FAILED).exists()
 
 
-def _as_torchrun() -> None:
-    """Without its traceback, which would bury what a rank said."""
+def _torchrun() -> None:
+    """Run torchrun without its traceback, which would hide the message of a rank."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main
@@ -42,16 +51,16 @@ def _as_torchrun() -> None:
         sys.exit(2)
 
 
-def _as_rank() -> None:
-    from ..cli.main import run
-
+def _rank() -> None:
+    folder = Path(sys.argv[1])
     try:
-        run()
-    except SystemExit as ending:
-        if ending.code != 1:
-            raise
-        Path(os.environ[_SOME_FAILED]).touch()
+        with errors_as_exit_status():
+            if STEP_JOBS["pretrain"].run_and_print(json.loads((folder / _KEYWORDS).read_bytes())):
+                (folder / _SOME_FAILED).touch()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    sys.exit(0)
 
 
 if __name__ == "__main__":
-    _as_rank()
+    run_as_process(_rank)
