@@ -85,3 +85,12 @@ def test_another_page_is_not_overwritten(run, tmp_path):
     assert page_of(run, tmp_path) == page_of(run, tmp_path)
     (tmp_path / "page.html").write_text("mine")
     assert page_of(run, tmp_path, status=2) == "mine"
+
+
+def test_a_notebook_shows_a_result_as_its_section(run, tmp_path):
+    x, y = run.coords("a")[0]
+    html = ts.search(run, "a", x, y, out=tmp_path / "search")._repr_html_()
+    assert 'src="data:image/jpeg' in html
+    assert html.partition('<div class="tilestream">')[2].removesuffix("</div>") in page_of(
+        run, tmp_path, "--include", tmp_path
+    )

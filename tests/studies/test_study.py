@@ -7,7 +7,6 @@ from scipy.special import softmax
 
 import tilestream as ts
 from tests.support.command import tilestream
-from tilestream.core.jobs import Job
 from tilestream.core.tensor_files import read_facts
 from tilestream.studies.file import read_steps
 from tilestream.studies.settings import STEP_JOBS
@@ -136,7 +135,7 @@ def test_a_model_given_by_its_run_counts_as_an_input(tmp_path, monkeypatch):
     for folder in ("other", "run/classify"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "run/run.json").write_text('{"format": 1}')
-    monkeypatch.setattr(Job, "run_and_print", lambda *_: False)
+    monkeypatch.setattr("tilestream.studies.job._execute", lambda *_: False)
     assert (ran(tmp_path / "s.toml"), ran(tmp_path / "s.toml")) == (["classify"], [])
     (tmp_path / "run/classify/model").write_text("another")
     assert ran(tmp_path / "s.toml") == ["classify"]
@@ -254,7 +253,7 @@ def test_two_ranks_finish_though_a_slide_failed(study, capfd):
         ("[report]", "[report.page]", "unknown key 'page'"),
         ("[report]", "[[report]]", "[[report]] is not a step"),
         ("mpp = 2", 'icc = "false"', "icc must be true or false"),
-        ('each = "size"', "", "out takes one value, not 2"),
+        ('each = "size"', "", "size takes one value, not 2"),
         ("/run-{size}", "/run", "an earlier step writes made/run too"),
         ('"annotations"', '"outlines"', "outlines does not exist"),
         ('run = "{out}/tumour"', "", "[report]: run is missing"),

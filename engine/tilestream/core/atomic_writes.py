@@ -1,4 +1,4 @@
-"""Write, then rename: a file or folder is whole under its name, or absent."""
+"""Writes under a temporary name and then renames, so that a file or folder is either complete or absent."""
 
 import errno
 import json
@@ -24,7 +24,7 @@ def owner_name() -> str:
 
 
 def is_abandoned(name: str) -> bool:
-    """Whether it ends in the `owner_name` of a dead process of this machine."""
+    """Whether a name ends in the `owner_name` of a dead process of this machine."""
     machine, process, _ = ["", "", *name.split("@")][-3:]
     if machine != _machine():
         return False
@@ -43,7 +43,7 @@ def temporary_path(folder: Path) -> Path:
 
 @contextmanager
 def ignore_missing_file() -> Iterator[None]:
-    """For a file that another job may remove. NFS calls one that went while it was open stale."""
+    """For a file that another job may remove. NFS reports a file that was removed while open as stale."""
     try:
         yield
     except OSError as error:
@@ -68,7 +68,7 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def create_file(path: Path, data: bytes) -> None:
-    """Unless another process has made it meanwhile: that one stays, as it may be in use."""
+    """Write a file unless it exists. Another process may have made it meanwhile, and may be using it."""
     unfinished = temporary_path(path.parent)
     try:
         write_synced(unfinished, data)
@@ -81,7 +81,7 @@ def create_file(path: Path, data: bytes) -> None:
 
 
 def replace_folder(path: Path, finished: Path) -> Path:
-    """Returns where the old one went, for the caller to remove."""
+    """Put `finished` at `path`, and return the new path of the old folder, for the caller to remove."""
     old = temporary_path(path.parent)
     if path.exists():
         path.rename(old)
@@ -94,11 +94,14 @@ def to_json(value: Any) -> bytes:
 
 
 def remove_abandoned(folder: Path, days: float = 30) -> None:
-    """Remove what this machine's dead processes left unfinished, and what anyone did `days` ago."""
+    """Remove the temporary files of this machine's dead processes, and all that are more than `days` old."""
     for path in folder.glob(f"{_UNFINISHED}@*"):
         with ignore_missing_file():
             if is_abandoned(path.name) or time.time() - path.stat().st_mtime > days * _DAY:
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink(missing_ok=True)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The largest inputs that are taken, each well above real files. docs/limits.md lists them."""
+"""The largest inputs that are accepted, each well above real files. docs/limits.md lists them."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Limit:
         return self.error(f"{subject} is over the limit of {self.most:,} {self.unit}; {self.remedy}")
 
 
-_CROP = "check that the file is sound, or crop it"
+_CROP = "check that the file is not damaged, or crop it"
 _TILE = "convert it to a tiled TIFF"
 _ONE_PYRAMID = "save one plane as a pyramid of its own"
 
@@ -59,6 +59,6 @@ RNA_SAMPLES = Limit(12_000, "patients with RNA", "keep fewer with --where", Inpu
 WORKBOOK_BYTES = Limit(1 << 29, "bytes once unpacked", "save the sheet as CSV", InputError)
 WORKBOOK_CELLS = Limit(10_000_000, "cells, merged ones included", "save the sheet as CSV", InputError)
 
-_FEWER_TILES = "check that the file is sound, or extract the slide with larger tiles"
+_FEWER_TILES = "check that the file is not damaged, or extract the slide with larger tiles"
 LISTED_TILES = Limit(TILES.most, TILES.unit, _FEWER_TILES)
 FEATURE_VALUES = Limit(1 << 32, "feature values", _FEWER_TILES)

@@ -1,4 +1,4 @@
-"""Work done ahead of its consumer, in order and within a bound."""
+"""Runs work in threads ahead of its consumer, in order and with a bounded queue."""
 
 import atexit
 import queue
@@ -25,13 +25,13 @@ def prefetch(
     `still_waiting` is called every second without an item, and may raise.
     """
     results: queue.SimpleQueue[Future[B] | BaseException | None] = queue.SimpleQueue()
-    room, closed = threading.Semaphore(ahead), threading.Event()
+    slots, closed = threading.Semaphore(ahead), threading.Event()
     pool = ThreadPoolExecutor(ahead, thread_name_prefix="tilestream-prefetch")
 
     def feed() -> None:
         try:
             for position, item in enumerate(items):
-                room.acquire()
+                slots.acquire()
                 if closed.is_set():
                     return
                 results.put(pool.submit(work, position, item))
@@ -55,17 +55,17 @@ def prefetch(
             if isinstance(result, BaseException):
                 raise result
             result.exception()
-            room.release()
+            slots.release()
             yield result.result()
     finally:
         closed.set()
-        room.release()
+        slots.release()
         pool.shutdown(wait=False, cancel_futures=True)
         _ending.add(feeder)
 
 
 @atexit.register
 def _let_feeders_end() -> None:
-    """Python stops a daemon thread where it stands, and one that stands in PyTorch's C++ aborts the process."""
+    """Python kills daemon threads at exit, which aborts the process if one is inside PyTorch's C++."""
     for feeder in list(_ending):
         feeder.join(timeout=2)

@@ -1,4 +1,4 @@
-"""Checkpoint files: safetensors with versioned facts inside, so that one rename replaces both."""
+"""Checkpoint files: safetensors with versioned metadata inside, so that one rename replaces both."""
 
 import json
 from collections.abc import Iterator

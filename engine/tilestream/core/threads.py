@@ -1,4 +1,4 @@
-"""The pools of threads that read, decode and cut on the CPU."""
+"""The pools of threads that read, decode and crop on the CPU."""
 
 import math
 import os
@@ -20,17 +20,17 @@ _READING_THREADS = 32
 
 
 def core_count() -> int:
-    """This process's share: within its affinity, its container's quota, and its part among a node's workers."""
+    """The cores for this process, given its affinity, its container's quota and the node's other workers."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = math.ceil(min(allowed, _quota()) / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    stated = os.environ.get(CORES_VARIABLE) or str(share)
+    own = math.ceil(min(allowed, _quota()) / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    stated = os.environ.get(CORES_VARIABLE) or str(own)
     if not stated.isdecimal():
         raise InputError(f"{CORES_VARIABLE} is {stated!r}; set it to a whole number")
-    return max(1, min(share, int(stated)))
+    return max(1, min(own, int(stated)))
 
 
 def limit_cores(cores: int) -> None:
-    """For this process. PyTorch and OpenCV would count the machine's, whatever the container's."""
+    """Limit this process's threads. PyTorch and OpenCV would count the machine's cores, even in a container."""
     import cv2
     import torch
 
@@ -53,21 +53,22 @@ def _quota(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgr
                 quota, period = map(
                     int, " ".join((root / controllers / group / each).read_text() for each in names).split()
                 )
-                quotas += [quota / period] * (quota > 0)
+                if quota > 0:
+                    quotas.append(quota / period)
     return min(quotas)
 
 
 def run_in_threads(count: int, work: Callable[[int, int], object]) -> None:
     """Call `work(start, stop)` over `range(count)` on all cores. `work` must not call this itself."""
-    _share_out(count, work, 4 * core_count(), _pool("tilestream", core_count()))
+    _run_slices(count, work, 4 * core_count(), _pool("tilestream", core_count()))
 
 
 def run_in_io_threads(count: int, work: Callable[[int, int], T], slices: int) -> list[T]:
-    """The same for work that waits on storage."""
-    return _share_out(count, work, slices, _pool("tilestream-read", _READING_THREADS))
+    """Like `run_in_threads`, for work that waits on storage."""
+    return _run_slices(count, work, slices, _pool("tilestream-read", _READING_THREADS))
 
 
-def _share_out(count: int, work: Callable[[int, int], T], slices: int, pool: ThreadPoolExecutor) -> list[T]:
+def _run_slices(count: int, work: Callable[[int, int], T], slices: int, pool: ThreadPoolExecutor) -> list[T]:
     if min(count, slices) == 1:
         return [work(0, count)]
     step = max(1, -(-count // slices))

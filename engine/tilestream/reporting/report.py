@@ -1,10 +1,14 @@
-"""`report`: gathers a run's results into one page."""
+"""Gathers the slides and results of a run into one HTML page."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import date
+from importlib.metadata import version
 from pathlib import Path
 
-from ..analyses.common.blocks import Block, Caution, Collapsed, Section
+from ..analyses.common.blocks import STYLE, Block, Caution, Collapsed, Section, load_template
 from ..analyses.registry import ANALYSES
 from ..analyses.results import result_class
 from ..core.atomic_writes import replace_file
@@ -14,9 +18,9 @@ from ..runs.pixels import RunPixels
 from ..runs.results.reader import Result, default_output, print_note, result_folders
 from ..runs.run import Run
 from . import slides as slides_section
-from .page import MARK, render_page, with_pictures_read
 from .settings import ReportConfig
 
+_GENERATOR = b'<meta name="generator" content="tilestream">'
 _HEAD_BYTES = 1024
 
 
@@ -41,39 +45,54 @@ def write_report(settings: ReportConfig) -> Report:
         raise InputError(f"--out must end in .html, not {out.name!r}")
     if out.exists():
         with out.open("rb") as file:
-            if MARK not in file.read(_HEAD_BYTES):
+            if _GENERATOR not in file.read(_HEAD_BYTES):
                 raise InputError(f"{out} exists and is not a report; choose another --out")
     folders = list(result_folders(path))
     for other in as_list(settings.include):
         if not (found := list(result_folders(other))):
             raise InputError(f"{other} holds no result; give --include an analysis's --out folder")
         folders += found
-    sections, faults = _sections(list(dict.fromkeys(folder.resolve() for folder in folders)))
-    sections.insert(0, slides_section.section(RunPixels(run, slides), settings.masks))
+    sections, left_out = _result_sections(list(dict.fromkeys(folder.resolve() for folder in folders)))
+    slides_part = slides_section.section(RunPixels(run, slides), settings.masks)
+    page = load_template(Path(__file__).with_name("page.html")).render(
+        title=settings.title or path.resolve().name,
+        note=settings.note,
+        style=STYLE,
+        sections=[(slides_part.title, slides_part.to_html()), *sections],
+        version=version("tilestream"),
+        today=date.today(),
+    )
     out.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(out, render_page(settings.title or path.resolve().name, settings.note, sections))
-    return Report(out, faults)
+    replace_file(out, page.encode(errors="backslashreplace"))
+    return Report(out, left_out)
 
 
-def _sections(folders: list[Path]) -> tuple[list[Section], list[str]]:
-    """A damaged result costs only its own section."""
-    found, faults = [], []
+def _result_sections(folders: list[Path]) -> tuple[list[tuple[str, str]], list[str]]:
+    """The title and HTML of each result, and why any was left out. A damaged result costs only its own section."""
+    found, left_out = list[tuple[int, Path, Section]](), list[str]()
     for folder in folders:
-        try:
+        with _left_out_if_damaged(folder, left_out):
             result = Result(folder)
             if missing := [name for name in result.facts["files"] if not (folder / name).exists()]:
                 raise InputError(f"{missing[0]} is gone; run `tilestream {result.kind}` again")
-            found.append((list(ANALYSES).index(result.kind), folder, with_pictures_read(_section(result))))
-        except (KeyError, OSError, ValueError) as error:
-            faults.append(f"{folder} is left out: {one_line(error)}")
-    titles = Counter(section.title for *_, section in found)
-    sections = [
-        replace(section, title=f"{section.title} ({_short_name(folder, folders)})")
-        if titles[section.title] > 1
-        else section
-        for _, folder, section in sorted(found, key=lambda each: each[:2])
-    ]
-    return sections + [Section("Left out", [Caution(fault) for fault in faults])] * bool(faults), faults
+            found.append((list(ANALYSES).index(result.kind), folder, _section(result)))
+    titles, rendered = Counter(section.title for *_, section in found), []
+    for _, folder, section in sorted(found, key=lambda each: each[:2]):
+        if titles[section.title] > 1:
+            section = replace(section, title=f"{section.title} ({_short_name(folder, folders)})")
+        with _left_out_if_damaged(folder, left_out):
+            rendered.append((section.title, section.to_html()))
+    if left_out:
+        rendered.append(("Left out", Section("Left out", list(map(Caution, left_out))).to_html()))
+    return rendered, left_out
+
+
+@contextmanager
+def _left_out_if_damaged(folder: Path, left_out: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, OSError, ValueError) as error:
+        left_out.append(f"{folder} is left out: {one_line(error)}")
 
 
 def _section(result: Result) -> Section:
@@ -92,6 +111,6 @@ def _section(result: Result) -> Section:
 
 
 def _short_name(folder: Path, among: list[Path]) -> str:
-    """The fewest last parts of its path that no other folder ends in."""
+    """The shortest end of the folder's path that tells it from the other folders."""
     endings = (folder.parts[-length:] for length in range(1, len(folder.parts) + 1))
     return "/".join(next(end for end in endings if sum(each.parts[-len(end) :] == end for each in among) == 1))

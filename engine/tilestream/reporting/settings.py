@@ -14,9 +14,9 @@ class ReportConfig(JobConfig):
     out: StrPath | None = option(None, "The HTML file to write. By default RUN/report.html.")
     slides: SlideInputs | None = option(None, MOVED_SLIDES_HELP)
     title: str | None = option(None, "The page's heading. By default the run's name.")
-    note: str | None = option(None, "A caution to print under it.")
+    note: str | None = option(None, "A warning to show under the heading.")
     include: StrPath | Sequence[StrPath] | None = option(None, "A folder of results outside the run.")
-    masks: int = option(120, "The most slides whose masks are shown, flagged ones first.")
+    masks: int = option(120, "The largest number of tissue masks to show. Flagged slides come first.")
 
     def validate(self) -> None:
         require(self, "masks", self.masks >= 0, "0 or more")

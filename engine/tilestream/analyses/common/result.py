@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from ...runs.results.reader import Result
-from .blocks import Section
+from .blocks import STYLE, Section
 
 
 class AnalysisResult(Result, ABC):
@@ -21,3 +21,7 @@ class AnalysisResult(Result, ABC):
     def failure(self) -> str:
         """A sentence if some slides could not be used, and otherwise ""."""
         return ""
+
+    def _repr_html_(self) -> str:
+        """Notebooks show the result's section of the report."""
+        return f'<style>{STYLE}</style><div class="tilestream">{self.section().to_html()}</div>'
