@@ -5,9 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tilestream.analyses.common.split import split
-from tilestream.cohorts.settings import CohortSettings, SplitSettings
-from tilestream.tiling.regions.regions import Regions, Tiles
+import tilestream as ts
+from tilestream.tiling.regions.regions import RegionSelector, SlideTiles
 from tilestream.tiling.settings import RegionSettings
 
 
@@ -22,7 +21,9 @@ def test_select_200_000_tiles_with_5_000_polygons(benchmark, report, tmp_path):
         {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}} for ring in rings.round(2).tolist()
     ]
     (tmp_path / "a.geojson").write_text(json.dumps(features))
-    benchmark(lambda: Regions(RegionSettings(annotations=tmp_path)).restrict(Tiles("a", coords, 256, None, None)))
+    benchmark(
+        lambda: RegionSelector(RegionSettings(annotations=tmp_path)).restrict(SlideTiles("a", coords, 256, None, None))
+    )
     report("seconds", benchmark.stats["median"], "under 1")
 
 
@@ -34,6 +35,6 @@ def test_join_and_split_30_000_slides(benchmark, report, tmp_path, slides_each):
     (tmp_path / "slides.csv").write_text("\n".join(["slide_id,case_id", *slides]))
     rows = [f"{patient},{rng.choice(['a', 'b', 'c'])},{rng.integers(20, 90)}" for patient in patients]
     (tmp_path / "patients.csv").write_text("\n".join(["patient_id,label,age", *rows]))
-    tables, settings = [tmp_path / "slides.csv", tmp_path / "patients.csv"], CohortSettings(where=["age>=25"])
-    benchmark.pedantic(split, (tables, tmp_path / "splits.csv", None, settings, SplitSettings()), rounds=3)
+    tables = [tmp_path / "slides.csv", tmp_path / "patients.csv"]
+    benchmark.pedantic(ts.split, (tables,), {"out": tmp_path / "splits.csv", "where": "age>=25"}, rounds=3)
     report("seconds", benchmark.stats["median"], "under 5")

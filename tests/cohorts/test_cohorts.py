@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 import tilestream as ts
-from tilestream.cohorts.barcodes import Barcode, read_barcode
+from tilestream.cohorts.ids import Barcode, read_barcode
 
 CLEAN = "slide_id,patient_id,grade,size\n007,01,high,1.5\n7,1,low,2.25\n1e5,1,low,3\nNA,p3,,4\nA.1,Zoë,high,\n"
 
@@ -74,6 +74,15 @@ def test_a_workbook_gives_what_excel_shows(tmp_path):
     with pytest.raises(ts.InputError, match="ids in the sheets Sheet, Sheet1; name one"):
         ts.load_cohort(tmp_path / "a.xlsx")
     assert contents(ts.load_cohort(tmp_path / "a.xlsx#Sheet1")) == EXPECTED
+
+
+def test_formatting_in_a_workbooks_last_cell_adds_no_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["slide_id", "patient_id", "grade", "size"], *EXPECTED]:
+        book.active.append(row)
+    book.active["XFD1048576"].number_format = "000"
+    book.save(tmp_path / "a.xlsx")
+    assert contents(ts.load_cohort(tmp_path / "a.xlsx")) == EXPECTED
 
 
 def test_values_and_ids_as_pathologists_write_them(load):
@@ -157,13 +166,13 @@ def test_where(load, where, slides):
     [
         (CLEAN, {"where": ["grde=high"]}, r"no column 'grde' in .*table0.csv; try grade"),
         (CLEAN, {"where": ["grade!=hgih"]}, "no row has 'hgih'; the column holds 'high', 'low'"),
-        (CLEAN, {"where": ["__import__('os')"]}, "cannot read --where"),
+        (CLEAN, {"where": ["__import__('os')"]}, "cannot read `where`"),
         (CLEAN, {"where": ["grade>1"]}, r"table0.csv, column 'grade', rows 2, 3, 4, 6: 'high' is not a number"),
         ('case_id,days\na,"1,234"\n', {"where": ["days>1"]}, "column 'days', row 2: '1,234' may be a decimal or"),
         ("case_id,sex\na,f\nb,m\na,m\n", {"where": ["sex=m"]}, "column 'sex', rows 2, 4: a has 'f' and 'm'"),
         ("slide_id,case_id\na,p\na,q\n", {}, "column 'case_id', rows 2, 3: slide a belongs to p and q"),
         ("slide_id,case_id\nTCGA-56-8308-01A,TCGA-56-0001\n", {}, "belongs to TCGA-56-0001 and TCGA-56-8308"),
-        ("slide_id,age\na,1\n", {}, "says which patient.*--patient-column"),
+        ("slide_id,age\na,1\n", {}, "says which patient.*`patient_column`"),
         ("name,age\na,1\n", {}, "no 'slide_id' or 'patient_id'"),
         (CLEAN, {"patient_column": "mrn"}, "no column 'mrn'"),
         ('case_id,note\na,"open\nb,x\nc,y\n', {}, "row 2 has a quote"),

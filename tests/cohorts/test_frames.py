@@ -7,7 +7,7 @@ import pytest
 import tilestream as ts
 from tilestream.cohorts.slide_list import list_slides
 from tilestream.cohorts.tables import read_sheets, read_table
-from tilestream.tiling.regions.keep_list import KeepList
+from tilestream.tiling.regions.tile_lists import KeepList
 
 TEXT = 'slide_id,patient_id,grade,size,seen,note\n1,7,2,1.5,2020-01-31,"a;b|c\nd"\n2,,,2.125,,\n3,9,3,,2021-02-01,Zoë\n'
 

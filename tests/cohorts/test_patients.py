@@ -8,12 +8,13 @@ import unicodedata
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.sparse.csgraph import connected_components
 
 import tilestream as ts
 from tests.support.command import tilestream
-from tilestream.analyses.common.folds import splits_of
+from tilestream.analyses.common.cohort import splits_of
 from tilestream.cohorts.patients import patients_of_rows
 from tilestream.cohorts.settings import SplitSettings
 from tilestream.cohorts.tables import read_table
@@ -36,7 +37,12 @@ def two_cases_each(column):
 
 @pytest.mark.parametrize(
     "column",
-    ["PatientID", "MRN", "subject_id", "participant_id", "Patient #", "Medical Record Number", "anon_patient_id"],
+    [
+        *("PatientID", "MRN", "subject_id", "participant_id", "Patient #", "Medical Record Number", "anon_patient_id"),
+        *("PatientUID", "PATIENTUID", "patient_hash", "patient_id_anon", "donor", "Donor", "hashed patient", "pt_id"),
+        *("subject_id_2019", "biobankPatientNo", "mypatientid", "ID of patient", "Patientennummer", "hospital_mrn"),
+        *("individual", "patient_name", "Accession No.", "USUBJID", "pat_pseudonym", "MRN (coded)", "patient_id_v2"),
+    ],
 )
 @pytest.mark.parametrize("options", [{}, {"patient_column": "case_id"}])
 def test_cases_of_one_person_are_one_patient(load, column, options):
@@ -51,7 +57,7 @@ def test_patients_are_the_connected_components_of_shared_identifiers(load, seed)
     """The three columns draw from the same numbers, which must link nothing across columns."""
     rng = np.random.default_rng(seed)
     ids = rng.integers(1, 90, (40, 3)) * (rng.random((40, 3)) < 0.8)
-    ids[:, 2] += 90 * ~ids.any(axis=1)
+    ids[:, 0] = 1 + rng.permutation(40)
     expected = connected_components(((ids[:, None] == ids) & (ids > 0)).any(axis=2))[1]
     rows = [f"s{n}," + ",".join(str(each or "unknown") for each in row) for n, row in enumerate(ids)]
     found, reversed_ = (load("\n".join(["slide_id,case_id,MRN,subject_id", *r])).patient_of for r in (rows, rows[::-1]))
@@ -88,6 +94,124 @@ def test_the_rows_of_a_slide_list_get_the_same_patients(tmp_path):
 def test_placeholders_and_case_control_flags_link_nobody(load):
     cohort = load("slide_id,patient_id,MRN,case\na,p,Anonymous,1\nb,q,Anonymous,1\nc,r,?,0\nd,s,?,0\n")
     assert cohort.text("patient_id") == ["p", "q", "r", "s"]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        *("patient_age", "patient_notes", "patient_idh_status", "pT", "patient_zip_code", "patient_no_of_slides"),
+        *("matched_patient_id", "number_of_patients", "donor_type", "path_no", "case_type", "IssuerOfPatientID"),
+    ],
+)
+def test_a_column_that_describes_patients_links_nobody(load, column):
+    assert len(set(load(two_cases_each(column)).text("patient_id"))) == 20
+
+
+def table_of(rows=30, **columns):
+    """A column is a function of the row's number."""
+    lines = [[f"s{n}", *(str(value(n)) for value in columns.values())] for n in range(rows)]
+    return "\n".join(map(",".join, [["slide_id", *columns], *lines]))
+
+
+def unique(n):
+    return f"U{n:02}"
+
+
+@pytest.mark.parametrize("main", ["patient_id", "case_id"])
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [
+        ("accession", lambda n: "A2024"),
+        ("PatientID", lambda n: "TEST"),
+        ("MRN", lambda n: 0 if n < 2 else 5000 + n),
+        ("MRN", lambda n: 0 if n % 2 == 0 else n),
+        ("MRN", lambda n: ["000000", "-1", "9999"][n % 3] if n < 9 else 5000 + n),
+        ("MRN", lambda n: "ANON" if n < 4 else f"ANON{n}"),
+        ("PatientName", lambda n: "Anonymous^Patient" if n % 2 else f"N{n}"),
+    ],
+)
+def test_a_constant_or_placeholder_links_nobody(load, main, column, value):
+    assert load(table_of(**{main: unique, column: value})).text("patient_id") == list(map(unique, range(30)))
+
+
+@pytest.mark.parametrize("placeholder", ["ANON", "0"])
+def test_a_placeholder_in_the_patient_column_leaves_the_cases_apart(load, placeholder):
+    text = table_of(patient_id=lambda n: placeholder if n < 10 else f"P{n}", case_id=unique)
+    assert len(set(load(text).text("patient_id"))) == 30
+    patients_only = "\n".join(line.partition(",")[2] for line in text.split("\n"))
+    assert len(load(patients_only).members) == 30
+
+
+def test_patient_zero_is_a_patient_where_people_are_numbered_from_zero(load):
+    cohort = load(table_of(case_id=unique, subject_id=lambda n: n // 3))
+    assert cohort.text("patient_id") == [unique(n - n % 3) for n in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        (
+            {"patient_id": unique, "case_no": lambda n: 1 + n % 28},
+            "'1' belongs to both 'U..' and 'U..' in 'patient_id'",
+        ),
+        ({"patient_id": unique, "case_no": lambda n: 1 + n % 10}, "would merge 3 values of 'patient_id'"),
+        ({"case_id": unique, "case_no": lambda n: 1 + n % 10}, "'1' belongs to both 'U..' and 'U..' in 'case_id'"),
+        ({"PatientID": unique, "case_id": lambda n: 1 + n % 10}, "'1' belongs to both 'U..' and 'U..' in 'PatientID'"),
+        ({"patient_id": unique, "accession": lambda n: f"A{n % 29}"}, "'A0' belongs to both"),
+        ({"patient_id": unique, "subject_no": lambda n: 1 + n % 10}, "9 more of its values are shared"),
+        ({"case_id": unique, "site": lambda n: n // 10, "patient_no": lambda n: 1 + n % 10}, "its own numbers"),
+        ({"case_id": unique, "donor": lambda n: ["living", "deceased"][n % 2]}, "'living' would merge 15 values"),
+    ],
+)
+def test_a_column_that_would_merge_different_people_is_named_and_can_be_ignored(load, columns, message):
+    culprit = list(columns)[-1]
+    with pytest.raises(ts.InputError, match=f"column '{culprit}', rows .*{message}.*`ignore_column` '{culprit}'"):
+        load(table_of(**columns))
+    assert load(table_of(**columns), ignore_column=culprit).text("patient_id") == list(map(unique, range(30)))
+
+
+def test_a_contradiction_is_found_across_tables(load):
+    with pytest.raises(ts.InputError, match=r"t0.csv, column 'accession', rows 2, 3: 'A' belongs to both .* in 'MRN'"):
+        load("slide_id,case_id,accession\na,C1,A\nb,C2,A\n", "case_id,MRN\nC1,M1\nC2,M2\n")
+
+
+def test_a_person_who_is_enrolled_twice_is_one_patient(load):
+    cohort = load(table_of(patient_id=unique, MRN=lambda n: f"M{n % 29}", accession=lambda n: f"A{n % 29}"))
+    assert cohort.text("patient_id") == [unique(n % 29) for n in range(30)]
+
+
+def test_a_slide_list_skips_a_column_that_would_merge_different_people():
+    frame = pd.DataFrame({"path": ["a.svs", "b.svs"], "patient_id": ["p", "q"], "case_no": 1})
+    with pytest.warns(UserWarning, match="'case_no'.*is not used"):
+        assert patients_of_rows(read_table(frame, ["path"]), "path") == ["p", "q"]
+
+
+@pytest.fixture
+def slides_with_a_copy(tmp_path):
+    """Eight patients with two slides each. s0 of U00 and s15 of U07 are the same file."""
+    (folder := tmp_path / "slides").mkdir()
+    for n in range(16):
+        (folder / f"s{n}.svs").write_text(f"slide {n % 15}")
+    return folder
+
+
+@pytest.mark.parametrize("where", [None, "slide_id!=s0", "slide_id!=s15"])
+def test_patients_who_have_the_same_slide_stay_in_one_fold(tmp_path, slides_with_a_copy, where):
+    (table := tmp_path / "t.csv").write_text(table_of(16, patient_id=lambda n: unique(n // 2), label=lambda n: "x"))
+    result = ts.split(table, slides=slides_with_a_copy, out=tmp_path / "s.json", folds=7, where=where)
+    assert "7 patients, 15 slides" in result.summary()
+    assert "s15 of U07 is a copy of s0 of U00" in result.summary()
+    assert result.splits == ts.load_splits(result)
+    assert all(len({split.part_of(f"s{n}") for n in (0, 1, 14, 15)}) == 1 for split in result.splits)
+    unaware = ts.split(table, out=tmp_path / "unaware.json", folds=8)
+    with pytest.raises(ts.InputError, match="U00 = U07 on two sides"):
+        splits_of(result.cohort, unaware.path, SplitSettings())
+
+
+def test_copies_with_different_labels_are_refused(tmp_path, slides_with_a_copy):
+    (table := tmp_path / "t.csv").write_text(table_of(16, patient_id=unique, label=lambda n: "ab"[n % 2]))
+    with pytest.raises(ts.InputError, match=r"rows 2, 17: the slides s0 and s15 are copies .* label is 'a' and 'b'"):
+        ts.split(table, slides=slides_with_a_copy, out=tmp_path / "s.json")
 
 
 @pytest.mark.parametrize("name", ["old.json", "old.csv", "splits_0.csv"])

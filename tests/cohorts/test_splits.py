@@ -120,7 +120,7 @@ def test_only_slides_that_a_run_holds_are_split(tmp_path, tissue):
         ({"sites": 3}, [], "3 separable sites cannot fill 5 test sets; give --folds 3 or --ignore-site"),
         ({"patients": 4}, [], "4 patients are too few"),
         ({}, ["--label", "grade"], "no column 'grade'"),
-        ({}, ["--validation", 10], "--validation must be a share"),
+        ({}, ["--validation", 10], "--validation must be a fraction"),
     ],
 )
 def test_impossible_splits_are_refused(tmp_path, cohort, flags, message):

@@ -17,7 +17,7 @@ from tests.support.files import collect, leica_description, write_tiff
 from tests.support.outlines import feature, ring, write
 from tilestream.demo.slides import write_slide
 from tilestream.tiling.regions.annotations import read_annotations
-from tilestream.tiling.regions.regions import Regions, Tiles
+from tilestream.tiling.regions.regions import RegionSelector, SlideTiles
 from tilestream.tiling.settings import RegionSettings
 
 GRID = np.array([(x, y) for y in range(0, 1000, 100) for x in range(0, 1000, 100)])
@@ -36,8 +36,8 @@ def pick(tmp_path):
     """Selects from a 10 x 10 grid of 100 px tiles."""
 
     def run(content, name="a.geojson", role="annotations", bounds=None, **options):
-        regions = Regions(RegionSettings(**{role: write(tmp_path / role / name, content)}, **options))
-        run.tiles = Tiles("a", GRID, 100, (1000, 1000), bounds)
+        regions = RegionSelector(RegionSettings(**{role: write(tmp_path / role / name, content)}, **options))
+        run.tiles = SlideTiles("a", GRID, 100, (1000, 1000), bounds)
         kept = regions.in_mask(run.tiles) & regions.restrict(run.tiles)
         run.notes = "; ".join(run.tiles.notes)
         return as_set(GRID[kept])
@@ -58,7 +58,7 @@ def test_a_tile_counts_when_its_centre_is_inside(tmp_path_factory, corners):
     folder = write(tmp_path_factory.getbasetemp() / "triangle" / "a.json", feature(corners.tolist()))
     edges, offsets = np.roll(corners, -1, axis=0) - corners, (GRID + 50)[:, None] - corners
     sides = edges[:, 0] * offsets[..., 1] - edges[:, 1] * offsets[..., 0]
-    kept = Regions(RegionSettings(annotations=folder)).restrict(Tiles("a", GRID, 100, None, None))
+    kept = RegionSelector(RegionSettings(annotations=folder)).restrict(SlideTiles("a", GRID, 100, None, None))
     np.testing.assert_array_equal(kept, (sides > 0).all(axis=1) | (sides < 0).all(axis=1))
 
 
@@ -274,10 +274,10 @@ def test_a_finished_run_selects_what_the_stream_would(tmp_path, slide_file, tiny
 def test_a_bad_keep_list_names_the_place(tmp_path, text, message):
     (tmp_path / "keep.csv").write_text(text)
     with pytest.raises(ts.InputError, match=f"keep.csv.*{message}"):
-        Regions(RegionSettings(keep=tmp_path / "keep.csv"))
+        RegionSelector(RegionSettings(keep=tmp_path / "keep.csv"))
 
 
-def test_each_slide_reports_its_annotations_and_is_redone_when_they_change(tmp_path, slide_file):
+def test_each_slide_reports_its_annotations_and_is_processed_again_when_they_change(tmp_path, slide_file):
     slides, folder = [shutil.copy(slide_file, tmp_path / f"{name}.svs") for name in "abcd"], tmp_path / "f"
     write(folder / "a.geojson", feature(ring(500, 500, 800, 800), name="Tumor"))
     write(folder / "b.geojson", feature(ring(500, 500, 800, 800), name="Stroma"))
@@ -311,7 +311,7 @@ def test_select_does_not_replace_another_selection(tmp_path, slide_file):
     assert [tilestream(*command, name).status for name in ("Tumor", "Stroma", "tumor")] == [0, 2, 0]
 
 
-def test_a_view_follows_a_redone_slide_and_lends_no_array_twice(tmp_path, scene):
+def test_a_view_follows_a_reprocessed_slide_and_returns_new_arrays(tmp_path, scene):
     folder = write(tmp_path / "f" / "a.geojson", feature(ring(0, 0, 1600, 1300)))
     command = "tile", write_slide(tmp_path / "a.svs", scene, 0.5), "--out", tmp_path / "run"
     tilestream(*command)
@@ -389,7 +389,35 @@ def test_camelyon16s_normal_tissue_is_cut_out_of_its_tumour(pick):
         for group, box in [("_0", (0, 0, 500, 500)), ("_2", (100, 100, 400, 400))]
     )
     content = f"<ASAP_Annotations>{outlines}</ASAP_Annotations>"
-    assert pick(content, "a.xml") == cells(0, 0, 500, 500) - cells(100, 100, 400, 400)
+    normal = cells(100, 100, 400, 400)
+    assert pick(content, "a.xml") == pick(content, "a.xml", classes="_0") == cells(0, 0, 500, 500) - normal
+    assert pick(content, "a.xml", classes="_2") == pick(content, "a.xml", classes="Exclusion") == normal
+    assert pick(content, "a.xml", classes="_0,_2") == cells(0, 0, 500, 500)
+
+
+def test_qupaths_export_goes_to_the_scene_that_it_names(tmp_path):
+    path = tmp_path / "a.ome.tif"
+    with tifffile.TiffWriter(path, ome=True) as tiff:
+        for name, shape in [("small: left", (64, 96)), ("large", (128, 128)), ("third", (48, 48))]:
+            tiff.write(np.zeros((*shape, 3), np.uint8), photometric="rgb", tile=(16, 16), metadata={"Name": name})
+
+    def selected(slide_id, slide_path=path):
+        selector = RegionSelector(RegionSettings(annotations=tmp_path / "f"))
+        return as_set(GRID[selector.restrict(SlideTiles(slide_id, GRID, 100, None, None, slide_path))])
+
+    write(tmp_path / "f" / "a.ome.tif - small left.geojson", SQUARE)
+    assert selected("a.scene-2") == cells(0, 0, 200, 200)
+    with pytest.raises(ts.SlideError, match=r"for the scene 'large' .*files for 'small left'"):
+        selected("a")
+    write(tmp_path / "f" / "a.ome.tif - large.geojson", feature(ring(0, 0, 100, 100)))
+    write(tmp_path / "f" / "a.scene-3.geojson", feature(ring(100, 0, 200, 100)))
+    assert (selected("a"), selected("a.scene-2"), selected("a.scene-3")) == (
+        {(0, 0)},
+        cells(0, 0, 200, 200),
+        {(100, 0)},
+    )
+    with pytest.raises(ts.SlideError, match=r"scenes cannot be read; rename .* to a\.geojson"):
+        selected("a", tmp_path / "moved.ome.tif")
 
 
 @pytest.mark.parametrize(("in_file", "slide_id"), [("Zoe\u0308", "Zoë"), ("Zoë", "Zoe\u0308")])
@@ -398,6 +426,6 @@ def test_files_and_rows_match_a_slide_in_either_unicode_form(tmp_path, in_file, 
     write(tmp_path / "keep.csv", f"slide_id,x,y\n{in_file},0,0\n{in_file},900,900\n")
     Image.new("L", (10, 10), 255).save(tmp_path / f"{in_file}_mask.png")
     paths = {"annotations": "outlines", "keep": "keep.csv", "masks": f"{in_file}_mask.png"}
-    regions = Regions(RegionSettings(**{name: tmp_path / path for name, path in paths.items()}))
-    tiles = Tiles(slide_id, GRID, 100, (1000, 1000), None)
+    regions = RegionSelector(RegionSettings(**{name: tmp_path / path for name, path in paths.items()}))
+    tiles = SlideTiles(slide_id, GRID, 100, (1000, 1000), None)
     assert as_set(GRID[regions.in_mask(tiles) & regions.restrict(tiles)]) == {(0, 0)}

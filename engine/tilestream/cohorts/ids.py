@@ -1,12 +1,20 @@
-"""When two spellings name the same slide or patient."""
+"""Slide and patient ids: the columns that hold them, what barcodes say, and when two spellings are one id."""
 
+import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from ..slides.files import without_extension, without_scene
 from ..storage.urls import locate
-from .barcodes import read_barcode
-from .names import normalise_name
+
+_UNDECODED_BYTES = re.compile("[\udc80-\udcff]+")
+
+_TCGA = re.compile(r"(TCGA-(\w\w)-\w{4})(?:-(\d\d)[A-Z]?(?:-\w+-(DX|TS|BS|MS)\w*)?)?(?![A-Z0-9])", re.IGNORECASE)
+_CPTAC = re.compile(r"(C3[LN]-\d{5}(?!\d)|\d\d(?:BR|CO|OV|LU)\d{3}(?!\d))", re.IGNORECASE)
+
+NORMAL = "normal"
 
 # GDC's `slide_id` and `case_id` are UUIDs, so its barcode columns come first.
 SLIDE_COLUMNS = (
@@ -18,6 +26,44 @@ PATIENT_COLUMNS = (
     *("subject_id", "submitter_id", "patientid", "participant_id", "participantid", "subjectid", "mrn", "caseid"),
     *("person_id", "patient_number", "patient_no", "usubjid"),
 )
+SITE_COLUMNS = (
+    *("site", "site_id", "tissue_source_site", "center", "centre", "hospital", "institution"),
+    *("siteid", "center_id", "centre_id", "hospital_name", "institution_id"),
+)
+
+
+def as_unicode(text: str) -> str:
+    """In an ASCII locale, Python leaves the UTF-8 bytes of file names and arguments undecoded. This decodes them."""
+    return _UNDECODED_BYTES.sub(
+        lambda match: match[0].encode(errors="surrogateescape").decode(errors="surrogateescape"), text
+    )
+
+
+def normalise_name(name: str) -> str:
+    """Gives the same text for names that differ only in letter case or in how their accents are stored."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", as_unicode(name)).casefold()
+
+
+@dataclass(frozen=True)
+class Barcode:
+    """What the name of a TCGA or CPTAC slide says about it."""
+
+    patient_id: str = ""
+    site: str = ""
+    sample_type: str = ""
+    """tumour, normal or control."""
+    preparation: str = ""
+    """diagnostic or frozen."""
+
+
+def read_barcode(name: str) -> Barcode:
+    """Fields that the name does not give are empty."""
+    if match := _TCGA.match(name):
+        patient, site, sample, slide = (part.upper() for part in match.groups(""))
+        sample_type = {"": "", "1": NORMAL, "2": "control"}.get(sample[:1], "tumour")
+        return Barcode(patient, site, sample_type, {"": "", "DX": "diagnostic"}.get(slide, "frozen"))
+    match = _CPTAC.match(name)
+    return Barcode(match[1].upper()) if match else Barcode()
 
 
 def slide_name(cell: str) -> str:
@@ -35,8 +81,8 @@ def patient_name(cell: str) -> str:
 
 
 def patient_from_name(slide_id: str) -> str:
-    """A slide's patient where no table says: the one in its barcode, or else one for each file."""
-    return read_barcode(slide_id).patient_id or without_scene(slide_id)
+    """The patient of a slide that no table names: the one in its barcode, or else one patient for each file."""
+    return patient_name(slide_id)
 
 
 def short_name(slide_id: str) -> str:

@@ -1,175 +1,192 @@
 """Finds out which identifiers belong to one person, within a table and across tables."""
 
-import re
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from enum import IntEnum
 from itertools import combinations
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from .barcodes import read_barcode
-from .disjoint_sets import DisjointSets
-from .ids import PATIENT_COLUMNS, patient_name
-from .names import normalise_name
-from .tables import Table, is_missing, is_no_id
+from .id_columns import BARCODE_SCHEME, IdColumn, IdColumnError, Identifier, IdKind, id_columns, patient_column
+from .ids import normalise_name, read_barcode
+from .tables import Table
 
-_ID = "(id|identifier|no|nr|num|number|code|barcode|uuid|key|name)"
-_PERSON_COLUMN = re.compile(
-    rf"(?!matched|paired|control).*((patient|subject|participant){_ID}|mrn{_ID}?)"
-    rf"|(pat|pt|subj|person|donor|individual|case|medicalrecord|nhs){_ID}"
-    r"|(id|no|number)patient|subject|participant|usubjid|pid|empi"
-)
-# An accession number shows that slides are one person's, but a person can have several.
-_ACCESSION_COLUMN = re.compile(rf"accession{_ID}?")
-_PLACEHOLDER = re.compile(
-    r"unk(nown)?|none|missing|pending|tbd|redacted|removed|anon(ymous|ymi[sz]ed)?|de-?identified|n\.?[ad]\.?"
-    r"|not \w+|xx+|\W+"
-)
-_FLAG_VALUES = {"0", "1", "yes", "no", "y", "n", "true", "false", "case", "control"}
-_BARCODES = -1
+T = TypeVar("T", bound=Hashable)
 
 
-class Identifier(NamedTuple):
-    scheme: int
-    """Columns that hold the same kind of id have the same number. Case 7 and patient 7 can be different people."""
-    value: str
+class DisjointSets(Generic[T]):
+    """Union-find: groups of items that are joined step by step."""
+
+    def __init__(self) -> None:
+        self._parent: dict[T, T] = {}
+
+    def root(self, item: T) -> T:
+        path = []
+        while item in self._parent:
+            path.append(item)
+            item = self._parent[item]
+        for visited in path:
+            self._parent[visited] = item
+        return item
+
+    def join(self, items: Iterable[T]) -> None:
+        """The first item's root becomes the root of all."""
+        roots = list(dict.fromkeys(map(self.root, items)))
+        for other in roots[1:]:
+            self._parent[other] = roots[0]
 
 
-@dataclass
-class IdColumn:
-    table: Table
-    key: str
-    is_main: bool
-    """Whether it is the table's patient column, which gives patients their ids."""
-    names: list[str]
-    """Each row's id, or "" if it has none."""
-    scheme: int
+class _Origin(IntEnum):
+    """Where an identifier was found. A patient is named by the identifier with the lowest origin."""
 
-    @property
-    def kind(self) -> str:
-        return _letters(self.key).removesuffix("id")
-
-    def identifier(self, row: int) -> Identifier | None:
-        if not (name := self.names[row]):
-            return None
-        return Identifier(_BARCODES if read_barcode(name).patient_id else self.scheme, normalise_name(name))
+    SLIDE_TABLE = 0
+    PATIENT_TABLE = 1
+    BARCODE = 2
+    OTHER_COLUMN = 3
 
 
-def person_columns(table: Table) -> list[str]:
-    """The columns whose names say that they identify a person, by preference."""
-    listed = [key for key in PATIENT_COLUMNS if key in table.columns]
-    return listed + [key for key in table.columns if key not in listed and _PERSON_COLUMN.fullmatch(_letters(key))]
+class _Entry(NamedTuple):
+    origin: _Origin
+    spelling: str
+    column_title: str
 
 
-class Patients:
-    """Identifiers that share a row, or are passed to `link` together, are one patient's."""
+class PatientLinker:
+    """Identifiers that share a row, or are passed to `link` together, belong to one patient."""
 
-    def __init__(self, tables: Sequence[tuple[Table, str | None, str | None]]) -> None:
-        """Each table comes with its slide column and its patient column."""
+    def __init__(self, tables: Sequence[tuple[Table, str | None, str | None]], ignored: Collection[str] = ()) -> None:
+        """Each table comes with its slide column and its patient column. `ignored` columns identify nobody."""
         self.columns: list[list[IdColumn]] = []
-        """Those of each table, with its patient column first."""
+        """The id columns of each table, with its patient column first."""
         for table, slide_key, patient_key in tables:
-            self.columns.append(_id_columns(table, slide_key, patient_key, sum(map(len, self.columns))))
+            self.columns.append(id_columns(table, slide_key, patient_key, ignored, sum(map(len, self.columns))))
         _match_schemes([column for own in self.columns for column in own])
         self._people = DisjointSets[Identifier]()
-        # The lowest of a patient's entries gives their id.
-        self._entries: dict[Identifier, tuple[int, str, str]] = {}
+        self._entries: dict[Identifier, _Entry] = {}
+        identifiers = {}
         for (table, slide_key, _), own in zip(tables, self.columns, strict=True):
-            for row in range(len(table.lines)):
-                found = [(column, identifier) for column in own if (identifier := column.identifier(row))]
-                self.link(identifier for _, identifier in found)
-                for column, identifier in found:
-                    rank = 3 if not column.is_main else 0 if slide_key else 1
-                    self._enter(identifier, rank, column.names[row], table.titles[column.key])
+            main_origin = _Origin.SLIDE_TABLE if slide_key else _Origin.PATIENT_TABLE
+            for column in own:
+                origin = main_origin if column.is_main else _Origin.OTHER_COLUMN
+                identifiers[id(column)] = [column.identifier(row) for row in range(len(table.lines))]
+                for identifier, name in zip(identifiers[id(column)], column.names, strict=True):
+                    if identifier:
+                        self._add(identifier, _Entry(origin, name, column.title))
+        self._link_rows(identifiers)
 
     def in_barcode(self, slide_id: str) -> Identifier | None:
-        if not (name := read_barcode(slide_id).patient_id):
+        name = read_barcode(slide_id).patient_id
+        if not name:
             return None
-        self._enter(identifier := Identifier(_BARCODES, normalise_name(name)), 2, name, "barcode")
+        identifier = Identifier(BARCODE_SCHEME, normalise_name(name))
+        self._add(identifier, _Entry(_Origin.BARCODE, name, "barcode"))
         return identifier
 
     def link(self, identifiers: Iterable[Identifier]) -> None:
         self._people.join(identifiers)
 
     def spelling(self, identifier: Identifier) -> str:
-        return self._entries[identifier][1]
+        return self._entries[identifier].spelling
 
     def resolve(self) -> tuple[dict[Identifier, str], dict[str, list[str]]]:
         """Each identifier's patient id, and the ids in patient columns that each patient id stands for."""
         groups = defaultdict[Identifier, list[Identifier]](list)
-        for identifier in sorted(self._entries, key=lambda each: (self._entries[each][0], each.value, each.scheme)):
+        for identifier in sorted(self._entries, key=lambda each: (self._entries[each].origin, each.value, each.scheme)):
             groups[self._people.root(identifier)].append(identifier)
         patient_of, merged, taken = dict[Identifier, str](), dict[str, list[str]](), set[str]()
-        for first, *others in groups.values():
-            rank, name, title = self._entries[first]
-            while normalise_name(name) in taken:  # another person has the same text in another column
+        for group in groups.values():
+            origin, name, title = self._entries[group[0]]
+            while normalise_name(name) in taken:  # Another person has the same text in another column.
                 name = f"{title} {name}"
             taken.add(normalise_name(name))
-            patient_of |= dict.fromkeys([first, *others], name)
-            peers = [each for each in others if each.scheme == first.scheme or self._entries[each][0] == rank]
+            patient_of |= dict.fromkeys(group, name)
+            peers = [each for each in group[1:] if each.scheme == group[0].scheme or self._entries[each][0] == origin]
             merged[name] = list(dict.fromkeys([name, *map(self.spelling, peers)]))
         return patient_of, merged
 
-    def _enter(self, identifier: Identifier, rank: int, name: str, title: str) -> None:
-        if identifier not in self._entries or rank < self._entries[identifier][0]:
-            self._entries[identifier] = (rank, self._entries.get(identifier, (rank, name))[1], title)
+    def _add(self, identifier: Identifier, entry: _Entry) -> None:
+        known = self._entries.setdefault(identifier, entry)
+        if entry.origin < known.origin:
+            self._entries[identifier] = entry._replace(spelling=known.spelling)
+
+    def _link_rows(self, identifiers: dict[int, list[Identifier | None]]) -> None:
+        """Link the most reliable columns first, so that a column which contradicts them can be named."""
+        columns = [column for own in self.columns if len(own) > 1 for column in own]
+        # For each group, one id of each scheme that it holds, with the column that has it.
+        held: dict[Identifier, dict[int, tuple[IdColumn, str]]] = {}
+        first_in_row: dict[tuple[int, int], Identifier] = {}
+        for column in sorted(columns, key=lambda column: (column.kind, not column.is_main)):
+            for row, identifier in enumerate(identifiers[id(column)]):
+                if not identifier:
+                    continue
+                root = self._people.root(identifier)
+                held.setdefault(root, {identifier.scheme: (column, column.names[row])})
+                row_root = self._people.root(first_in_row.setdefault((id(column.table), row), identifier))
+                if root == row_root:
+                    continue
+                for scheme in sorted(held[root].keys() & held[row_root].keys()):
+                    (other, first), (_, second) = held[root][scheme], held[row_root][scheme]
+                    if scheme != identifier.scheme and _contradicts(column, other):
+                        cause = f"{column.names[row]!r} belongs to both {first!r} and {second!r} in {other.title!r}"
+                        raise IdColumnError(column, column.rows_by_value()[identifier.value], cause, ", or correct it")
+                self._people.join([row_root, root])
+                held[row_root] = held.pop(root) | held[row_root]
 
 
 def patients_of_rows(table: Table, slide_key: str) -> list[str]:
-    """The patient id of each row of one slide table, or "" where the row has none."""
-    patients = Patients([(table, slide_key, next(iter(person_columns(table)), None))])
-    patient_id = patients.resolve()[0]
-    return [
-        next((patient_id[found] for column in patients.columns[0] if (found := column.identifier(row))), "")
-        for row in range(len(table.lines))
-    ]
+    """The patient id of each row of a slide list, or "" where the row has none.
+
+    The jobs that take a slide list have no --ignore-column, so a column that would merge different people is skipped.
+    """
+    ignored: list[str] = []
+    while True:
+        try:
+            linker = PatientLinker([(table, slide_key, patient_column(table, ignored=ignored))], ignored)
+            break
+        except IdColumnError as error:
+            warnings.warn(f"{error.cause}, so that column is not used to identify patients", stacklevel=2)
+            ignored.append(error.key)
+    patient_id = linker.resolve()[0]
+    patients = []
+    for row in range(len(table.lines)):
+        found = [identifier for column in linker.columns[0] if (identifier := column.identifier(row))]
+        patients.append(patient_id[found[0]] if found else "")
+    return patients
 
 
-def _letters(key: str) -> str:
-    """The same text for `Patient ID (coded)` and `PatientID`."""
-    return re.sub(r"\(.*\)|[\W_]", "", key.replace("#", "no"))
+def _contradicts(column: IdColumn, other: IdColumn) -> bool:
+    """Whether it is an error that one value of `column` goes with two values of `other`.
 
-
-def _id_columns(table: Table, slide_key: str | None, patient_key: str | None, first_scheme: int) -> list[IdColumn]:
-    accessions = [key for key in table.columns if _ACCESSION_COLUMN.fullmatch(_letters(key))]
-    keys = [patient_key, *person_columns(table), *accessions] if patient_key else []
-    columns: list[IdColumn] = []
-    for key in dict.fromkeys(filter(None, keys)):
-        cells, is_main = table.columns[key], key == patient_key
-        # Beside a patient column, one named `case` may only say who is a case and who is a control.
-        is_flag = (
-            key in ("case", "patient", "subject")
-            and {normalise_name(c) for c in cells if not is_missing(c)} <= _FLAG_VALUES
-        )
-        if not is_main and (is_flag or key == slide_key):
-            continue
-        # Where a row is nothing but its id, that id may be "NA".
-        is_absent = is_no_id if is_main and slide_key in (None, key) else _is_placeholder
-        names = {cell: "" if is_absent(cell) else patient_name(cell) for cell in set(cells)}
-        columns.append(IdColumn(table, key, is_main, [names[cell] for cell in cells], first_scheme + len(columns)))
-    return columns
-
-
-def _is_placeholder(cell: str) -> bool:
-    return is_missing(cell) or _PLACEHOLDER.fullmatch(normalise_name(cell)) is not None
+    A person can have two ids or two cases. A case cannot belong to two people, or be two cases.
+    """
+    if other.kind == IdKind.PERSON:
+        return column.kind != IdKind.PERSON
+    return column.kind == other.kind == IdKind.CASE
 
 
 def _match_schemes(columns: list[IdColumn]) -> None:
-    """Give one scheme number to columns of different tables that hold the same kind of id."""
+    """Give one scheme number to columns of different tables that hold the same ids."""
+    same_name, shared_text, shared_numbers = range(3)  # The kinds of evidence, from the strongest.
     values = [{normalise_name(name) for name in column.names if name} for column in columns]
     candidates = []
     for (i, first), (j, second) in combinations(enumerate(columns), 2):
-        if first.table is not second.table and (shared := values[i] & values[j]):
-            has_letters = not all(value.isdigit() for value in shared)
-            if first.kind == second.kind or has_letters or (first.is_main and second.is_main):
-                candidates.append((0 if first.kind == second.kind else 1 if has_letters else 2, -len(shared), i, j))
+        shared = values[i] & values[j]
+        if first.table is second.table or not shared:
+            continue
+        if first.stem == second.stem:
+            candidates.append((same_name, -len(shared), i, j))
+        elif not all(value.isdigit() for value in shared):
+            candidates.append((shared_text, -len(shared), i, j))
+        elif first.is_main and second.is_main:
+            candidates.append((shared_numbers, -len(shared), i, j))
+
     joined_tables = set[tuple[int, int]]()
-    for doubt, _, i, j in sorted(candidates):
+    for evidence, _, i, j in sorted(candidates):
         pair, schemes = (id(columns[i].table), id(columns[j].table)), (columns[i].scheme, columns[j].scheme)
         together = [column for column in columns if column.scheme in schemes]
         is_one_per_table = len({id(column.table) for column in together}) == len(together)
         # Equal numbers under different column names count only where nothing better joins the two tables.
-        if doubt == 0 or (is_one_per_table and (doubt == 1 or pair not in joined_tables)):
+        if evidence == same_name or (is_one_per_table and (evidence == shared_text or pair not in joined_tables)):
             joined_tables.add(pair)
             for column in together:
                 column.scheme = schemes[0]

@@ -1,33 +1,43 @@
 """Turns what users give as SLIDES (files, folders, URLs, tables) into a list of slides with unique ids."""
 
 import queue
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ..core.errors import InputError, SlideError
 from ..core.parsing import parse_number
 from ..core.settings import as_list
-from ..slides.files import real_name, scene_id, slide_id
-from ..slides.formats.table import count_scenes
+from ..slides.files import EXTENSIONS, real_name, scene_id, slide_id
+from ..slides.formats.dicom.series import series_of
+from ..slides.formats.table import TIFF_MAGIC, count_scenes
+from ..slides.formats.unsupported import UNSUPPORTED, is_ome_zarr, vsi_folder
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide, open_slide
-from ..storage.urls import Location, Url, locate
+from ..storage.fetch import fetch, read_spans
+from ..storage.urls import Location, StoreError, Url, locate
 from .patients import patients_of_rows
 from .settings import TableLike
-from .slide_search import search_folder, search_url
 from .tables import is_frame, is_missing, is_table, read_table
 
-# Files with these extensions are never OME-TIFF, so listing them reads nothing.
+# Files with these extensions are never OME-TIFF, so they can be listed without being read.
 _SINGLE_SCENE = (
     *(".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".czi", ".avs", ".svslide", ".qptiff", ".vsi", ".zarr"),
     *(".dcm", ".dicom", ".png", ".jpeg", ".jpg"),
 )
 _HEADER_READERS, _HEADER_TIMEOUT_S = 16, 60.0
+
+_SLIDE_EXTENSIONS = (*EXTENSIONS, *UNSUPPORTED)
+# The pictures of a run or an analysis, and a MIRAX slide's parts, are not slides.
+_NO_SLIDES_BESIDE, _RUN_PICTURES = ("run.json", "tilestream-result.json", "Slidedat.ini"), ("masks", "tiles")
+# Most disks have this folder at their top, and only root may look inside it.
+_RECOVERED = "lost+found"
+_MAGIC_BYTES = 132
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,9 @@ class SlideSource:
     opened_with: tuple[float | None, ReaderName, bool] = (None, "auto", False)
     """The `slide_mpp`, `reader` and `icc` of a slide that was given open. They win over a stream's."""
     patient_id: str = ""
-    """Where the table that listed it says."""
+    """The patient, if the table that listed the slide names one."""
     other_patient_id: str = ""
-    """Where another row says otherwise."""
+    """A second patient, if another row of the table disagrees."""
     scene: int = 1
     """Which scene of the file it is, counting from the largest."""
 
@@ -65,7 +75,7 @@ Slides = SlideLike | Iterable[SlideLike]
 
 
 def list_slides(slides: Slides) -> list[SlideSource]:
-    """In the order given, folders sorted. A file given twice counts once.
+    """The slides in the order given, with each folder sorted by name. A file given twice counts once.
 
     A file with several scenes gives a slide for each. A `Slide` or a `SlideSource` stands for its own scene only.
     """
@@ -75,8 +85,8 @@ def list_slides(slides: Slides) -> list[SlideSource]:
     by_file: dict[tuple[str, str], SlideSource] = {}
     for whole, is_whole_file in listed:
         for source in _scenes(whole, scene_counts[whole.path]) if is_whole_file else [whole]:
-            first = by_file.setdefault(key := (source.id, real_name(source.path)), source)
-            by_file[key] = _merged(first, source)
+            key = source.id, real_name(source.path)
+            by_file[key] = _merged(by_file.get(key, source), source)
     if not by_file:
         names = ", ".join("the DataFrame" if is_frame(item) else str(item) for item in items)
         raise InputError(f"no slides in {names or 'an empty list'}; give slide files, folders or a table")
@@ -84,7 +94,7 @@ def list_slides(slides: Slides) -> list[SlideSource]:
 
 
 def _scene_counts(paths: set[Location]) -> dict[Location, int | None]:
-    """None for a file whose storage does not answer. Its thread is left behind, and does not delay the exit."""
+    """The count is None if a file's storage does not answer. Daemon threads read, so a hang cannot block the exit."""
     wanted = [path for path in paths if not path.name.lower().endswith(_SINGLE_SCENE)]
     counts: dict[Location, int | None] = {**dict.fromkeys(paths, 1), **dict.fromkeys(wanted)}
     waiting, answers = iter(wanted), queue.SimpleQueue[tuple[Location, int]]()
@@ -107,15 +117,15 @@ def _scenes(source: SlideSource, count: int | None) -> list[SlideSource]:
 
 
 def _merged(first: SlideSource, again: SlideSource) -> SlideSource:
-    """What two listings of one file say together."""
-    for name in ("mpp", "patient_id"):
-        was, now = getattr(first, name), getattr(again, name)
-        if was in (None, ""):
-            first = replace(first, **{name: now})
-        elif name == "mpp" and now not in (None, was):
-            first = replace(first, clash=f"it is listed with mpp {was:g} and {now:g}; keep one")
-        elif name == "patient_id" and now.casefold() not in ("", was.casefold()):
-            first = replace(first, other_patient_id=now)
+    """Combine what two listings of one file say."""
+    if first.mpp is None:
+        first = replace(first, mpp=again.mpp)
+    elif again.mpp not in (None, first.mpp):
+        first = replace(first, clash=f"it is listed with mpp {first.mpp:g} and {again.mpp:g}; keep one")
+    if not first.patient_id:
+        first = replace(first, patient_id=again.patient_id)
+    elif again.patient_id.casefold() not in ("", first.patient_id.casefold()):
+        first = replace(first, other_patient_id=again.patient_id)
     return first
 
 
@@ -127,10 +137,10 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
     if is_frame(item):
         return _from_table(item)
     if isinstance(path := locate(item), Url):
-        return map(SlideSource, search_url(path))
+        return map(SlideSource, _search_url(path))
     path = path.expanduser()
     if path.is_dir():
-        return map(SlideSource, search_folder(path))
+        return map(SlideSource, _search_folder(path))
     return _from_table(path) if is_table(path) else [SlideSource(path)]
 
 
@@ -165,3 +175,92 @@ def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:
         return replace(source, clash=f"{shown} have the same id; rename all but one")
 
     return [marked(source) for source in sources]
+
+
+def _search_folder(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files that look like slides, even unsupported ones, by name. A DICOM series is given by its first file."""
+    if folder.name.lower().endswith(".zarr") and (parents or is_ome_zarr(folder)):
+        if is_ome_zarr(folder):
+            yield folder
+        return
+    real = folder.resolve()
+    if real in parents:  # A link leads back up the tree.
+        return
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    skipped = {_RECOVERED, *(_RUN_PICTURES if (folder / "run.json").exists() else ())}
+    skipped |= {vsi_folder(entry.name) for entry in entries if entry.suffix.lower() == ".vsi"}
+    vms_stems = [entry.stem for entry in entries if entry.suffix.lower() in (".vms", ".vmu")]
+    series_seen = set()
+    for entry in entries:
+        if entry.is_dir():
+            if entry.name not in skipped and not any((entry / name).exists() for name in _NO_SLIDES_BESIDE):
+                yield from _search_folder(entry, parents | {real})
+        elif _is_slide_file(entry) and not _is_vms_part(entry.name, vms_stems):
+            may_be_dicom = entry.suffix.lower() in (".dcm", ".dicom") or _has_no_extension(entry.name)
+            series = series_of(entry) if may_be_dicom else None
+            if series is None or series not in series_seen:
+                yield entry
+            series_seen.add(series)
+
+
+def _search_url(url: Url) -> list[Url]:
+    """The object, or those under the prefix that `_search_folder` would take from a folder."""
+    is_prefix = url.key.endswith("/") or "/" not in url.key
+    if url.name.lower().endswith(".ome.zarr") or (not is_prefix and url.name.lower().endswith(_SLIDE_EXTENSIONS)):
+        return [url]
+    if is_table(Path(url.name)):
+        raise InputError(f"{url} is a table, which is not read by URL; download it, and keep URLs in its path column")
+    try:
+        found = url.below()
+    except StoreError:
+        if is_prefix:
+            raise
+        found = {}  # Opening it as a slide will report the cause.
+    if not found and not is_prefix:
+        return [url]
+    skipped = {name.parent for name in found if name.name in _NO_SLIDES_BESIDE and len(name.parts) > 1}
+    skipped |= {*map(PurePosixPath, _RUN_PICTURES)} if PurePosixPath("run.json") in found else set()
+    skipped |= {name.with_name(vsi_folder(name.name)) for name in found if name.suffix.lower() == ".vsi"}
+    stores = {folder for name in found for folder in name.parents if folder.suffix.lower() == ".zarr"}
+    skipped |= stores
+    found |= {
+        store: Url(url.scheme, f"{url.key.rstrip('/')}/{store}")
+        for store in stores
+        if store.name.lower().endswith(".ome.zarr")
+    }
+    visible = [
+        found[name]
+        for name in sorted(found)
+        if not any(part.startswith(".") for part in name.parts) and skipped.isdisjoint(name.parents)
+    ]
+    unnamed = [each for each in visible if _has_no_extension(each.name)]
+    starts = fetch([(each, (0, _MAGIC_BYTES)) for each in unnamed])
+    by_content = {
+        each
+        for each, start in zip(unnamed, starts, strict=True)
+        if isinstance(start, memoryview) and _starts_as_slide(bytes(start))
+    }
+    return [each for each in visible if each in by_content or each.name.lower().endswith(_SLIDE_EXTENSIONS)]
+
+
+def _is_slide_file(path: Path) -> bool:
+    if path.name.lower().endswith(_SLIDE_EXTENSIONS):
+        return True
+    with suppress(OSError):
+        if _has_no_extension(path.name) and path.is_file():  # Opening a pipe would block.
+            return _starts_as_slide(read_spans(path, [(0, _MAGIC_BYTES)])[0])
+    return False
+
+
+def _has_no_extension(name: str) -> bool:
+    """DICOM files are often named by a UID, whose last number is not an extension. DICOMDIR is only an index."""
+    return name.upper() != "DICOMDIR" and ("." not in name or name.rpartition(".")[2].isdigit())
+
+
+def _starts_as_slide(start: bytes) -> bool:
+    return start.startswith(TIFF_MAGIC) or start[128:] == b"DICM"
+
+
+def _is_vms_part(name: str, vms_stems: list[str]) -> bool:
+    """A Hamamatsu VMS slide keeps its pixels, its map and its macro image in JPEG files named after it."""
+    return any(re.fullmatch(rf"{re.escape(stem)}(\([\d,-]+\)|_macro|_map\d*)?\.jpg", name) for stem in vms_stems)

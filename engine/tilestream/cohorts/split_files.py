@@ -1,4 +1,4 @@
-"""Split files: ours as JSON or CSV, and CLAM's."""
+"""Reads and writes split files: tilestream's as JSON or CSV, and CLAM's."""
 
 import json
 import re
@@ -11,8 +11,7 @@ from ..core import limits
 from ..core.errors import InputError, one_line
 from ..core.settings import StrPath
 from ..slides.files import without_scene
-from .ids import SlideIndex, patient_name, slide_name
-from .names import normalise_name
+from .ids import SlideIndex, normalise_name, patient_name, slide_name
 from .splits import PARTS, Split
 from .tables import Table, is_table, read_table, to_csv
 
@@ -142,7 +141,7 @@ def _refuse_leaks(split: Split, where: str) -> None:
 
 
 def numbered_split(splits: Sequence[Split], number: int, file: Path | None) -> Split:
-    """The one of a file's splits that `--split` names."""
+    """The split that `--split` chooses from a file."""
     if not 0 <= number < len(splits):
         raise InputError(f"{file} has no split {number}; give --split from 0 to {len(splits) - 1}")
     return splits[number]

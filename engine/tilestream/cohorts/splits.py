@@ -11,11 +11,9 @@ from ..core.arrays import BoolArray, Indices
 from ..core.errors import InputError
 from ..core.parsing import parse_number
 from ..slides.files import without_scene
-from .barcodes import read_barcode
 from .cohort import Cohort
-from .disjoint_sets import DisjointSets
-from .ids import SlideIndex
-from .names import normalise_name
+from .ids import SlideIndex, normalise_name, read_barcode
+from .patients import DisjointSets
 from .settings import SplitSettings
 from .stratify import stratify_groups
 
@@ -26,6 +24,8 @@ _MOST_CLASSES = 20
 
 @dataclass(frozen=True)
 class Split:
+    """One division of patients and their slides into a training, a validation and a test set."""
+
     patients: dict[str, list[str]]
     """Patient ids by part: train, val and test."""
     slides: dict[str, list[str]]
@@ -59,7 +59,7 @@ class SplitSet:
     splits: list[Split]
     label: str | None
     classes: dict[str, str]
-    """Each patient's."""
+    """The class of each patient."""
     notes: list[str]
 
 
@@ -78,10 +78,10 @@ def make_splits(cohort: Cohort, settings: SplitSettings) -> SplitSet:
 
     rng = np.random.default_rng(settings.seed)
     if settings.monte_carlo:
-        shares = [1 - settings.test_share, settings.test_share]
-        tests = [stratify_groups(groups, classes, shares, rng) == 1 for _ in range(settings.folds)]
+        fractions = [1 - settings.test_fraction, settings.test_fraction]
+        tests = [stratify_groups(groups, classes, fractions, rng) == 1 for _ in range(settings.folds)]
     else:
-        folds = stratify_groups(groups, classes, [settings.test_share] * settings.folds, rng)
+        folds = stratify_groups(groups, classes, [settings.test_fraction] * settings.folds, rng)
         tests = [folds == number for number in range(settings.folds)]
     if any(test.all() or not test.any() for test in tests):
         raise InputError(
@@ -90,7 +90,8 @@ def make_splits(cohort: Cohort, settings: SplitSettings) -> SplitSet:
 
     slides_of = defaultdict[str, list[str]](list)
     for member in sorted(cohort.members, key=lambda member: member.slide_id):
-        slides_of[member.patient_id] += [member.slide_id] if member.slide_id else []
+        if member.slide_id:
+            slides_of[member.patient_id].append(member.slide_id)
     splits, ids = [], np.array(patients, object)
     for test in tests:
         val = _validation(groups, classes, test, settings.validation, rng, notes)
@@ -100,7 +101,7 @@ def make_splits(cohort: Cohort, settings: SplitSettings) -> SplitSet:
         }
         splits.append(Split(parts, slides, cohort.patient_of))
     if label and (poor := [n for n, test in enumerate(tests) if len(set(classes[test])) <= classes.max()]):
-        notes.append(f"some values of {label} are absent from the test set of split {', '.join(map(str, poor))}")
+        notes.append(f"Some values of {label} are absent from the test set of split {', '.join(map(str, poor))}.")
     return SplitSet(splits, label, dict(zip(patients, names, strict=True)), list(dict.fromkeys(notes)))
 
 
@@ -119,17 +120,19 @@ def _classes(cohort: Cohort, label: str | None, patients: list[str], notes: list
     if len(distinct) > _MOST_CLASSES and all(parse_number(value) is not None for value in distinct):
         cohort.numbers(label)
         numbers = np.array([parse_number(own[0]) for own in values], float)
-        notes.append(f"{label} is balanced by its quartiles")
+        notes.append(f"The splits are stratified by the quartiles of {label}.")
         return [f"Q{1 + quartile}" for quartile in np.searchsorted(np.nanquantile(numbers, [0.25, 0.5, 0.75]), numbers)]
     if mixed := sum(len(own) > 1 for own in values):
-        notes.append(f"{mixed} patients have slides with different {label}, and are balanced as classes of their own")
+        notes.append(
+            f"{mixed} patients have slides with different {label}. Each combination is stratified as one class."
+        )
     return [" + ".join(own) for own in values]
 
 
 def _site_groups(cohort: Cohort, patients: list[str], settings: SplitSettings, notes: list[str]) -> Indices:
     """A number for each site, and one of their own for patients whose site is unknown."""
     sites = _by_patient(cohort, cohort.sites(), patients)
-    # Sites that share a patient cannot be parted.
+    # Sites that share a patient must stay together.
     joined = DisjointSets[str]()
     for own in sites:
         joined.join(own)
@@ -144,24 +147,24 @@ def _site_groups(cohort: Cohort, patients: list[str], settings: SplitSettings, n
             f"{len(known)} separable sites cannot fill {settings.folds} test sets; give {fewer}--ignore-site"
         )
     if known:
-        notes.append(f"each of {len(known)} sites stays on one side of the test set")
+        notes.append(f"Each of the {len(known)} sites is either wholly inside a test set or wholly outside it.")
         if unknown := sum(not own for own in sites):
-            notes.append(f"{unknown} patients have no site, and may share one with either side")
+            notes.append(f"{unknown} patients have no site, so their site may be in both a training and a test set.")
     return groups
 
 
 def _validation(
-    groups: Indices, classes: Indices, test: BoolArray, share: float, rng: np.random.Generator, notes: list[str]
+    groups: Indices, classes: Indices, test: BoolArray, fraction: float, rng: np.random.Generator, notes: list[str]
 ) -> BoolArray:
     rest, chosen = np.flatnonzero(~test), np.zeros(len(test), bool)
-    if not share or len(rest) < 2:
+    if not fraction or len(rest) < 2:
         return chosen
-    wanted = min(max(1, share * len(test)), len(rest) / 2 if share < 0.5 else len(rest) - 1)
-    shares = [1 - wanted / len(rest), wanted / len(rest)]
-    picked = rest[stratify_groups(groups[rest], classes[rest], shares, rng) == 1]
+    wanted = min(max(1, fraction * len(test)), len(rest) / 2 if fraction < 0.5 else len(rest) - 1)
+    fractions = [1 - wanted / len(rest), wanted / len(rest)]
+    picked = rest[stratify_groups(groups[rest], classes[rest], fractions, rng) == 1]
     fits = abs(len(picked) - wanted) <= max(1, wanted / 3) and set(classes[picked]) == set(classes[rest])
     if not fits and len(set(groups[rest])) < len(rest):
-        notes.append("where no whole sites fit, validation patients come from the training sites")
-        picked = rest[stratify_groups(rest, classes[rest], shares, rng) == 1]
+        notes.append("Where no whole sites fit the validation set, its patients come from the training sites.")
+        picked = rest[stratify_groups(rest, classes[rest], fractions, rng) == 1]
     chosen[picked] = True
     return chosen

@@ -8,11 +8,9 @@ import io
 import os
 import re
 import zlib
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, time
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -20,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 from ..core import limits
 from ..core.errors import InputError, one_line
 from ..core.parsing import count_characters
-from .names import as_unicode, normalise_name
+from .ids import as_unicode, normalise_name
 from .settings import TableLike
 
 if TYPE_CHECKING:
@@ -30,13 +28,13 @@ _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt")
 _WORKBOOK = re.compile(r"(.*\.xls[xm]?)(?:#(.+))?", re.IGNORECASE)
 _SEPARATORS = "\t;,|"
 _HEADER_WITHIN = 100
-_NO_ROW = ("# ", "```", "~~~")  # a comment, and the fences round text that was pasted from Markdown
+_NO_ROW = ("# ", "```", "~~~")  # A comment, or a code fence that was pasted from Markdown.
 # A long table repeats its ids and coordinates, which then share one string.
 _REMEMBERED_CELLS = 1 << 14
 _NO_ID = re.compile(r"|'?--|\[(not .*|unknown|discrepancy|pending)\]|#n/a|cde_id:.*", re.IGNORECASE)
 _NO_VALUE = {"na", "n/a", "nan", "null", "-", "not reported", "#value!", "#div/0!", "#ref!"}
 
-# Cells come in tuples where they are many, as the garbage collector would keep visiting lists.
+# Large tables keep their cells in tuples, because the garbage collector would keep visiting lists.
 Rows = list[tuple[int, Sequence[str]]]
 
 
@@ -46,7 +44,7 @@ class Table:
     lines: list[int]
     """Each row's number, as an editor or a spreadsheet shows it."""
     columns: dict[str, list[str]]
-    """By `column_key`."""
+    """The cells of each column, by its `column_key`."""
     titles: dict[str, str]
     """Each column's name as the file spells it."""
     skipped: list[tuple[int, str]] = field(default_factory=list)
@@ -58,9 +56,10 @@ class Table:
         return next((key for key in keys if key in self.columns), None)
 
     def place(self, key: str, rows: Sequence[int]) -> str:
-        """File, column and rows, for a message."""
+        """The file, column and rows, for use in a message."""
         lines = ", ".join(str(self.lines[row]) for row in rows[:8]) + (", ..." if len(rows) > 8 else "")
-        return f"{self.path}, column {self.titles[key]!r}, row{'s' * (len(rows) > 1)} {lines}"
+        noun = "rows" if len(rows) > 1 else "row"
+        return f"{self.path}, column {self.titles[key]!r}, {noun} {lines}"
 
 
 @lru_cache(_REMEMBERED_CELLS)
@@ -70,7 +69,7 @@ def column_key(name: str) -> str:
 
 
 def is_no_id(cell: str) -> bool:
-    """An id may be "NA"."""
+    """This is stricter than `is_missing`, because "NA" can be an id."""
     return _NO_ID.fullmatch(cell) is not None
 
 
@@ -99,28 +98,18 @@ def read_table(source: TableLike, any_of: Collection[str], remedy: str = "add a 
     """The header is the first row that has a column among `any_of`. "book.xlsx#Sheet" names a sheet."""
     path = table_path(source)
     try:
-        if is_frame(source):
-            lines = csv.reader(io.StringIO(_frame_as_csv(source), newline=""))
-            rows: Rows = [(number, tuple(map(_text, cells))) for number, cells in enumerate(lines, 1)]
-            if _find_header(rows[:1], any_of) is None:
-                raise InputError(f"{path} has no {' or '.join(map(repr, list(any_of)[:3]))} column; {remedy}")
-            return _table(path, *rows[0], rows[1:], "utf-8")
-        if workbook := _WORKBOOK.fullmatch(str(path)):
-            sheets = _sheets(Path(workbook[1]), workbook[2])
-            usable = [name for name, rows in sheets.items() if _find_header(rows, any_of) is not None]
-            if len(usable) > 1:
-                raise InputError(f"{path} has ids in the sheets {', '.join(usable)}; name one as '{path}#{usable[0]}'")
-        text, encoding = ("", "utf-8") if workbook else _read_text(path)
-        for rows in [sheets[name] for name in usable] if workbook else _splits_of_text(text, path):
+        candidates, encoding = _candidate_rows(source, path, any_of)
+        for rows in candidates:
             if (header := _find_header(rows, any_of)) is not None:
-                return _table(path, *rows[header], rows[header + 1 :], encoding)
+                header_line, header_cells = rows[header]
+                return _table(path, header_line, header_cells, rows[header + 1 :], encoding)
     except OSError as error:
         raise InputError(f"cannot read {path} ({one_line(error)}); check the path") from error
     raise InputError(f"{path} has no {' or '.join(map(repr, list(any_of)[:3]))} column; {remedy}")
 
 
 def read_sheets(source: TableLike) -> list[bytes]:
-    """For a matrix too large to keep as cells: a text file, gzipped or not, or each sheet as CSV. In UTF-8."""
+    """A matrix that is too large to keep as cells, as UTF-8 text. A workbook gives one CSV text for each sheet."""
     if is_frame(source):
         return [_frame_as_csv(source).encode()]
     path = table_path(source)
@@ -147,12 +136,29 @@ def to_csv(rows: Iterable[Iterable[Any]]) -> bytes:
 
 
 def unescape_formula(cell: str) -> str:
-    """A cell of `to_csv`'s as it was. GDC's mark of a missing value keeps its apostrophe."""
+    """Undo what `to_csv` did to a cell. GDC's mark of a missing value keeps its apostrophe."""
     return cell[1:] if cell.startswith("'") and cell != "'--" and _is_formula(cell[1:]) else cell
 
 
 def _is_formula(cell: Any) -> bool:
     return isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+
+
+def _candidate_rows(source: TableLike, path: Path, any_of: Collection[str]) -> tuple[Iterable[Rows], str]:
+    """The ways to read a table as rows, with the likeliest first, and the table's encoding."""
+    if is_frame(source):
+        lines = csv.reader(io.StringIO(_frame_as_csv(source), newline=""))
+        rows: Rows = [(number, tuple(map(_text, cells))) for number, cells in enumerate(lines, 1)]
+        has_header = _find_header(rows[:1], any_of) is not None
+        return [rows] if has_header else [], "utf-8"
+    if workbook := _WORKBOOK.fullmatch(str(path)):
+        sheets = _sheets(Path(workbook[1]), workbook[2])
+        usable = [name for name, rows in sheets.items() if _find_header(rows, any_of) is not None]
+        if len(usable) > 1:
+            raise InputError(f"{path} has ids in the sheets {', '.join(usable)}; name one as '{path}#{usable[0]}'")
+        return [sheets[name] for name in usable], "utf-8"
+    text, encoding = _read_text(path)
+    return _rows_by_separator(text, path), encoding
 
 
 def _frame_as_csv(frame: pd.DataFrame) -> str:
@@ -187,8 +193,9 @@ def _decode(data: bytes, path: Path) -> tuple[str, str]:
     found = chardet.detect(
         data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1, prefer_superset=True
     )
+    encoding = found["encoding"] or ""
     try:
-        text = data.decode(encoding := found["encoding"] or "")
+        text = data.decode(encoding)
     except (LookupError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not text; save it as CSV UTF-8") from error
     return text.lstrip("\ufeff"), "utf-8" if text.isascii() else encoding
@@ -202,7 +209,7 @@ def _read_text(path: Path) -> tuple[str, str]:
     return _decode(path.read_bytes(), path)
 
 
-def _splits_of_text(text: str, path: Path) -> Iterator[Rows]:
+def _rows_by_separator(text: str, path: Path) -> Iterator[Rows]:
     lines = list(io.StringIO(text, newline=None))
 
     def most_cells(separator: str) -> int:
@@ -230,55 +237,15 @@ def _splits_of_text(text: str, path: Path) -> Iterator[Rows]:
 @lru_cache(_REMEMBERED_CELLS)
 def _text(cell: str) -> str:
     cell = cell.strip()
-    if len(cell) > 3 and cell.startswith('="') and cell.endswith('"'):  # how exports protect leading zeros
+    if len(cell) > 3 and cell.startswith('="') and cell.endswith('"'):  # Exports protect leading zeros in this way.
         return cell[2:-1]
     return unescape_formula(cell)
 
 
-def _sheets(path: Path, only: str | None) -> dict[str, Rows]:
-    import openpyxl
+def _sheets(path: Path, only_sheet: str | None) -> dict[str, Rows]:
+    from .workbooks import read_workbook  # Importing openpyxl is slow.
 
-    from .workbook_extent import check_extent
-
-    with path.open("rb") as file:
-        try:
-            check_extent(file, path)
-            book = openpyxl.load_workbook(file, data_only=True)
-        except InputError:
-            raise
-        except Exception as error:  # zipfile's, XML's and openpyxl's
-            raise InputError(f"{path} is not a readable workbook ({one_line(error)}); save it as .xlsx") from error
-    if only and only not in book.sheetnames:
-        raise InputError(f"{path} has no sheet {only!r}; use one of {', '.join(book.sheetnames)}")
-    return {sheet.title: _sheet_rows(sheet, path) for sheet in book.worksheets if only in (None, sheet.title)}
-
-
-def _sheet_rows(sheet: Any, path: Path) -> Rows:
-    # Only the cells in use: formatting alone can stretch a sheet to a million rows.
-    used = {place: text for place, cell in sheet._cells.items() if (text := _shown(cell))}
-    lines = sorted({line for line, _ in used})
-    # The first column may go without a name, so it stays the first.
-    position_of = {column: position for position, column in enumerate(sorted({1, *(column for _, column in used)}))}
-    limits.TABLE_CELLS.check(len(lines) * len(position_of), path)
-    rows = {line: [""] * len(position_of) for line in lines}
-    for (line, column), text in used.items():
-        rows[line][position_of[column]] = text
-    # A cell merged down several rows speaks for each of them.
-    for merged in sheet.merged_cells.ranges:
-        if text := used.get((merged.min_row, merged.min_col), ""):
-            for line in lines[bisect_left(lines, merged.min_row) : bisect_right(lines, merged.max_row)]:
-                rows[line][position_of[merged.min_col]] = text
-    return list(rows.items())
-
-
-def _shown(cell: Any) -> str:
-    """A cell as Excel shows it: 7 and not 7.0, or 007 where its format says so."""
-    value = cell.value
-    if isinstance(value, datetime) and value.time() == time():
-        value = value.date()
-    if type(value) in (int, float) and value == int(value):
-        return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
-    return "" if value is None else str(value).strip()
+    return read_workbook(path, only_sheet)
 
 
 def _find_header(rows: Rows, any_of: Collection[str]) -> int | None:
@@ -309,7 +276,7 @@ def _table(path: Path, header_line: int, header: Sequence[str], body: Rows, enco
                 f"{path}, row {line} has more cells than the header; put quotes around text and decimal commas"
             )
         rows.append((line, cells))
-    limits.TABLE_CELLS.check(len(rows) * len(keys), path)  # short rows count in full
+    limits.TABLE_CELLS.check(len(rows) * len(keys), path)  # Short rows are padded, so they count in full.
 
     columns, titles = dict[str, list[str]](), dict[str, str]()
     for position, key in enumerate(keys):

@@ -1,4 +1,4 @@
-"""The `split` job, whose file the analyses and pretraining share."""
+"""The `split` job, which writes the split file that analyses and pretraining read."""
 
 from __future__ import annotations
 

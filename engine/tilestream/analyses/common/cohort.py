@@ -1,49 +1,131 @@
-"""Joins tables to the slides of runs or folders, for `split` and every analysis."""
+"""The cohort that an analysis works on: its slides, its splits, and which of its patients the encoder has seen."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from ...cohorts.cohort import Cohort
-from ...cohorts.settings import CohortSettings, SlideInputs, Tables
+from ...cohorts.columns import Member
+from ...cohorts.ids import normalise_name, read_barcode
+from ...cohorts.settings import CohortSettings, SlideInputs, SplitSettings, Tables
 from ...cohorts.slide_list import SlideSource, list_slides
+from ...cohorts.split_files import load_splits
+from ...cohorts.splits import PARTS, Split, make_splits
+from ...core.errors import InputError
 from ...core.settings import as_list
 from ...runs.copies import comparable_fingerprints, find_copies
 from ...runs.file_copies import file_fingerprints
 from ...runs.run import Record, Run
 from ...runs.signature import require_one_tile_size
+from ...slides.files import without_scene
 
 
 def cohort_of(
     tables: Tables, slides: SlideInputs | None, settings: CohortSettings, one_tile_size: bool = True
 ) -> Cohort:
-    """The cohort on `slides`, which may be runs too, less those that cannot be used or are copies.
+    """Join tables to `slides`, which may be runs too. Slides that cannot be used, or are copies, are left out.
 
     With `one_tile_size`, a cohort whose tiles differ in physical size is refused.
     """
-    faults, runs = dict[str, str](), list[Run]()
+    inputs, runs, faults = as_list(slides), list[Run](), dict[str, str]()
     records, sources = dict[str, tuple[Run, Record]](), dict[str, SlideSource]()
-    inputs = as_list(slides)
     for item in inputs:
         if isinstance(item, str | os.PathLike) and (Path(item) / "run.json").exists():
-            runs.append(run := Run(Path(item)))
+            run = Run(Path(item))
+            runs.append(run)
             for record in run.records():
                 faults[record["slide_id"]] = "" if record["status"] == "done" else f"{record['status']} in the run"
                 records[record["slide_id"]] = run, record
         else:
             for source in list_slides(item):
-                faults[source.id] = (
-                    "two files have this id" if source.clash else "" if source.path.exists() else "no such file"
-                )
-                sources[source.id] = source
+                faults[source.id], sources[source.id] = _fault_of(source), source
     cohort = Cohort(as_list(tables), list(faults) if inputs else None, settings)
-
-    usable = [member.slide_id for member in cohort.members if faults.get(member.slide_id) == ""]
-    fingerprints = comparable_fingerprints([records[slide_id] for slide_id in usable if slide_id in records])
-    files = [sources[slide_id] for slide_id in usable if slide_id not in records]
-    fingerprints |= file_fingerprints(files)
-    faults |= {copy: f"a copy of {original}" for copy, original in find_copies(fingerprints).items()}
     cohort.exclude([faults.get(member.slide_id, "") for member in cohort.members])
 
-    for run in runs if one_tile_size else ():
-        require_one_tile_size(run, [member.slide_id for member in cohort.members])
+    usable = [slide_id for slide_id in cohort.patient_of if faults.get(slide_id) == ""]
+    fingerprints = comparable_fingerprints([records[slide_id] for slide_id in usable if slide_id in records])
+    fingerprints |= file_fingerprints([sources[slide_id] for slide_id in usable if slide_id not in records])
+    cohort.merge_copies(find_copies(fingerprints))
+
+    if one_tile_size:
+        for run in runs:
+            require_one_tile_size(run, [member.slide_id for member in cohort.members])
     return cohort
+
+
+def _fault_of(source: SlideSource) -> str:
+    if source.clash:
+        return "two files have this id"
+    return "" if source.path.exists() else "no such file"
+
+
+def splits_of(cohort: Cohort, file: Path | None, settings: SplitSettings) -> tuple[list[Split], list[str]]:
+    """The cohort's splits, from `file` or else newly made, and notes on them. Patients in no split are excluded."""
+    if not file:
+        split_set = make_splits(cohort, settings)
+        return split_set.splits, split_set.notes
+    stored = load_splits(file, cohort.patient_of)
+    is_known = [any(_parts(each, member, cohort) for each in stored) for member in cohort.members]
+    cohort.exclude(["" if known else f"not in {file.name}" for known in is_known])
+    return [_restricted_to_cohort(split, cohort, f"{file}, split {number}") for number, split in enumerate(stored)], []
+
+
+def _parts(split: Split, member: Member, cohort: Cohort) -> set[str]:
+    """The file and the tables may disagree on a slide's patient, so the parts of both patients count."""
+    by_id = map(split.part_of_patient, cohort.ids_of(member.patient_id))
+    return set(filter(None, [split.part_of(member.slide_id, member.patient_id), *by_id]))
+
+
+def _restricted_to_cohort(split: Split, cohort: Cohort, where: str) -> Split:
+    part_of, slides = dict[str, str](), defaultdict[str, list[str]](list)
+    for member in sorted(cohort.members, key=lambda member: member.slide_id):
+        for part in _parts(split, member, cohort):
+            if part_of.setdefault(member.patient_id, part) != part:
+                patient = " = ".join(cohort.ids_of(member.patient_id)[:4])
+                raise InputError(
+                    f"{where} has {patient} on two sides, but a shared id or slide shows that this is one patient; "
+                    "make new splits with `tilestream split TABLE --slides RUN`"
+                )
+        slides[member.patient_id].append(member.slide_id)
+    patients = {part: sorted((each for each in part_of if part_of[each] == part), key=str.casefold) for part in PARTS}
+    own = {part: [slide for patient in members for slide in slides[patient]] for part, members in patients.items()}
+    return replace(split, patients=patients, slides=own, patient_of=cohort.patient_of)
+
+
+def pretraining_note(run: Run, tested: Iterable[Member]) -> str:
+    """A warning if the run's encoder or tile filter has seen, or may have seen, these test patients."""
+    members = list(tested)
+    return " ".join(filter(None, [_encoder_note(run, members), _filter_note(run, members)]))
+
+
+def _filter_note(run: Run, members: list[Member]) -> str:
+    if not (known := {member.patient_id for member in members if run.seen_by_filter(member.slide_id)}):
+        return ""
+    count = len({member.patient_id for member in members})
+    return f"The tile filter was fitted on {len(known)} of the {count} test patients, so scores may be too high."
+
+
+def pretrained_on(run: Run, members: Iterable[Member]) -> set[str]:
+    """The patients among these that the run's encoder is known to have seen."""
+    seen = run.encoder.get("pretrained_on") or {}
+    slides, patients = ({normalise_name(name) for name in seen.get(kind, ())} for kind in ("slides", "patients"))
+    files = set(map(without_scene, slides))
+    return {
+        m.patient_id
+        for m in members
+        if without_scene(normalise_name(m.slide_id)) in files or normalise_name(m.patient_id) in patients
+    }
+
+
+def _encoder_note(run: Run, members: list[Member]) -> str:
+    if known := pretrained_on(run, members):
+        count = len({member.patient_id for member in members})
+        return f"The encoder was pretrained on {len(known)} of the {count} test patients, so scores may be too high."
+    is_tcga = any(
+        read_barcode(name).patient_id.startswith("TCGA") for m in members for name in (m.slide_id, m.patient_id)
+    )
+    if is_tcga and "TCGA" in run.encoder.get("trained_on", ()):
+        return "The encoder was pretrained on TCGA, which test patients come from, so scores may be too high."
+    return ""

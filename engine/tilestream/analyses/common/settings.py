@@ -1,4 +1,4 @@
-"""The help texts of the options that most analyses take."""
+"""The options of `split`, and the help texts of the options that most analyses take."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -19,4 +19,7 @@ class SplitConfig(JobConfig, SplitSettings, CohortSettings):
     tables: Tables = argument("CSV, TSV or Excel tables of patients, of slides or of both.")
     _: KW_ONLY
     out: StrPath = required_option("The split file to write, ending in .json or .csv.")
-    slides: SlideInputs | None = option(None, "The slides that you have, or a run.")
+    slides: SlideInputs | None = option(
+        None,
+        "Split only these slides (files, folders, a table of paths or a run), and keep copies of a slide in one fold.",
+    )

@@ -1,92 +1,122 @@
-"""`split`: folds by patient and site, in one file."""
+"""The `split` job, which writes folds by patient and site to one file."""
 
+from __future__ import annotations
+
+import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, field, fields
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...cohorts.cohort import Cohort
 from ...cohorts.join import Exclusion
 from ...cohorts.settings import CohortSettings, SplitSettings
 from ...cohorts.split_files import encode_splits, load_splits
-from ...cohorts.splits import SplitSet, make_splits
+from ...cohorts.splits import Split, make_splits
 from ...cohorts.tables import read_table, to_csv
 from ...core.atomic_writes import replace_file
 from ...core.errors import InputError
-from ...core.settings import StrPath, as_list
 from .cohort import cohort_of
 from .settings import SplitConfig
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def _split(
-    tables: list[Path],
-    out: Path,
-    slides: Sequence[StrPath] | None,
-    cohort_settings: CohortSettings,
-    settings: SplitSettings,
-) -> tuple[Cohort, SplitSet]:
+_EXCLUSION_HEADER = [each.name for each in fields(Exclusion)]
+_MOST_CLASSES_SHOWN, _MOST_REASONS_SHOWN = 8, 12
+
+
+@dataclass(frozen=True)
+class SplitResult:
+    """The result of `split`. It can be passed wherever the path of a split file is expected."""
+
+    path: Path
+    """The split file."""
+    splits: list[Split] = field(repr=False)
+    cohort: Cohort = field(repr=False)
+    """The patients and slides that were split."""
+    label: str | None
+    """The column that is balanced across the parts."""
+    class_of: dict[str, str] = field(repr=False)
+    """The class of each patient, as it was balanced."""
+    notes: list[str] = field(repr=False)
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    @property
+    def excluded(self) -> pd.DataFrame:
+        """The file, row, slide_id, patient_id and reason of each row or slide that was left out."""
+        return self.cohort.excluded
+
+    @property
+    def failure(self) -> str:
+        return ""
+
+    def summary(self) -> str:
+        """The text that the command prints."""
+        slides = sum(bool(member.slide_id) for member in self.cohort.members)
+        lines = [f"{len(self.class_of):,} patients, {slides:,} slides", "split   train     val    test"]
+        for number, split in enumerate(self.splits):
+            line = f"{number:5}" + "".join(f"{len(patients):8,}" for patients in split.patients.values())
+            if self.label:
+                classes = sorted(Counter(self.class_of[patient] for patient in split.patients["test"]).items())
+                counts = ", ".join(f"{name} {size}" for name, size in classes[:_MOST_CLASSES_SHOWN])
+                line += f"   test {self.label}: {counts}"
+            lines.append(line)
+        lines += [f"note: {note}" for note in self.notes]
+        reasons = list(self.cohort.reasons().items())
+        lines += [f"left out {size:,}: {reason}" for reason, size in reasons[:_MOST_REASONS_SHOWN]]
+        if reasons:
+            lines.append(f"Everything that was left out is listed in {_exclusions_path(self.path)}.")
+        return "\n".join(lines)
+
+
+def run(config: SplitConfig) -> SplitResult:
+    out = Path(config.out)
+    _check_output(out)
+    cohort = cohort_of(config.tables, config.slides, config.part(CohortSettings), one_tile_size=False)
+    split_set = make_splits(cohort, config.part(SplitSettings))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    notes = cohort.notes + split_set.notes + _write_exclusions(_exclusions_path(out), cohort.exclusions)
+    replace_file(out, encode_splits(split_set.splits, as_csv=out.suffix.lower() == ".csv"))
+    return SplitResult(out, split_set.splits, cohort, split_set.label, split_set.classes, notes)
+
+
+def _exclusions_path(out: Path) -> Path:
+    return out.with_name(f"{out.stem}.excluded.csv")
+
+
+def _check_output(out: Path) -> None:
+    """Refuse to replace any file that `split` did not write."""
     if out.suffix.lower() not in (".json", ".csv"):
         raise InputError(f"--out must end in .json or .csv, not {out.name!r}")
     if out.exists() and not _is_split_file(out):
         raise InputError(f"{out} exists and is not a file from `tilestream split`; choose another --out")
-    listing, header = exclusions_path(out), [field.name for field in fields(Exclusion)]
-    if listing.exists() and not listing.read_bytes().startswith(to_csv([header])):
+    listing = _exclusions_path(out)
+    if listing.exists() and not listing.read_bytes().startswith(to_csv([_EXCLUSION_HEADER])):
         raise InputError(
             f"{listing} exists and is not a file from `tilestream split`; move it, or choose another --out"
         )
-    cohort = cohort_of(tables, slides, cohort_settings, one_tile_size=False)
-    design = make_splits(cohort, settings)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    excluded = to_csv([header, *map(astuple, cohort.exclusions)])
-    # The user may have added to an earlier list.
-    if listing.exists() and listing.read_bytes() not in (excluded, to_csv([header])):
-        backups = (listing.with_suffix(f".{number}.csv") for number in count(1))
-        backup = listing.rename(next(path for path in backups if not path.exists()))
-        design.notes.append(f"the earlier {listing.name} is kept as {backup.name}")
-    replace_file(listing, excluded)
-    replace_file(out, encode_splits(design.splits, as_csv=out.suffix.lower() == ".csv"))
-    return cohort, design
 
 
 def _is_split_file(path: Path) -> bool:
     try:
         if path.suffix.lower() == ".csv":
-            read_table(path, ["split_0"])  # `load_splits` also accepts any table with a `train` column
+            read_table(path, ["split_0"])  # `load_splits` also accepts any table with a `train` column.
         load_splits(path)
     except InputError:
         return False
     return True
 
 
-def exclusions_path(out: Path) -> Path:
-    return out.with_name(f"{out.stem}.excluded.csv")
-
-
-def split_lines(cohort: Cohort, design: SplitSet, exclusions: Path) -> str:
-    slides = sum(bool(member.slide_id) for member in cohort.members)
-    lines = [f"{len(design.classes):,} patients, {slides:,} slides", "split   train     val    test"]
-    for number, split in enumerate(design.splits):
-        classes = sorted(Counter(design.classes[patient] for patient in split.patients["test"]).items())
-        balance = f"   test {design.label}: " + ", ".join(f"{name} {count}" for name, count in classes[:8])
-        counts = "".join(f"{len(patients):8,}" for patients in split.patients.values())
-        lines.append(f"{number:5}{counts}{balance if design.label else ''}")
-    lines += [f"note: {note}" for note in (*cohort.notes, *design.notes)]
-    lines += [f"left out {count:,}: {reason}" for reason, count in list(cohort.reasons().items())[:12]]
-    return "\n".join([*lines, *([f"each is listed in {exclusions}"] if cohort.exclusions else [])])
-
-
-@dataclass(frozen=True)
-class SplitResult:
-    path: Path
-    cohort: Cohort
-    design: SplitSet
-    failure = ""
-
-    def summary(self) -> str:
-        return split_lines(self.cohort, self.design, exclusions_path(self.path))
-
-
-def run(config: SplitConfig) -> SplitResult:
-    out, settings = Path(config.out), (config.part(CohortSettings), config.part(SplitSettings))
-    return SplitResult(out, *_split(as_list(config.tables), out, config.slides, *settings))
+def _write_exclusions(path: Path, exclusions: list[Exclusion]) -> list[str]:
+    """An earlier list that differs is kept, because the user may have edited it. Returns a note if so."""
+    notes, content = [], to_csv([_EXCLUSION_HEADER, *map(astuple, exclusions)])
+    if path.exists() and path.read_bytes() not in (content, to_csv([_EXCLUSION_HEADER])):
+        backups = (path.with_suffix(f".{number}.csv") for number in count(1))
+        backup = path.rename(next(each for each in backups if not each.exists()))
+        notes.append(f"The earlier {path.name} is kept as {backup.name}.")
+    replace_file(path, content)
+    return notes

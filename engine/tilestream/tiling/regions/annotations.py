@@ -35,7 +35,7 @@ _EDGE_PAIRS_AT_ONCE = 1 << 21
 class Area:
     shape: shapely.Geometry
     classes: tuple[str, ...]
-    """The names that it answers to, fullest first. Empty if it is unclassified."""
+    """Its class, followed by the parents of that class. This is empty if the area is unclassified."""
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Annotations:
     """QuPath counts from the corner of the scanned area, and the others from the slide's."""
     remarks: Counter[str] = field(default_factory=Counter)
     area_gained: float = 0.0
-    """By repairs, in square pixels."""
+    """The area that repairs added, in square pixels."""
 
     def valid(self, shape: shapely.Geometry | None) -> shapely.Geometry | None:
         """A valid area, or None for a point or a line."""
@@ -162,7 +162,7 @@ def _features(node: Any) -> Iterator[Any]:
 
 
 def _qupath_classes(properties: dict[str, Any]) -> list[str]:
-    """A derived class such as "Tumor: Positive" answers to "Tumor" too."""
+    """A derived class such as "Tumor: Positive" also counts as its parent, "Tumor"."""
     stated = properties.get("classification") or ""
     if isinstance(stated, dict):
         stated = stated.get("name") or stated.get("names") or ""

@@ -1,4 +1,4 @@
-"""Masks as images of any scale: whatever is not black is inside."""
+"""Reads masks that are images of any scale. Every pixel that is not black is inside the mask."""
 
 import math
 from pathlib import Path
@@ -24,11 +24,11 @@ def inside_image(path: Path, points: NDArray[np.float64], frames: list[Bounds]) 
     mask = _read(path)
     height, width = mask.shape
 
-    def misfit(frame: Bounds) -> float:
+    def aspect_error(frame: Bounds) -> float:
         return abs(np.log(frame[2] / frame[3] * height / width))
 
-    x, y, frame_width, frame_height = frame = min(frames, key=misfit)
-    if misfit(frame) > 0.01 + 1 / width + 1 / height:
+    x, y, frame_width, frame_height = frame = min(frames, key=aspect_error)
+    if aspect_error(frame) > 0.01 + 1 / width + 1 / height:
         raise SlideError(
             f"{path} is {width} x {height} px, but the slide is {frame_width} x {frame_height}; mask the whole slide"
         )
@@ -44,7 +44,7 @@ def _read(path: Path) -> BoolArray:
         raise
     except Image.DecompressionBombError as error:
         raise limits.MASK_PICTURE_PIXELS.refusal(path) from error
-    except Exception as error:  # Pillow's, tifffile's and their codecs'
+    except Exception as error:  # Pillow, tifffile and their codecs raise many types.
         raise SlideError(f"cannot read {path} ({one_line(error)}); save the mask as a smaller PNG") from error
     if values.ndim == 3:
         has_alpha = values.shape[2] in (2, 4)
@@ -57,7 +57,7 @@ def _read(path: Path) -> BoolArray:
 
 def _read_picture(path: Path) -> tuple[NDArray[np.uint8], bool]:
     with Image.open(path) as image:
-        limits.MASK_PICTURE_PIXELS.check(image.width * image.height, path)  # a program may have lifted Pillow's
+        limits.MASK_PICTURE_PIXELS.check(image.width * image.height, path)  # Pillow's own limit may be off.
         # In a palette of labels, entry 0 is the outside unless another entry is black.
         colours = np.asarray(image.convert("RGB")) if image.mode == "P" else None
         is_by_colour = colours is not None and not colours.any(axis=2).all()

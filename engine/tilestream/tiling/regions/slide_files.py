@@ -4,15 +4,19 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from ...cohorts.ids import SlideIndex
+from ...cohorts.ids import SlideIndex, normalise_name
 from ...core.errors import InputError, SlideError
-from ...slides.files import without_extension
+from ...slides.files import scene_id, without_extension, without_scene
+from ...storage.urls import Location
 
 _SUFFIX = re.compile(r"[ _.-]+(masks?|tissue|tissue_mask|annotations?)$", re.IGNORECASE)
+# QuPath names an export after the file and the image in it: "a.svs - 20x.geojson".
+_QUPATH_NAME = re.compile(r"(?P<file>.*?\.\w{3,4}) - (?P<image>.*)")
+_MAY_HAVE_SCENES = (".tif", ".tiff", ".btf", ".tf2", ".tf8")
 
 
 class SlideFiles:
-    """Files are named ID, ID.svs, ID_mask or the like, and then their own extension."""
+    """A slide's file is named ID, ID.svs, ID_mask or the like, followed by its own extension."""
 
     def __init__(self, path: Path, extensions: tuple[str, ...], what: str) -> None:
         if not path.exists():
@@ -20,27 +24,93 @@ class SlideFiles:
         self._path, self._what, self._extensions = path, what, extensions
         found = sorted(path.rglob("*")) if path.is_dir() else [path]
         self.files = [file for file in found if file.suffix.lower() in extensions and not file.name.startswith(".")]
-        self._by_name, self._by_stem = defaultdict(list), defaultdict(list)
+        self._scene_name: dict[Path, str] = {}
+        by_name, by_stem, by_slide_file = (defaultdict[str, list[Path]](list) for _ in range(3))
         for file in self.files:
-            # QuPath names an export after the image: "a.svs - 20x.geojson".
-            name = without_extension(re.sub(r"(\.\w{3,4}) - .*", r"\1", file.stem))
-            self._by_name[name].append(file)
-            self._by_stem[without_extension(_SUFFIX.sub("", name))].append(file)
-        self._indexes = [(SlideIndex(files), files) for files in (self._by_name, self._by_stem)]
+            exported = _QUPATH_NAME.fullmatch(file.stem)
+            name = without_extension(exported["file"] if exported else file.stem)
+            if exported and exported["file"].lower().endswith(_MAY_HAVE_SCENES):
+                self._scene_name[file] = exported["image"]
+                by_slide_file[name].append(file)
+            else:
+                by_name[name].append(file)
+                by_stem[without_extension(_SUFFIX.sub("", name))].append(file)
+        self._indexes = [(SlideIndex(files), files) for files in (by_name, by_stem, by_slide_file)]
 
     def has(self, slide_id: str) -> bool:
-        return any(index.find(slide_id) for index, _ in self._indexes)
+        return bool(self._matches(slide_id))
 
-    def find(self, slide_id: str) -> Path:
-        for index, by_name in self._indexes:
-            files = [file for name in index.find(slide_id) for file in by_name[name]]
-            # A run's masks folder holds a picture beside each outline.
-            if len(files) == 2 and {file.suffix for file in files} == {".geojson", ".jpg"}:
-                files = [file for file in files if file.suffix == ".geojson"]
-            if len(files) > 1:
-                raise SlideError(f"{files[0]} and {files[1]} are both its {self._what}; keep one")
-            if files:
-                return files[0]
-        raise SlideError(
-            f"no {self._what} file in {self._path}; add {slide_id}{self._extensions[0]}, or leave the slide out"
-        )
+    def candidates(self, slide_id: str) -> list[Path]:
+        """The slide's own file, or else the files that are named after any scene of its slide file."""
+        files = self._matches(slide_id)
+        if not files:
+            raise SlideError(
+                f"no {self._what} file in {self._path}; add {slide_id}{self._extensions[0]}, or leave the slide out"
+            )
+        return files if files[0] in self._scene_name else [self._only(files)]
+
+    def find(self, slide_id: str, slide_path: Location | None = None) -> Path:
+        """The slide's file. `slide_path` is read only if files are named after scenes."""
+        files = self.candidates(slide_id)
+        if files[0] not in self._scene_name:
+            return files[0]
+        remedy = f"rename this slide's {self._what} file to {slide_id}{files[0].suffix}"
+        names = _read_scene_names(slide_path)
+        if names is None:
+            raise SlideError(f"{files[0]} is named after a scene, but the slide's scenes cannot be read; {remedy}")
+        if len(names) <= 1 and not any(names):
+            return self._only(files)
+        file_id = without_scene(slide_id)
+        name = {scene_id(file_id, number): name for number, name in enumerate(names, 1)}.get(slide_id, "")
+        if not name or list(map(_letters, names)).count(_letters(name)) > 1:
+            raise SlideError(f"{files[0]} is named after a scene, but this scene has no name of its own; {remedy}")
+        own = [file for file in files if _is_named(self._scene_name[file], name)]
+        if not own:
+            others = ", ".join(repr(self._scene_name[file]) for file in files)
+            raise SlideError(
+                f"no {self._what} file in {self._path} is for the scene {name!r} (there are files for {others}); "
+                f"add {slide_id}{files[0].suffix}, or leave the slide out"
+            )
+        return self._only(own)
+
+    def _matches(self, slide_id: str) -> list[Path]:
+        for (index, files), wanted in zip(self._indexes, (slide_id, slide_id, without_scene(slide_id)), strict=True):
+            if found := [file for name in index.find(wanted) for file in files[name]]:
+                return found
+        return []
+
+    def _only(self, files: list[Path]) -> Path:
+        # A run's masks folder holds a picture beside each outline.
+        if len(files) == 2 and {file.suffix for file in files} == {".geojson", ".jpg"}:
+            files = [file for file in files if file.suffix == ".geojson"]
+        if len(files) > 1:
+            raise SlideError(f"{files[0]} and {files[1]} are both its {self._what}; keep one")
+        return files[0]
+
+
+def _read_scene_names(path: Location | None) -> list[str] | None:
+    """The names in the order of the scene numbers, or None if the slide is not a readable local file."""
+    from tifffile import TiffFile
+
+    from ...slides.formats.tiff.extent import check_extent
+    from ...slides.formats.tiff.ome import ome_scenes
+    from ...slides.formats.tiff.pyramid import directories
+
+    if not isinstance(path, Path) or not path.is_file():
+        return None
+    try:
+        with path.open("rb") as file:
+            check_extent(file)
+            with TiffFile(file, offset=0) as tiff:
+                return [scene.name for scene in ome_scenes(tiff, directories(tiff))[0]] if tiff.is_ome else []
+    except Exception:  # tifffile reports a damaged file with almost any type.
+        return None
+
+
+def _letters(name: str) -> str:
+    """QuPath removes from a scene's name the characters that a file name cannot have."""
+    return re.sub(r'[\\/:"*?<>|\s]', "", normalise_name(name))
+
+
+def _is_named(in_file_name: str, scene_name: str) -> bool:
+    return _letters(scene_name) in (_letters(in_file_name), _letters(_SUFFIX.sub("", in_file_name)))
