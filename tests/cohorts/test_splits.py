@@ -102,7 +102,8 @@ def test_slides_that_were_left_out_follow_their_patient(tmp_path, name):
 def test_only_slides_that_a_run_holds_are_split(tmp_path, tissue):
     write_cohort(table := tmp_path / "t.csv", 8, slides=(1, 2))
     (tmp_path / "007-0.svs").touch()
-    slides = [write_slide(tmp_path / f"{n:03}-0.svs", tissue[n % 5 :], 0.5) for n in range(6)]
+    starts = [0, 1, 0, 3, 4, 5]  # The third slide is a copy of the first, and has the same label.
+    slides = [write_slide(tmp_path / f"{n:03}-0.svs", tissue[start:], 0.5) for n, start in enumerate(starts)]
     tilestream("tile", *slides, tmp_path / "007-0.svs", "--out", tmp_path / "run", "--mpp", 2, "--size", 64)
     result = tilestream("split", table, "--slides", tmp_path / "run", "--folds", 2, "--out", tmp_path / "s.json")
     for words in (

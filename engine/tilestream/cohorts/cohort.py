@@ -102,7 +102,7 @@ class Cohort:
         self._merge_patients_of(original_of)
         groups = defaultdict[str, list[Member]](list)
         for member in sorted(self.members, key=lambda member: member.slide_id):
-            groups[original_of.get(member.slide_id, member.slide_id)].append(member)
+            groups[original_of.get(member.slide_id, member.name)].append(member)
         self._copies = [group for group in groups.values() if len(group) > 1]
         reasons = {copy: f"a copy of {group[0].slide_id}" for group in self._copies for copy in group[1:]}
         self.exclude([reasons.get(member, "") for member in self.members])

@@ -65,8 +65,8 @@ class RegionSelector:
     def __init__(self, settings: RegionSettings) -> None:
         self._settings = settings
         masks, annotations = (Path(each) if each else None for each in (settings.masks, settings.annotations))
-        self._masks = masks and SlideFiles(masks, IMAGE_EXTENSIONS + ANNOTATION_EXTENSIONS, "mask")
-        self._annotations = annotations and SlideFiles(annotations, ANNOTATION_EXTENSIONS, "annotation")
+        self._masks = SlideFiles(masks, IMAGE_EXTENSIONS + ANNOTATION_EXTENSIONS, "mask") if masks else None
+        self._annotations = SlideFiles(annotations, ANNOTATION_EXTENSIONS, "annotation") if annotations else None
         self._filter: StoredTileScores | None = None
         self._keep: KeepList | None = None
         if is_frame(settings.keep):
