@@ -10,44 +10,46 @@ from hypothesis import given, strategies as st
 
 from tilestream.core.errors import InputError
 from tilestream.embedding.workers import supervisor
-from tilestream.embedding.workers.messages import News, Ready, Task
+from tilestream.embedding.workers.messages import SlideTask, WorkerInfo, WorkerUpdate
 from tilestream.runs.progress import JobProgress
 
 
 class Simulated:
-    """Ends one slide an answer, and crashes if it holds a `poison`ed pair of slide and target or is `broken`."""
+    """Ends one slide in each update. It crashes if it is `broken`, or holds a pair of slide and run in `poison`."""
 
     def __init__(self, poison, broken=False, starts=True):
         self.poison, self.broken, self.starts, self.held, self.is_ready = poison, broken, starts, [], False
 
-    def ask(self, tasks):
-        self.held += [(task.number, target) for task in tasks for target in task.standings]
+    def send(self, tasks):
+        self.held += [(task.number, run_index) for task in tasks for run_index in task.states]
 
-    def answer(self):
+    def receive(self):
         if not self.is_ready:
             self.is_ready = self.starts
-            return News(ready=Ready([], 0, 1) if self.starts else None)
+            return WorkerUpdate(ready=WorkerInfo([], 0, 1) if self.starts else None)
         if self.held and (self.broken or self.poison & set(self.held[:3])):
-            return News(crash="boom")
-        return News(ended=[(*self.held[0], SimpleNamespace(tiles=1, number=self.held.pop(0)[0]))] if self.held else [])
+            return WorkerUpdate(crash="boom")
+        return WorkerUpdate(
+            ended=[(*self.held[0], SimpleNamespace(tiles=1, number=self.held.pop(0)[0]))] if self.held else []
+        )
 
-    def close(self, gently):
+    def close(self, gracefully):
         pass
 
 
-def outcomes(hires, slides, targets=1, failed_before=()):
+def outcomes(factories, slides, runs=1, failed_before=()):
     found = Counter()
-    ledger = SimpleNamespace(
-        end=lambda target, report: found.update([(report.number, target, "done")]),
-        fail=lambda task, _: found.update((task.number, target, "failed") for target in task.standings),
-        tick=lambda: None,
+    tracker = SimpleNamespace(
+        end=lambda run_index, report: found.update([(report.number, run_index, "done")]),
+        fail=lambda task, _: found.update((task.number, run_index, "failed") for run_index in task.states),
+        write_tables_if_due=lambda: None,
         progress=JobProgress(quiet=True),
     )
-    crew = SimpleNamespace(first=lambda: hires[0], members=lambda _: hires)
-    standing = lambda number: SimpleNamespace(failed_before=number in failed_before)  # noqa: E731
-    with closing(supervisor.Supervisor(crew, ledger, patience=0.05)) as boss:
-        boss.work_through(
-            [Task(number, None, dict.fromkeys(range(targets), standing(number))) for number in range(slides)]
+    pool = SimpleNamespace(first=lambda: factories[0], members=lambda _: factories)
+    state = lambda number: SimpleNamespace(failed_before=number in failed_before)  # noqa: E731
+    with closing(supervisor.Supervisor(pool, tracker, timeout=0.05)) as running:
+        running.process(
+            [SlideTask(number, None, dict.fromkeys(range(runs), state(number))) for number in range(slides)]
         )
     return found
 
@@ -59,9 +61,9 @@ def _no_waiting(monkeypatch):
 
 
 @given(st.sets(st.tuples(st.integers(0, 99), st.integers(0, 1)), max_size=5), st.integers(1, 4))
-def test_every_slide_ends_once_and_only_the_guilty_fail(poison, workers):
-    found = outcomes([partial(Simulated, poison)] * workers, 100, targets=2)
-    pairs = [(number, target) for number in range(100) for target in range(2)]
+def test_every_slide_ends_once_and_only_those_that_crash_fail(poison, workers):
+    found = outcomes([partial(Simulated, poison)] * workers, 100, runs=2)
+    pairs = [(number, run_index) for number in range(100) for run_index in range(2)]
     assert found == Counter((*pair, "failed" if pair in poison else "done") for pair in pairs)
 
 
@@ -72,13 +74,13 @@ def test_a_run_of_bad_slides_does_not_end_the_job(slides, failed_before):
 
 
 @pytest.mark.parametrize("fault", [{"broken": True}, {"starts": False}])
-def test_a_bad_card_fails_no_slide(monkeypatch, fault):
-    monkeypatch.setattr(supervisor, "_LEAST_START_SECONDS", 0)
+def test_a_bad_gpu_fails_no_slide(monkeypatch, fault):
+    monkeypatch.setattr(supervisor, "_MIN_START_SECONDS", 0)
     found = outcomes([partial(Simulated, set()), partial(Simulated, set(), **fault)], 500)
     assert found == Counter((number, 0, "done") for number in range(500))
 
 
 def test_a_worker_that_never_starts_is_given_up(monkeypatch):
-    monkeypatch.setattr(supervisor, "_LEAST_START_SECONDS", 0)
+    monkeypatch.setattr(supervisor, "_MIN_START_SECONDS", 0)
     with pytest.raises(InputError, match=r"did not start for 0\.3 s"):
         outcomes([partial(Simulated, set(), starts=False)], 3)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,13 +21,13 @@ import torch
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.files import write_tiff
-from tilestream.core import threads
-from tilestream.embedding import tracker as ledger
+from tilestream.core import locks, threads
+from tilestream.embedding import tracker
 from tilestream.embedding.settings import WorkerSettings
-from tilestream.embedding.workers import pool as crew, ray_cluster as on_ray
-from tilestream.embedding.workers.messages import Assignment
+from tilestream.embedding.workers import handles, pool
+from tilestream.embedding.workers.messages import WorkerConfig
 from tilestream.embedding.workers.worker import workers_on_this_machine
-from tilestream.runs import lock, writer
+from tilestream.runs import writer
 from tilestream.storage import native_read
 
 # Tiles that are all green bring the process down, as a decoder's fault would. Blue ones never return.
@@ -124,13 +125,13 @@ def test_an_error_on_every_slide_ends_the_job_by_name(embed, six_slides, tmp_pat
 
     monkeypatch.setattr("tilestream.stream.chunks.render", broken)
     result = embed([shutil.copy(six_slides[0], tmp_path / f"{number}.svs") for number in range(20)])
-    assert result.status == 2 and "keep going down (RuntimeError: CUDA error" in result.err
+    assert result.status == 2 and "keep crashing (RuntimeError: CUDA error" in result.err
 
 
 def test_a_disk_too_small_for_the_rest_is_foreseen(embed, six_slides, monkeypatch):
-    monkeypatch.setattr(ledger, "_SLIDES_FOR_AN_ESTIMATE", 2)
-    monkeypatch.setattr(ledger, "_FEATURE_BYTES", 10**9)
-    monkeypatch.setattr(ledger.shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
+    monkeypatch.setattr(tracker, "_SLIDES_FOR_AN_ESTIMATE", 2)
+    monkeypatch.setattr(tracker, "_FEATURE_BYTES", 10**9)
+    monkeypatch.setattr(tracker.shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
     # Four slides are left, of 8 x 7 tiles with three features.
     assert embed(six_slides).err.count("the other slides need about 672.0 GB, and 1.0 GB are free") == 1
 
@@ -153,7 +154,7 @@ def test_a_late_failure_leaves_another_jobs_result(embed, expected):
 
 def test_two_workers_share_the_slides(embed, expected, six_slides, tmp_path, models):
     result = embed(six_slides, "--workers", 2, "--timeout", 60, encoders=["paired"])
-    assert (result.status, len(list(Path(f"{models}.workers").iterdir()))) == (0, 2) and "went down" not in result.err
+    assert (result.status, len(list(Path(f"{models}.workers").iterdir()))) == (0, 2) and "crashed" not in result.err
     assert_same(tmp_path / "run", expected)
 
 
@@ -162,8 +163,8 @@ def test_two_workers_share_the_slides(embed, expected, six_slides, tmp_path, mod
 )
 def test_every_gpu_gets_a_worker_and_its_share_of_the_cores(monkeypatch, device, each, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    workers = crew.Crew(Assignment([], None, device, None), WorkerSettings(workers=each))
-    assert [hire.args[0].device for hire in workers.members(gpus=3)] == [f"cuda:{n}" for n in expected]
+    workers = pool.WorkerPool(WorkerConfig([], None, device, None), WorkerSettings(workers=each))
+    assert [start.args[0].device for start in workers.members(gpus=3)] == [f"cuda:{n}" for n in expected]
     assert workers_on_this_machine(workers.first().args[0]) == len(expected)
 
 
@@ -234,21 +235,33 @@ def test_shards_share_a_run_where_flock_is_refused(embed, expected, six_slides, 
     assert "I from 0 to N - 1" in embed(six_slides, "--shard", "3/3").err
 
 
-@pytest.mark.parametrize("holder", ["", "another-machine@1@0"])
+@pytest.mark.parametrize("holder", ["another machine", "a power cut"])
 def test_a_lock_that_was_left_behind_expires(tmp_path, monkeypatch, holder):
-    stale, read_text = iter([OSError(errno.ESTALE, "Stale file handle")]), Path.read_text
-
-    def read_on_nfs(path):
-        for error in stale:
-            raise error
-        return read_text(path)
-
-    monkeypatch.setattr(Path, "read_text", read_on_nfs)
-    monkeypatch.setattr(lock, "_EXPIRY_SECONDS" if holder else "_NAMELESS_SECONDS", 0.05)
-    (path := tmp_path / "lock").write_text(holder)
-    with lock.locked(path):
-        assert str(os.getpid()) in path.read_text()
+    for name, seconds in {"LEASE_SECONDS": 0.2, "_RENEWAL_SECONDS": 0.05, "_EMPTY_SECONDS": 0}.items():
+        monkeypatch.setattr(locks, name, seconds)
+    with locks.locked(path := tmp_path / "lock"):
+        elsewhere = path.read_text().replace("host=", "host=another-")
+    path.write_text(elsewhere if holder == "another machine" else "")
+    with locks.locked(path, if_held="it is held"):
+        assert f"pid={os.getpid()}" in path.read_text() and "another-" not in path.read_text()
     assert not path.exists()
+
+
+def test_a_lock_excludes_others_and_can_refuse_to_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "_RENEWAL_SECONDS", 0.02)
+    (counter := tmp_path / "counter").write_text("0")
+
+    def increment(if_held=""):
+        with locks.locked(tmp_path / "lock", if_held):
+            value = int(counter.read_text())
+            time.sleep(0.001)
+            counter.write_text(str(value + 1))
+
+    with ThreadPoolExecutor(4) as others:
+        list(others.map(increment, [""] * 40))
+        with locks.locked(tmp_path / "lock"), pytest.raises(ts.InputError, match="it is held"):
+            others.submit(increment, "it is held").result()
+    assert counter.read_text() == "40"
 
 
 @pytest.mark.parametrize("failing_write", [0, 1, 2, 5, 11])
@@ -307,23 +320,23 @@ def ray_address(monkeypatch, tmp_path):
 
 def test_on_ray_a_killed_worker_loses_nothing(embed, expected, six_slides, tmp_path, models, ray_address, monkeypatch):
     (log := Path(f"{models}.log")).touch()
-    answer, killed = on_ray.OnRay.answer, []
+    receive, killed = handles.RayHandle.receive, []
 
     def kill_once(self):
         if not killed and len(pids := log.read_text().split()) > 25:
             os.kill(int(pids[-1]), signal.SIGKILL), killed.append(pids[-1])
-        return answer(self)
+        return receive(self)
 
-    monkeypatch.setattr(on_ray.OnRay, "answer", kill_once)
+    monkeypatch.setattr(handles.RayHandle, "receive", kill_once)
     result = embed(six_slides, "--ray", ray_address, "--workers", 2)
-    assert result.status == 0 and killed and "a worker went down" in result.err
+    assert result.status == 0 and killed and "a worker crashed" in result.err
     assert_same(tmp_path / "run", expected)
 
 
 def test_a_module_embeds_from_python(six_slides, tmp_path):
-    pool = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    module = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     run = ts.embed(
-        six_slides[0], tmp_path, pool, size=64, mpp=2, mean=(0, 0, 0), std=(1, 1, 1), quiet=True, device="cpu"
+        six_slides[0], tmp_path, module, size=64, mpp=2, mean=(0, 0, 0), std=(1, 1, 1), quiet=True, device="cpu"
     )
     (batch,) = ts.TileStream(six_slides[0], 64, 2, device="cpu")
     np.testing.assert_allclose(run.features("a"), (batch.images / 255).mean((1, 2)), atol=1e-3)
@@ -332,7 +345,7 @@ def test_a_module_embeds_from_python(six_slides, tmp_path):
 
 
 def test_the_supervisor_does_without_pytorch():
-    modules = "tilestream.embedding.extract, tilestream.embedding.presets"
+    modules = "tilestream.embedding.job, tilestream.embedding.presets"
     code = f"import sys, {modules}; " + "print({'torch', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

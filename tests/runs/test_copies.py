@@ -15,8 +15,7 @@ from tests.support.files import write_tiff
 from tilestream.analyses.common.cohort import cohort_of
 from tilestream.cohorts.settings import CohortSettings
 from tilestream.demo.slides import write_slide
-from tilestream.runs.copies import find_copies
-from tilestream.runs.run import content_of
+from tilestream.runs.copies import content_of, find_copies
 from tilestream.runs.signature import require_same_features, signature
 
 GRID = np.column_stack(np.divmod(np.arange(12), 4))

@@ -35,7 +35,7 @@ def locked(path: Path, if_held: str = "") -> Iterator[None]:
                 renewals.add(status.st_mtime_ns)
             elif time.monotonic() - started > _EMPTY_SECONDS:
                 # A power cut can leave an empty file. filelock takes over an invalid file, but never an empty one.
-                with open(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as file:
+                with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as file:
                     file.write("\n")
         return bool(if_held) and len(renewals) > 1
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..cohorts.settings import TableLike
 from ..core.errors import InputError
-from ..core.settings import flag
 from ..encoders.catalogue import default_tiles, find_named
 from ..encoders.settings import EncoderSettings, Pooling
 from ..runs.settings import Tool
@@ -17,7 +17,7 @@ from ..tiling.settings import TileSettings
 class Preset:
     tiles: dict[str, Any]
     pooling: dict[str, Pooling] = field(default_factory=dict)
-    """By part of an encoder's name. Other transformers give their class token."""
+    """The keys are parts of encoder names. Other transformers give their class token."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """`EncoderSettings` for the named encoders that the tool resizes differently from our default."""
     uses_encoders_tile_size: bool = False
@@ -40,29 +40,33 @@ def resolve_tile_settings(
     tiles: TileSettings,
     given: Collection[str],
     preset: Tool | None = None,
-    coords_from: Path | None = None,
+    coords_from: TableLike | None = None,
     model: EncoderSettings | None = None,
 ) -> TileSettings:
-    """Flags that were `given` win over `coords_from`, that over the preset, and that over the encoder's own tiles."""
-    defaults = _encoders_own(model) if model else {}
-    if preset or coords_from:
+    """Combine, in order of priority: the `given` flags, `coords_from`, the preset, and the encoder's own tiles."""
+    defaults = _encoders_tiles(model) if model else {}
+    if preset or coords_from is not None:
         defaults |= (PRESETS[preset].tiles if preset else {}) | {"overlap": 0.0}
     if preset and model and PRESETS[preset].uses_encoders_tile_size:
         defaults |= default_tiles(model)
-    if coords_from:
-        from ..runs.tile_lists import TileLists
+    if coords_from is not None:
+        from ..runs.tile_lists import is_tile_table, open_tile_lists
 
-        if clashing := [name for name in ("mpp", "overlap") if name in given]:
-            raise InputError(f"--coords-from fixes the tiles' places and sides; leave out {flag(clashing[0])}")
-        defaults |= {"size": TileLists(coords_from).size() or defaults.get("size", tiles.size), "max_background": 1.0}
+        defaults["max_background"] = 1.0
+        if "overlap" in given:
+            raise InputError("--coords-from sets the positions of the tiles; leave out --overlap")
+        if not is_tile_table(coords_from):
+            if "mpp" in given:
+                raise InputError("this --coords-from sets the physical size of the tiles; leave out --mpp")
+            defaults["size"] = open_tile_lists(coords_from, tiles).size() or defaults.get("size", tiles.size)
     if preset == "clam" and "mpp" in given:
-        raise InputError("--preset clam cuts level 0 as it is; leave out --mpp")
+        raise InputError("--preset clam cuts level 0 without resizing; leave out --mpp")
     return replace(tiles, **{name: value for name, value in defaults.items() if name not in given})
 
 
-def _encoders_own(model: EncoderSettings) -> dict[str, Any]:
+def _encoders_tiles(model: EncoderSettings) -> dict[str, Any]:
     if Path(model.encoder).expanduser().exists():
-        from ..encoders.checkpoint import find_checkpoint  # with PyTorch, which only workers should wait for
+        from ..encoders.checkpoint import find_checkpoint  # This imports PyTorch, which is slow.
 
         if checkpoint := find_checkpoint(model):
             return dict(checkpoint.tiles)

@@ -1,3 +1,5 @@
+"""Settings of `embed` and `tile`."""
+
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
@@ -34,7 +36,7 @@ class ComputeSettings:
     """How a job runs. None of this changes which tiles it makes."""
 
     device: str = option("auto", "auto, cpu, cuda or cuda:N. A job takes every GPU unless one is named.")
-    batch_size: int | None = option(None, "Tiles at a time. By default, what suits the device.")
+    batch_size: int | None = option(None, "The number of tiles in a batch. By default it suits the device.")
 
     def __post_init__(self) -> None:
         require(self, "batch_size", self.batch_size is None or self.batch_size >= 1, "at least 1")
@@ -42,15 +44,16 @@ class ComputeSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
-    """Who does a job's work."""
+    """How a job's slides are spread over processes and machines."""
 
-    workers: int = option(1, "Processes for each device. 0 works in this one, where a crash ends the job.")
-    shard: str | None = option(None, "I/N: do only part I of the slides, from 0 to N - 1. Shards may share --out.")
+    workers: int = option(1, "Worker processes for each device. With 0 there is none, and a crash ends the job.")
+    shard: str | None = option(None, "I/N processes only part I of N, counted from 0. Shards may share --out.")
     ray: str | None = option(None, "The address of a Ray cluster to work on, or auto.")
     timeout: float = option(600.0, "Seconds without progress after which a worker is replaced.")
 
     def __post_init__(self) -> None:
-        require(self, "workers", bool(self.ray) <= self.workers <= 64, "from 1 to 64, or 0 without --ray")
+        fewest_workers = 1 if self.ray else 0
+        require(self, "workers", fewest_workers <= self.workers <= 64, "from 1 to 64, or 0 without --ray")
         require(self, "timeout", 0 < self.timeout <= 1e6, "above 0, and at most 1000000")
         is_pair = re.fullmatch(r"\s*\d{1,9}\s*/\s*\d{1,9}\s*", "0/1" if self.shard is None else self.shard)
         require(self, "shard", bool(is_pair) and self.shard_of[0] < self.shard_of[1], "I/N, with I from 0 to N - 1")
@@ -64,7 +67,7 @@ class WorkerSettings:
 @dataclass(frozen=True, kw_only=True)
 class ImageSettings:
     images: bool = option(False, "Save every tile as an image, not only its position.")
-    image_format: Literal["png", "jpg"] = option("png", "png is exact; jpg is at quality 95.")
+    image_format: Literal["png", "jpg"] = option("png", "png is lossless, and jpg has quality 95.")
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -75,7 +78,9 @@ class ExtractionSettings:
     """The options that `embed` and `tile` share."""
 
     preset: Tool | None = option(None, "Use the tile geometry, resizing and pooling of this tool.")
-    coords_from: TableLike | None = option(None, "Reuse the tiles of a run or of another tool's output.")
+    coords_from: TableLike | None = option(
+        None, "Read exactly these tiles: those of a run, of another tool's output, or of a table of slide_id, x and y."
+    )
     redo: bool = option(False, "Process finished slides again, even if the encoder or the settings changed.")
     quiet: bool = option(False, "Print no progress.")
 
@@ -101,7 +106,7 @@ class EmbedConfig(JobConfig, ExtractionSettings, TileSettings, EncoderOptions, C
         encoders, weights = as_list(self.encoder), as_list(self.weights)
         if weights and len(weights) != len(encoders):
             raise InputError(
-                f"there are {len(weights)} of --weights for {len(encoders)} of --encoder; give one for each"
+                f"--weights has {len(weights)} values and --encoder has {len(encoders)}; give one for each encoder"
             )
         shared = asdict(self.part(EncoderOptions))
         return [

@@ -1,12 +1,12 @@
-"""From a command's settings and its encoder to what a stream makes, and what a run records of that."""
+"""Builds a stream's config from a job's settings and its encoder, and says which settings a run stores."""
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
+from ..cohorts.settings import TableLike
 from ..core.devices import Device
 from ..encoders.encoder import Encoder
-from ..runs.tile_lists import TileLists
+from ..runs.tile_lists import TableTileLists, open_tile_lists
 from ..stream.plan import StreamConfig
 from ..tiling.settings import TileSettings
 
@@ -14,12 +14,12 @@ from ..tiling.settings import TileSettings
 _FREE_TO_CHANGE = ("slide_mpp", "upsample", "reader")
 
 
-def make_stream_config(tiles: TileSettings, device: Device, coords_from: Path | None = None) -> StreamConfig:
-    return StreamConfig.of(tiles, device, tiles_of=TileLists(coords_from) if coords_from else None)
+def make_stream_config(tiles: TileSettings, device: Device, coords_from: TableLike | None = None) -> StreamConfig:
+    return StreamConfig.of(tiles, device, tiles_of=None if coords_from is None else open_tile_lists(coords_from, tiles))
 
 
 def adapt_to_encoder(config: StreamConfig, encoder: Encoder) -> StreamConfig:
-    """To deliver what the encoder takes."""
+    """Make the stream deliver the size, resizing filter and stain target that the encoder expects."""
     preprocessing, size = encoder.preprocessing, config.settings.size
     if encoder.checkpoint and not config.settings.stain_target:
         config = replace(config, target=encoder.checkpoint.target)
@@ -27,11 +27,12 @@ def adapt_to_encoder(config: StreamConfig, encoder: Encoder) -> StreamConfig:
 
 
 def stored_settings(config: StreamConfig) -> dict[str, Any]:
-    """What must stay the same when a run resumes."""
+    """Return the settings that must stay the same when a run resumes."""
     tiles = config.settings
-    settings = {name: value for name, value in asdict(tiles).items() if name not in _FREE_TO_CHANGE}
+    settings = {name: value for name, value in vars(tiles).items() if name not in _FREE_TO_CHANGE}
     settings |= tiles.stored()
     settings |= {"max_background": tiles.background_limit, "stain_target": asdict(config.target)}
-    if config.tiles_of or tiles.scale == "level-0":
+    has_given_side = config.tiles_of is not None and not isinstance(config.tiles_of, TableTileLists)
+    if has_given_side or tiles.scale == "level-0":
         settings["mpp"] = None
     return settings | {"coords_from": "given" if config.tiles_of else None}

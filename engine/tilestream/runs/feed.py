@@ -1,6 +1,7 @@
 """A run's own tiles, streamed from its slides again, for a network to learn from or to score."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ _CPU_BATCH, _GPU_BATCH = 32, 256
 
 @dataclass(frozen=True)
 class TileAppearance:
-    """How a network sees tiles."""
+    """The size and colour processing of the tiles that a network gets."""
 
     size: int
     stain: Stain
@@ -35,21 +36,21 @@ class TileAppearance:
 
     @classmethod
     def of(cls, run: Run, size: int) -> Self:
-        """In the colours that the run's encoder saw."""
+        """Return the colour processing that the run's encoder was given."""
         settings = run.info["settings"]
         return cls(size, settings.get("stain") or "none", settings.get("stain_target"), bool(settings.get("icc")))
 
 
 class TileFeed:
-    """`tiles` gives some of each slide's top lefts, or with None all. A batch's `slide` is a position in `slides`."""
+    """`tiles` maps each slide to its coordinates, or to None for all. A batch's `slide` is an index into `slides`."""
 
     def __init__(
-        self, pixels: RunPixels, tiles: Mapping[str, Indices | None], look: TileAppearance, device: Device
+        self, pixels: RunPixels, tiles: Mapping[str, Indices | None], appearance: TileAppearance, device: Device
     ) -> None:
         self.slides, self.device = list(tiles), device
         self.faults: dict[str, str] = {}
-        """Why, for each slide that `every` could not finish."""
-        self._run, self._look = pixels.run, look
+        """The reason for each slide that `every` could not finish."""
+        self._run, self._appearance = pixels.run, appearance
         self._sources: list[SlideSource] = [pixels.source(slide_id) for slide_id in tiles]
         self._id_in_run = {source.id: slide_id for source, slide_id in zip(self._sources, tiles, strict=True)}
         if len(self._id_in_run) < len(self.slides):
@@ -58,28 +59,32 @@ class TileFeed:
         self._total = sum(map(len, self._coords.values()))
 
     def __call__(self, slide: Slide) -> tuple[Indices, float]:
-        record = self._run.usable_record(slide_id := self._id_in_run[slide.id])
+        slide_id = self._id_in_run[slide.id]
+        record = self._run.usable_record(slide_id)
         check_extent(self._run.path, record, slide)
         return self._coords[slide_id], record["tile_side"]
 
     def fingerprint(self, slide_id: str) -> str:
-        side = self._run.usable_record(own := self._id_in_run[slide_id])["tile_side"]
+        own = self._id_in_run[slide_id]
+        side = self._run.usable_record(own)["tile_side"]
         return f"{side} {hashlib.sha256(self._coords[own].tobytes()).hexdigest()}"
 
-    def epochs(self, tiles_a_slide: int, batch_size: int, seed: int) -> "Passes":
-        """Each pass draws afresh. A batch is spread evenly over as many slides as it can be."""
+    def epochs(self, tiles_per_slide: int, batch_size: int, seed: int) -> "SampledBatches":
+        """Each epoch draws new tiles. A batch is spread evenly over as many slides as it can be."""
         batch_size = min(batch_size, self._total)
         slides = max(n for n in range(1, min(batch_size, len(self.slides)) + 1) if batch_size % n == 0)
-        steps = -(-tiles_a_slide * len(self.slides) // batch_size)
-        return Passes(self._stream(batch_size, TwoLevelSampler(slides, steps=steps, seed=seed, rank=0, ranks=1)), False)
+        steps = math.ceil(tiles_per_slide * len(self.slides) / batch_size)
+        return SampledBatches(
+            self._stream(batch_size, TwoLevelSampler(slides, steps=steps, seed=seed, rank=0, ranks=1)), False
+        )
 
-    def sample(self, tiles_a_slide: int) -> "Passes":
-        """Each pass gives the same tiles, with some of every slide."""
+    def sample(self, tiles_per_slide: int) -> "SampledBatches":
+        """Each epoch gives the same tiles, with some of every slide."""
         sampler = TwoLevelSampler(1, steps=len(self.slides), rank=0, ranks=1)
-        return Passes(self._stream(min(tiles_a_slide, self._total), sampler), True)
+        return SampledBatches(self._stream(min(tiles_per_slide, self._total), sampler), True)
 
     def every(self) -> Iterator[Batch]:
-        with closing(self._stream(_GPU_BATCH if self.device.is_cuda else _CPU_BATCH).events()) as events:
+        with closing(self._stream(self.device.choose(gpu=_GPU_BATCH, cpu=_CPU_BATCH)).events()) as events:
             for event in events:
                 if isinstance(event, Batch):
                     record_stream(event.images)
@@ -88,16 +93,18 @@ class TileFeed:
                     self.faults[self.slides[event.index]] = event.report.reason
 
     def _stream(self, batch_size: int, sampler: Sampler | None = None) -> TileStream:
-        look = self._look
-        options: dict[str, Any] = {"tiles_of": self, "max_background": 1, "upsample": True, "icc": look.icc}
-        stream = TileStream(self._sources, look.size, 0.5, look.stain, sampler, batch_size, self.device, **options)
-        if look.stain_target:
-            stream.config = replace(stream.config, target=StainTarget(**look.stain_target))
+        appearance = self._appearance
+        options: dict[str, Any] = {"tiles_of": self, "max_background": 1, "upsample": True, "icc": appearance.icc}
+        stream = TileStream(
+            self._sources, appearance.size, 0.5, appearance.stain, sampler, batch_size, self.device, **options
+        )
+        if appearance.stain_target:
+            stream.config = replace(stream.config, target=StainTarget(**appearance.stain_target))
         return stream
 
 
-class Passes:
-    """A sampler's batches, as often as it is iterated over. A slide that fails raises `SlideError`."""
+class SampledBatches:
+    """Yields one epoch of a sampler's batches on each iteration. A slide that fails raises `SlideError`."""
 
     def __init__(self, stream: TileStream, repeats: bool) -> None:
         self._stream, self._repeats = stream, repeats

@@ -29,11 +29,11 @@ _BACKDROP_SIDE = 1200
 
 
 class RunPixels:
-    """`slides` says where the files are now, if they have moved. A slide that cannot be had raises `SlideError`."""
+    """Reads a run's tiles from its slides, or raises `SlideError`. `slides` says where moved files are now."""
 
     def __init__(self, run: Run, slides: Slides | None = None) -> None:
         self.run = run
-        self._given = {source.id: source for source in list_slides(slides)} if slides else {}
+        self._given = {source.id: source for source in list_slides(slides)} if slides is not None else {}
         self._index = SlideIndex(self._given)
         self._sources: dict[str, SlideSource] = {}
 
@@ -62,7 +62,7 @@ class RunPixels:
         return [source for source in named if Fingerprint.of(source.path).content == record["source"]["content"]]
 
     def faults(self, slide_ids: Iterable[str]) -> dict[str, str]:
-        """Why, for each of these slides that cannot be had."""
+        """Return the reason for each of these slides that cannot be read."""
         found = {}
         for slide_id in dict.fromkeys(slide_ids):
             try:
@@ -87,11 +87,11 @@ class RunPixels:
             record = self.run.usable_record(slide_id)
             with self.open(slide_id) as slide:
                 geometry = choose_geometry(slide, TileSettings(size=size, upsample=True), record["tile_side"])
-                cutting = CropSpec(slide.layer(geometry.level), geometry.span, (WHITE,) * 3)
+                crop = CropSpec(slide.layer(geometry.level), geometry.span, (WHITE,) * 3)
                 for part in np.array_split(
                     rows, min(len(rows), 1 + len(rows) * geometry.span**2 // _SOURCE_PIXELS_AT_ONCE)
                 ):
-                    windows = Windows.join([(cutting, to_level(np.asarray(coords)[part], geometry.downsample))])
+                    windows = Windows.join([(crop, to_level(np.asarray(coords)[part], geometry.downsample))])
                     rendered = render(windows, size, "bilinear", CPU)
                     if rendered.errors:
                         raise SlideError(f"{slide_id}: {rendered.errors[0]}")
@@ -101,7 +101,7 @@ class RunPixels:
         return images
 
     def backdrop(self, slide_id: str) -> tuple[Pixels, float]:
-        """The whole slide in about a megapixel, and its downsample. Blank where the slide cannot be had."""
+        """The whole slide in about a megapixel, and its downsample. It is blank if the slide cannot be read."""
         try:
             with self.open(slide_id) as slide:
                 overview = read_overview(
@@ -117,18 +117,20 @@ class RunPixels:
             return np.full(shape, WHITE, np.uint8), downsample
 
     def _normalise(self, images: torch.Tensor, record: Record) -> None:
-        settings, glass = self.run.info["settings"], background_colour_of(record).repeat(len(images), axis=0)
+        settings, background = self.run.info["settings"], background_colour_of(record).repeat(len(images), axis=0)
         if settings.get("stain") == "vahadane-per-tile":
-            normalise_each(images, glass, StainTarget(**settings["stain_target"]), CPU)
+            normalise_each(images, background, StainTarget(**settings["stain_target"]), CPU)
         elif record["stains"]:
             stains, peaks, flags = (
                 np.array([record[name]] * len(images)) for name in ("stains", "stain_peaks", "stain_flag")
             )
             recolour(
-                images, transforms(StainFits(stains, peaks, glass, flags), StainTarget(**settings["stain_target"])), CPU
+                images,
+                transforms(StainFits(stains, peaks, background, flags), StainTarget(**settings["stain_target"])),
+                CPU,
             )
 
 
 def background_colour_of(record: Record) -> Floats:
-    """[1, 3]"""
+    """Return the slide's background colour as [1, 3]."""
     return np.array([record["glass"] or (WHITE,) * 3], np.float64)

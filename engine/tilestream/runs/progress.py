@@ -1,4 +1,4 @@
-"""A job's progress in the terminal: a bar with tiles/s and time left, and a line for each slide."""
+"""What a job that writes slides tells its user: a progress bar, a line for each slide, and the final counts."""
 
 import math
 import time
@@ -11,12 +11,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ..stream.slide_report import SlideReport
+from .run import Run
 
 _COLOURS = {"done": "green", "empty": "yellow", "failed": "red"}
 
 
 @dataclass
-class Summary:
+class JobCounts:
     statuses: Counter[str] = field(default_factory=Counter)
     resumed: int = 0
     """Slides that the run held already. They count in `statuses` too."""
@@ -27,9 +28,50 @@ class Summary:
         self.statuses[report.status] += 1
         self.tiles += report.tiles
 
+    def summary(self, details: Path) -> str:
+        counts = ", ".join(f"{self.statuses[status]} {status}" for status in ("done", "empty", "failed"))
+        resumed = f" ({self.resumed} already in the run)" if self.resumed else ""
+        speed = f"{self.tiles:,} tiles in {self.seconds:.1f} s ({self.tiles / self.seconds:,.0f} tiles/s)"
+        return f"{counts}{resumed}; {speed}; see {details}"
+
+
+class WrittenRun(Run):
+    """The run that a job has just written. With several encoders it is the first, and `runs` has them all."""
+
+    def __init__(self, counts: dict[Path, JobCounts]) -> None:
+        super().__init__(next(iter(counts)))
+        self._counts = counts
+
+    @property
+    def runs(self) -> list[Run]:
+        """One run for each encoder, in the order in which they were given."""
+        return [Run(path) for path in self._counts]
+
+    def summary(self) -> str:
+        return "\n".join(counts.summary(path / "slides.csv") for path, counts in self._counts.items())
+
+    @property
+    def failure(self) -> str:
+        failed = {path: counts.statuses["failed"] for path, counts in self._counts.items()}
+        return "; ".join(f"{count} slides failed; see {path / 'slides.csv'}" for path, count in failed.items() if count)
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: Path
+    counts: JobCounts
+
+    def summary(self) -> str:
+        return self.counts.summary(self.path)
+
+    @property
+    def failure(self) -> str:
+        failed = self.counts.statuses["failed"]
+        return f"{failed} slides were not exported to {self.path}" if failed else ""
+
 
 def plain_console(quiet: bool) -> Console:
-    """Prints slides' names as they are, whatever markup they resemble."""
+    """Return a console that prints slide names unchanged, even if they look like markup."""
     return Console(stderr=True, quiet=quiet, soft_wrap=True, markup=False, highlight=False, emoji=False)
 
 
@@ -41,7 +83,7 @@ class JobProgress:
         self._bar = Progress(*columns, console=self._console, transient=True, disable=hidden)
         self._task = self._bar.add_task("starting", total=None)
         self.slides = self.ended = 0
-        """How many this call has to do, and has done."""
+        """How many slides this job has to process, and how many of those have ended."""
         self._tiles = self._planned_slides = self._planned_tiles = 0
         self._started = time.perf_counter()
 
@@ -54,8 +96,8 @@ class JobProgress:
             self._bar.stop()
 
     @property
-    def tiles_a_slide(self) -> float:
-        """Of those planned so far. Infinite before the first."""
+    def tiles_per_slide(self) -> float:
+        """The average over the slides planned so far. It is infinite before the first."""
         return max(1, self._planned_tiles / self._planned_slides) if self._planned_slides else math.inf
 
     def advance(self, tiles: int, planned: list[int]) -> None:
@@ -66,32 +108,25 @@ class JobProgress:
         self._planned_slides += len(planned)
         self._planned_tiles += sum(planned)
         if self._planned_slides and not self._bar.disable:
-            total = max(self.tiles_a_slide * self.slides, self._tiles + 1)
+            total = max(self.tiles_per_slide * self.slides, self._tiles + 1)
             rate = self._tiles / (time.perf_counter() - self._started)
             description = f"{self.ended}/{self.slides} slides, {self._tiles:,} tiles, {rate:,.0f} tiles/s"
             self._bar.update(self._task, completed=self._tiles, total=total, description=description)
 
     def end_slide(self, report: SlideReport) -> None:
         self.ended += 1
-        self.say(report)
+        self.print_slide(report)
 
     def note(self, line: str) -> None:
         self._console.print(line, style="yellow")
 
-    def say(self, report: SlideReport) -> None:
+    def print_slide(self, report: SlideReport) -> None:
         details = [report.reason or f"{report.tiles:,} tiles"]
         if report.damaged_tiles and report.status == "done":
             details.append(f"{report.damaged_tiles} damaged")
         if report.stain_flag:
-            details.append(f"stain left as it is ({report.stain_flag})")
+            details.append(f"stain not normalised ({report.stain_flag})")
         notes = f" [{report.notes}]" if report.notes else ""
         self._console.print(
             f"{report.status:6} {report.slide_id}: {', '.join(details)}{notes}", style=_COLOURS[report.status]
         )
-
-
-def summary_line(summary: Summary, out: Path) -> str:
-    counts = ", ".join(f"{summary.statuses[status]} {status}" for status in ("done", "empty", "failed"))
-    resumed = f" ({summary.resumed} already in the run)" if summary.resumed else ""
-    speed = f"{summary.tiles:,} tiles in {summary.seconds:.1f} s ({summary.tiles / summary.seconds:,.0f} tiles/s)"
-    return f"{counts}{resumed}; {speed}; see {out}"

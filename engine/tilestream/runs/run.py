@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import html
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -18,10 +20,8 @@ from ..core.arrays import Indices
 from ..core.atomic_writes import ignore_missing_file
 from ..core.errors import InputError, SlideError, one_line
 from ..core.settings import StrPath
-from ..slides.files import scene_id
-from .checksums import FeatureFingerprint
-from .copies import comparable_fingerprints, find_copies
-from .store import chunk_path
+from .copies import comparable_fingerprints, content_of, find_copies
+from .store import FeatureFingerprint, chunk_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,9 +30,10 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 NO_LEVEL0 = "the tiles' own, as the slide's is unknown"
-"""The `mpp_source` of STAMP's tiles, which are placed in micrometres, when nothing says more."""
+"""The `mpp_source` of STAMP's tiles, which are placed in micrometres, if the slide's pixel size is unknown."""
 
 _LONGEST_NAME = 255
+_NOTEBOOK_ROWS, _NOTEBOOK_COLUMNS = 20, ["slide_id", "status", "tiles", "tile_mpp", "reason", "notes"]
 
 Record = dict[str, Any]
 
@@ -50,6 +51,8 @@ def open_run(path: StrPath) -> Run:
 
 
 class Run:
+    """The tiles and features of a set of slides, with a record of what happened to each slide."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._regions: list[Regions] = []
@@ -63,14 +66,14 @@ class Run:
 
     @property
     def slides(self) -> pd.DataFrame:
-        """One row a slide, as in slides.csv, read afresh."""
+        """One row for each slide, as in slides.csv. The records are read again on every access."""
         import pandas as pd
 
         return pd.DataFrame(self.rows(), columns=list(COLUMNS))
 
     @property
     def encoder(self) -> dict[str, Any]:
-        """Its name, the features' `width`, and what else is known of it."""
+        """The encoder's `name`, the features' `width`, and whatever else is known about the encoder."""
         if self.info["encoder"] is None:
             raise InputError(f"{self.path} holds tiles but no features; make those with `tilestream embed`")
         return self.info["encoder"]
@@ -93,17 +96,18 @@ class Run:
         from ..tiling.settings import RegionSettings
 
         view, settings = copy.copy(self), RegionSettings(**options)
-        if settings.masks or settings.annotations or settings.keep:
+        if settings.masks or settings.annotations or settings.keep is not None:
             view._regions, view._last = [*self._regions, Regions(settings)], None
         return view
 
     def selection(self, slide_id: str) -> tuple[Indices, Tiles]:
-        """The stored rows that are selected, and those tiles with the notes made on the way."""
+        """Return the numbers of the selected rows, and their tiles with the notes that the selection made."""
         from ..tiling.regions.regions import Tiles
 
-        # By record, not by id: the slide may have been redone since.
+        # The cache is keyed by the record, because the slide may have been processed again.
         record = self.usable_record(slide_id)
-        if (last := self._last) and last[0] == record:
+        last = self._last
+        if last and last[0] == record:
             return last[1:]
         coords = self._array(slide_id, "coords", "<i8", 2)
         size = (record["width"], record["height"]) if record["width"] else None
@@ -120,15 +124,15 @@ class Run:
 
     def seen_by_filter(self, slide_id: str) -> bool:
         """Whether a filter that learnt from this slide's patient chose its tiles, in the run or in this view."""
-        earlier = (self.record(slide_id) or {}).get("seen_by_filter", False)  # older runs do not say
+        earlier = (self.record(slide_id) or {}).get("seen_by_filter", False)  # Older runs do not store this.
         return earlier or any(regions.seen_by_filter(slide_id) for regions in self._regions)
 
     def record(self, slide_id: str) -> Record | None:
-        """All that is known of a slide, or None if it has not ended."""
+        """Return all that is known about a slide, or None if the run has no entry for it yet."""
         return _read_record(self.record_path(slide_id))
 
     def each_record(self) -> Iterator[Record]:
-        """In no order. One that is being redone meanwhile may be left out."""
+        """Yield the records in no order. A slide that another job is replacing at that moment may be missing."""
         return filter(None, map(_read_record, (self.path / "slides").glob("*.json")))
 
     def records(self) -> list[Record]:
@@ -144,7 +148,7 @@ class Run:
     def fingerprints(self, record: Record, may_read_features: bool = True) -> set[str]:
         """Hashes of a finished slide's file, pixels and features. Slides that share one are copies, in any run.
 
-        For a record of version 0.3.0, the features' hash takes reading them.
+        Version 0.3.0 stored no hash of the features, so those of its runs have to be read.
         """
         features = record.get("feature_fingerprint")
         if features is None and may_read_features and self.info["encoder"] and record["tiles"]:
@@ -155,20 +159,21 @@ class Run:
         return {each for each in (content_of(record), record.get("pixel_fingerprint"), features) if each}
 
     def rows(self) -> list[Record]:
+        """Return the rows of slides.csv."""
         rows, records = [], self.records()
         copies = find_copies(comparable_fingerprints([(self, each) for each in records if each["status"] != "failed"]))
         for record in records:
             record["duplicate_of"] = copies.get(record["slide_id"], "")
             if failure := record.get("last_failure"):
-                note = f"this is an earlier result, as the last attempt failed: {failure}"
-                record["notes"] = "; ".join(filter(None, [record["notes"], note]))
-            # Not "mpp": given back as SLIDES, that column would override the slides' own pixel size.
+                note = f"this is an earlier result, because the last attempt failed: {failure}"
+                record["notes"] = join_notes(record["notes"], note)
+            # If the table were given as SLIDES, a column named "mpp" would override the slides' own pixel size.
             record["tile_mpp"] = record["mpp"]
             rows.append({column: record.get(column) for column in COLUMNS})
         return rows
 
     def id_fault(self, slide_id: str, suffix: str = ".geojson") -> str:
-        """Why the run cannot name files after this id, if it cannot. `suffix` is the longest that they need."""
+        """Return why this id and `suffix` cannot be a file name in the run, or "" if they can."""
         length, limit = len(os.fsencode(slide_id)), self._longest_name - len(suffix)
         if length <= limit:
             return ""
@@ -179,7 +184,7 @@ class Run:
         return min(_LONGEST_NAME, os.pathconf(self.path, "PC_NAME_MAX"))
 
     def record_path(self, slide_id: str) -> Path:
-        if self.id_fault(slide_id, ".json"):  # such a slide fails, and still needs a record that says so
+        if self.id_fault(slide_id, ".json"):  # Such a slide fails, and still needs a record that says so.
             slide_id = f"{slide_id[:16]}-{hashlib.sha256(os.fsencode(slide_id)).hexdigest()[:32]}"
         return self.path / "slides" / f"{slide_id}.json"
 
@@ -194,13 +199,13 @@ class Run:
         if record["status"] == "failed":
             raise SlideError(f"{slide_id} failed: {record['reason']}")
         if not self.is_whole(record):
-            raise SlideError(f"{self.store_path(slide_id)} is incomplete; run the job again to redo the slide")
+            raise SlideError(f"{self.store_path(slide_id)} is incomplete; run the job again to restore the slide")
         return record
 
     def _array(
         self, slide_id: str, name: str, dtype: str, width: int, rows: slice | Indices = slice(None)
     ) -> NDArray[Any]:
-        """Straight from the one raw chunk, at several times zarr's speed."""
+        """Read the single raw chunk directly, which is several times faster than going through zarr."""
         if not self.usable_record(slide_id)["tiles"]:
             return np.empty((0, width), dtype)
         chunk = chunk_path(self.store_path(slide_id), name)
@@ -232,10 +237,35 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.path}>"
 
+    def _repr_html_(self) -> str:
+        """Show the counts and the first slides in a notebook."""
+        import pandas as pd
+
+        records, encoder = self.records(), self.info["encoder"]
+        statuses = Counter(record["status"] for record in records)
+        facts = [
+            ", ".join(f"{statuses[status]:,} {status}" for status in ("done", "empty", "failed")),
+            f"{sum(record['tiles'] for record in records):,} stored tiles",
+            f"{encoder['width']:,} features from {encoder['name']}" if encoder else "no features",
+        ]
+        if self._regions:
+            facts.append("this view selects some of the tiles")
+        if len(records) > _NOTEBOOK_ROWS:
+            facts.append(f"the first {_NOTEBOOK_ROWS} slides are shown")
+        rows = [record | {"tile_mpp": record["mpp"]} for record in records[:_NOTEBOOK_ROWS]]
+        table = pd.DataFrame(rows, columns=_NOTEBOOK_COLUMNS).to_html(index=False, na_rep="", escape=True)
+        return f"<p><b>Run {html.escape(str(self.path))}</b>: {html.escape('; '.join(facts))}.</p>{table}"
+
+
+def join_notes(*notes: str) -> str:
+    return "; ".join(note for note in notes if note)
+
 
 def require_level0(record: Record) -> Record:
     if record["mpp_source"] == NO_LEVEL0:
-        raise SlideError("its tiles' places on the slide are unknown; import it again with --slides or --slide-mpp")
+        raise SlideError(
+            "the positions of its tiles on the slide are unknown; import it again with --slides or --slide-mpp"
+        )
     return record
 
 
@@ -253,17 +283,12 @@ def read_json(path: Path) -> Record:
 
 
 def digest_of(record: Record) -> str:
+    """Return a short hash that changes whenever the slide's stored arrays do."""
     if checksum := record.get("checksum"):
         return checksum
     # Version 0.3.0 stored no checksum. `seconds` differs each time that a slide is embedded.
     facts = [record.get(name) for name in ("seconds", "tiles", "tile_side", "slide_mpp", "selection", "precision")]
     return hashlib.sha256(json.dumps([content_of(record), *facts]).encode()).hexdigest()[:16]
-
-
-def content_of(record: Record) -> str:
-    """The fingerprint of a slide's file and scene, or "" if it has none. `Run.fingerprints` finds more copies."""
-    content = (record["source"] or {}).get("content", "")
-    return content and scene_id(content, record.get("scene", 1))
 
 
 @lru_cache(maxsize=1 << 17)

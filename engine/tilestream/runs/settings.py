@@ -14,9 +14,9 @@ Tool = Literal["trident", "clam", "stamp"]
 
 @dataclass(frozen=True, kw_only=True)
 class ImportSettings:
-    slide_mpp: float | None = option(None, "The slides' pixel size at level 0, where the files lack it.")
+    slide_mpp: float | None = option(None, "The slides' pixel size at level 0 in µm, if the files do not state it.")
     mpp: float | None = option(None, "For CLAM's files, the tiles' pixel size, in place of --slide-mpp.")
-    size: int = option(256, "For CLAM's files without their patches folder, pixels a side of each tile.")
+    size: int = option(256, "The tile size in pixels, for CLAM's files without their patches folder.")
     encoder: str | None = option(
         None, "The encoder's name. CLAM's files lack it, and it is needed to combine two imports."
     )
@@ -39,7 +39,7 @@ class ImportConfig(JobConfig, ImportSettings):
     folder: StrPath = argument("The output folder of Trident, CLAM or STAMP.")
     out: StrPath = required_option("The run folder to write.")
     _: KW_ONLY
-    slides: SlideInputs | None = option(None, "The slides, for their exact pixel size and dimensions.")
+    slides: SlideInputs | None = option(None, "The slides, from which the exact pixel size and dimensions are read.")
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from typing import Any
 
 from ..core.errors import InputError
 from ..tiling.settings import RegionSettings
+from .copies import content_of
 from .probe import same_output
-from .run import Run, content_of
+from .run import Run
 
 Signature = dict[str, Any]
 
@@ -21,7 +22,7 @@ UNKNOWN_ENCODER = "unknown"
 
 
 def signature(run: Run) -> Signature:
-    """Plain JSON. What an imported run does not know is left out."""
+    """Describe the run's encoder and tiles as plain JSON. What an imported run does not know is left out."""
     encoder, settings = run.encoder, run.info["settings"]
     found = {f"encoder {name}": encoder[name] for name in _OF_ENCODER if name in encoder}
     found |= {name: settings[name] for name in _OF_TILES if settings.get(name) is not None}
@@ -62,7 +63,7 @@ def require_same_features(fitted_on: Signature, run: Run) -> None:
 
 
 def require_one_tile_size(run: Run, slide_ids: Iterable[str]) -> None:
-    """Refuses slides whose tiles differ in physical size by over 20%, since a model could learn the scanner."""
+    """Refuse slides whose tiles differ in physical size by over 20%, since a model could learn the scanner."""
     microns = sorted(
         (record["tile_side"] * record["slide_mpp"], record["slide_id"])
         for record in filter(None, map(run.record, slide_ids))
@@ -77,7 +78,7 @@ def require_one_tile_size(run: Run, slide_ids: Iterable[str]) -> None:
 
 
 def region_rule(run: Run, regions: RegionSettings) -> dict[str, str]:
-    """What restricts the tiles, whether it did so when they were embedded or does so now."""
+    """Return the options that restrict the tiles, both those used for embedding and those in `regions`."""
     before, now = run.info["settings"] | {"masks": None}, regions.stored()
     names = ("annotations", "classes", "exclude_classes", "keep", "masks")
     given = {name: {str(each[name]).casefold() for each in (before, now) if each.get(name)} for name in names}

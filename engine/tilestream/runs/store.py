@@ -1,18 +1,20 @@
-"""Writes a slide's arrays as a zarr 3 group, row by row as they arrive.
+"""Writes a slide's arrays as a zarr 3 group, row by row as they arrive, and hashes them.
 
 Each array is one uncompressed chunk, which is a plain file that can be appended to. The zarr library
 would need the row count first, and is 50 times slower beside a busy thread.
 """
 
+import hashlib
 import os
 import shutil
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..core.atomic_writes import temporary_path, to_json, write_synced
-from .checksums import ArrayChecksum, FeatureFingerprint
 
 
 def chunk_path(store: Path, array: str) -> Path:
@@ -21,7 +23,7 @@ def chunk_path(store: Path, array: str) -> Path:
 
 class StoreWriter:
     def __init__(self, parent: Path, examples: dict[str, NDArray[Any]]) -> None:
-        """`examples` give each array's name, type and width by an example."""
+        """`examples` holds a sample of each array, from which its type and width are taken."""
         self.folder, self.rows, self._examples = temporary_path(parent), 0, examples
         self._checksum, self._features = ArrayChecksum(), FeatureFingerprint()
         for name in examples:
@@ -64,3 +66,36 @@ class StoreWriter:
     def close(self) -> None:
         """Remove the store, unless it was moved into place."""
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class ArrayChecksum:
+    """Changes with any value, and does not depend on how the rows were divided into batches."""
+
+    def __init__(self) -> None:
+        self._hashes: defaultdict[str, Any] = defaultdict(hashlib.sha256)
+
+    def update(self, name: str, data: bytes) -> None:
+        if data:
+            self._hashes[name].update(data)
+
+    def hexdigest(self) -> str:
+        return hashlib.sha256(b"".join(self._hashes[name].digest() for name in sorted(self._hashes))).hexdigest()[:16]
+
+
+class FeatureFingerprint:
+    """Equal for two slides that have the same feature rows, in any order."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._sums: NDArray[np.uint64] = np.zeros(1, np.uint64)
+
+    def update(self, features: NDArray[np.float16]) -> None:
+        # Integer sums of the values' bits are exact, so the order of the rows cannot change them.
+        self._sums = self._sums + features.view("<u2").sum(axis=0, dtype=np.uint64)
+        self._rows += len(features)
+
+    def hexdigest(self) -> str:
+        """Empty if there are no rows."""
+        if not self._rows:
+            return ""
+        return hashlib.sha256(f"{self._rows} ".encode() + self._sums.astype("<u8").tobytes()).hexdigest()[:32]

@@ -4,8 +4,8 @@ import hashlib
 import json
 import shutil
 import threading
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,18 @@ from numpy.typing import NDArray
 from ..cohorts.tables import to_csv
 from ..core.atomic_writes import remove_abandoned, replace_file, replace_folder, temporary_path, to_json, write_synced
 from ..core.errors import InputError, one_line
+from ..core.locks import locked
 from ..core.settings import flag
 from ..storage.urls import Location
-from .lock import locked
 from .probe import same_output
-from .replaced import replaced_runs, set_aside
+from .replaced import is_superseded, replaced_runs, set_run_aside, set_slide_aside
 from .run import COLUMNS, FORMAT, Record, Run
 from .store import StoreWriter
 
 _FOLDERS = ("slides", "masks", "tiles")
 _FLAGS = {"scale": "preset"}
 # What is known of an encoder may be corrected without changing its features.
-_BACKGROUND = ("source", "licence", "trained_on")
+_ENCODER_NOTES = ("source", "licence", "trained_on")
 _LIBRARIES = ("tilestream", "torch", "timm", "numpy", "tifffile", "imagecodecs", "simplejpeg", "openslide-bin")
 
 
@@ -48,12 +48,13 @@ class RunWriter:
         """`redone` are the ids given to `--redo`. If they include every finished slide, the settings may change."""
         self._info = json.loads(to_json({"format": FORMAT, "settings": settings, "encoder": encoder}))
         path.mkdir(parents=True, exist_ok=True)
-        self._lock, self._own_turn = path / ".publishing", threading.Lock()
-        with locked(self._lock):
+        self._lock_file, self._thread_lock = path / ".publishing", threading.Lock()
+        with self._locked():
             if may_start and self._is_new(path, redone):
                 versions = {name: version(name) for name in _LIBRARIES}
                 replace_file(path / "run.json", to_json(self._info | {"versions": versions}))
-            elif may_start and self._lacks_probe(earlier := Run(path)):
+            elif may_start and self._lacks_probe(Run(path)):
+                earlier = Run(path)
                 earlier.info["encoder"]["probe"] = self._info["encoder"]["probe"]
                 replace_file(path / "run.json", to_json(earlier.info))
         self.run = Run(path)
@@ -65,14 +66,18 @@ class RunWriter:
         self.tidy()
 
     def tidy(self) -> None:
-        remove_abandoned(self.run.path)  # where an analysis may work on its result for days
+        """Remove the unfinished files that dead jobs left."""
+        remove_abandoned(self.run.path)  # An analysis may work on its result here for days.
         for folder in _FOLDERS:
             remove_abandoned(self.run.path / folder, days=1)
 
-    def publish(self, record: Record, folders: dict[Path, Path], masks: dict[str, bytes]) -> None:
-        """Move `folders` (final name: unfinished one) into place. The record, written last, vouches for them.
+    def publish(
+        self, record: Record, folders: dict[Path, Path], masks: dict[str, bytes], keep_earlier: bool = False
+    ) -> None:
+        """Move `folders`, which maps final paths to unfinished ones, into place. They count once the record is written.
 
-        A failure never replaces a finished slide: it is noted in that slide's record.
+        A failure never replaces a finished slide, and is only noted in that slide's record. With `keep_earlier`,
+        the slide's earlier tiles move to replaced-N and are not deleted.
         """
         run, record_path = self.run, self.run.record_path(record["slide_id"])
         contents = {run.path / "masks" / f"{record['slide_id']}.{extension}": data for extension, data in masks.items()}
@@ -82,12 +87,15 @@ class RunWriter:
         try:
             for path, unfinished in files.items():
                 write_synced(unfinished, contents[path])
-            with self._own_turn, locked(self._lock):
+            with self._locked():
                 if differences := self._differences(Run(run.path)):
                     raise InputError(f"another job restarted {run.path} with {differences}; choose another --out")
-                if record["status"] == "failed" and (finished := self.finished_record(record["slide_id"])):
+                finished = self.finished_record(record["slide_id"])
+                if finished and record["status"] == "failed":
                     replace_file(record_path, to_json(finished | {"last_failure": record["reason"]}))
                     return
+                if finished and keep_earlier and finished["status"] == "done":
+                    set_slide_aside(run, record["slide_id"])
                 if folders:
                     record_path.unlink(missing_ok=True)
                 replaced += [replace_folder(path, finished) for path, finished in folders.items()]
@@ -104,10 +112,30 @@ class RunWriter:
         return record if record and record["status"] != "failed" and self.run.is_whole(record) else None
 
     def update_record(self, record: Record, changes: Record) -> None:
-        """Does nothing if another job has changed the record meanwhile."""
-        with self._own_turn, locked(self._lock):
+        """Change some fields of a record, unless another job has changed the record meanwhile."""
+        with self._locked():
             if self.run.record(record["slide_id"]) == record:
                 replace_file(self.run.record_path(record["slide_id"]), to_json(record | changes))
+
+    def withdraw(self, record: Record) -> Path | None:
+        """Take a slide out of the run, unless another job has changed it. Return the folder that keeps its tiles."""
+        slide_id = record["slide_id"]
+        with self._locked():
+            if self.run.record(slide_id) != record:
+                return None
+            if record["status"] == "done" and self.run.is_whole(record):
+                return set_slide_aside(self.run, slide_id)
+            self.run.record_path(slide_id).unlink()
+            shutil.rmtree(self.run.store_path(slide_id), ignore_errors=True)
+            return None
+
+    def remove_superseded(self) -> list[Path]:
+        """Remove the replaced-N folders whose slides are all done again, and return the others."""
+        with self._locked():
+            for earlier in replaced_runs(self.run.path):
+                if is_superseded(earlier, self.run):
+                    shutil.rmtree(earlier.path, ignore_errors=True)
+            return [earlier.path for earlier in replaced_runs(self.run.path)]
 
     def is_mask_edited(self, slide_id: str, new_mask: bytes) -> bool:
         """Whether masks/ID.geojson may hold the user's corrections: it is not known to be one that a job wrote."""
@@ -118,24 +146,30 @@ class RunWriter:
         written = {mask_checksum(new_mask), *(record.get("mask_checksum") for record in records)}
         return mask_checksum(path.read_bytes()) not in written
 
-    def store(self, record: Record, **arrays: NDArray[Any]) -> None:
-        """Publish a slide whose arrays are all at hand. A failed one has none."""
+    def store(self, record: Record, keep_earlier: bool = False, **arrays: NDArray[Any]) -> None:
+        """Publish a slide whose arrays are all in memory. A failed slide has no arrays."""
         if not arrays:
             self.publish(record, {}, {})
             return
         with closing(StoreWriter(self.run.path / "slides", arrays)) as store:
             store.append(**arrays)
             record = record | store.hashes()
-            self.publish(record, {self.run.store_path(record["slide_id"]): store.finish(record)}, {})
+            self.publish(record, {self.run.store_path(record["slide_id"]): store.finish(record)}, {}, keep_earlier)
 
     def write_table(self) -> None:
-        """Again if slides ended meanwhile, since it may have replaced a newer table of another job's."""
+        """Write slides.csv. If slides ended meanwhile it is written again, as it may have replaced a newer one."""
         folder = self.run.path / "slides"
         for _ in range(3):
             before = folder.stat().st_mtime_ns
             replace_file(self.run.path / "slides.csv", to_csv([COLUMNS, *(row.values() for row in self.run.rows())]))
             if folder.stat().st_mtime_ns == before:
                 return
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        # The threads of one process queue on their own lock, so that they need not poll the file.
+        with self._thread_lock, locked(self._lock_file):
+            yield
 
     def _lacks_probe(self, run: Run) -> bool:
         return bool(run.info["encoder"]) and "probe" not in run.encoder and "probe" in (self._info["encoder"] or {})
@@ -153,8 +187,7 @@ class RunWriter:
             return False
         finished = {record["slide_id"] for record in existing.each_record() if record["status"] == "done"}
         if finished and redone is None:
-            remedy = "use the same settings or another --out" + ("" if self._is_derived else ", or give --redo")
-            raise InputError(f"{path} was made with {differences}; {remedy}")
+            raise InputError(f"{path} was made with {differences}; {self._remedy(existing)}")
         if left_out := sorted(finished.difference(redone or ())):
             if not differences:
                 return False
@@ -163,19 +196,38 @@ class RunWriter:
                 "are not given; give --redo all of them, or choose another --out"
             )
         if finished:
-            set_aside(path)
+            set_run_aside(path)
             return True
         # It holds no tiles, so nothing is lost by starting afresh.
         for record in existing.records():
             existing.record_path(record["slide_id"]).unlink()
         return True
 
-    @property
-    def _is_derived(self) -> bool:
-        """Whether `import` or `select` writes the run. They have no --redo."""
-        return not {"imported", "selected_from"}.isdisjoint(self._info["settings"])
+    def _remedy(self, run: Run) -> str:
+        settings = self._info["settings"]
+        if "imported" in settings or "selected_from" in settings:  # `import` and `select` have no --redo.
+            return "use the same settings or another --out"
+        if flags := self._flags_that_continue(run):
+            return f"give {' '.join(flags)} to continue it, or use another --out, or give --redo"
+        return "use the same settings or another --out, or give --redo"
+
+    def _flags_that_continue(self, run: Run) -> list[str]:
+        """The presets of version 0.3.0 chose other sizes, so the user may never have typed the run's own values."""
+        was, now = run.info["encoder"], self._info["encoder"]
+        scale = self._info["settings"].get("scale")
+        if not (was and now and was["name"] == now["name"]) or scale not in ("trident", "level-0"):
+            return []
+        if run.info["settings"].get("scale") != scale:
+            return []
+        flags = []
+        if run.info["settings"]["size"] != self._info["settings"]["size"]:
+            flags.append(f"--size {run.info['settings']['size']}")
+        if was["size"] != now["size"] and not was.get("crop"):
+            flags.append(f"--input-size {was['size'] or 0}")
+        return flags
 
     def _differences(self, run: Run) -> str:
+        """Describe how the run's settings and encoder differ from this job's, or return "" if they do not."""
         was, now = run.info["encoder"] or {"name": "none"}, self._info["encoder"] or {"name": "none"}
         found = [
             f"{flag(_FLAGS.get(name, name))} {_shown(run.info['settings'].get(name))} (now {_shown(value)})"
@@ -187,7 +239,7 @@ class RunWriter:
         found += [
             f"encoder {name} {_shown(was.get(name))} (now {_shown(now[name])})"
             for name in now
-            if was.get(name) != now[name] and name not in (*_BACKGROUND, "probe")
+            if was.get(name) != now[name] and name not in (*_ENCODER_NOTES, "probe")
         ]
         if not found and not same_output(was.get("probe"), now.get("probe")):
             return "an encoder that gave other features for the same image (its code has changed)"

@@ -1,4 +1,4 @@
-"""`embed` and `tile` as a supervisor that hands out slides, and workers that may crash or hang on them.
+"""A supervisor that hands out slides, and the workers that process them and may crash or hang.
 
-Only the workers import PyTorch and the slide libraries.
+Only the workers import PyTorch.
 """

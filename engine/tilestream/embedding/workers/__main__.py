@@ -1,4 +1,4 @@
-"""A worker's process. It ends when its supervisor hangs up, or dies."""
+"""The entry point of a worker process. It ends when its supervisor closes the connection or dies."""
 
 import ctypes
 import logging
@@ -15,9 +15,9 @@ def serve(supervisor: Connection) -> None:
     from ...core.threads import core_count, limit_cores
     from .worker import Worker, workers_on_this_machine
 
-    assignment = supervisor.recv()
-    limit_cores(core_count() // workers_on_this_machine(assignment))
-    worker = Worker(assignment)
+    config = supervisor.recv()
+    limit_cores(core_count() // workers_on_this_machine(config))
+    worker = Worker(config)
     try:
         while True:
             supervisor.send(worker.exchange(supervisor.recv()))
@@ -26,10 +26,10 @@ def serve(supervisor: Connection) -> None:
 
 
 if __name__ == "__main__":
-    # These reach every process of a job, and the supervisor decides what follows.
+    # These signals reach every process of a job, and only the supervisor acts on them.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if sys.platform == "linux":  # even if it is stuck with the GIL, it must not keep its GPU
+    if sys.platform == "linux":  # An orphan must free its GPU, even if it hangs while holding the GIL.
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     with suppress(EOFError, ConnectionError):

@@ -4,16 +4,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...cohorts.settings import TableLike
 from ...cohorts.slide_list import SlideSource
 from ...encoders.settings import EncoderSettings
 from ...stream.slide_report import SlideReport
 from ...tiling.settings import TileSettings
-from ..resume import Standing
+from ..resume import ResumeState
 
 
 @dataclass(frozen=True)
-class Target:
-    """One run to fill."""
+class RunSpec:
+    """One run that a job fills."""
 
     out: Path
     tiles: TileSettings
@@ -22,13 +23,15 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Assignment:
-    targets: list[Target]
-    coords_from: Path | None
+class WorkerConfig:
+    """What a worker is told when it starts."""
+
+    runs: list[RunSpec]
+    coords_from: TableLike | None
     device: str
     batch_size: int | None
-    workers_a_device: int = 1
-    every_gpu_has_one: bool = False
+    workers_per_device: int = 1
+    uses_every_gpu: bool = False
     is_first: bool = False
     """Only the first worker may start a run. The others must agree with it."""
     redone: frozenset[str] | None = None
@@ -36,41 +39,52 @@ class Assignment:
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class SlideTask:
     number: int
     source: SlideSource
-    standings: dict[int, Standing]
-    """For each target that lacks the slide."""
-    is_suspect: bool = False
+    states: dict[int, ResumeState]
+    """The slide's state in each run that needs it, by the run's index."""
+    is_retry: bool = False
+    """Whether the slide is being tried alone, after a worker crashed while holding it."""
 
     @property
     def failed_before(self) -> bool:
-        return any(standing.failed_before for standing in self.standings.values())
+        return any(state.failed_before for state in self.states.values())
 
 
 @dataclass(frozen=True)
-class Ready:
+class WorkerInfo:
+    """What a worker reports once it has loaded its encoders."""
+
     runs: list[tuple[dict[str, Any], dict[str, Any] | None]]
-    """Each target's settings and encoder, as its run records them."""
+    """The settings and the encoder of each run, as the run records them."""
     gpus: int
-    """Of the worker's machine, or 0 if it is on the CPU."""
+    """The number of GPUs in the worker's machine, or 0 if the worker is on the CPU."""
     streams: int
 
 
 @dataclass
-class News:
-    """Since the last."""
+class WorkerUpdate:
+    """What has happened in a worker since its previous update."""
 
-    ready: Ready | None = None
+    ready: WorkerInfo | None = None
     planned: list[int] = field(default_factory=list)
     """The number of tiles of each slide that was planned."""
     tiles: int = 0
     ended: list[tuple[int, int, SlideReport]] = field(default_factory=list)
-    """Task, target and report."""
+    """The task's number, the run's index and the report of each slide that has ended."""
     refusal: str = ""
-    """Why the job cannot go on."""
+    """Why the whole job cannot continue."""
     crash: str = ""
-    """Why this worker cannot."""
+    """Why this worker cannot continue."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+    def add(self, later: "WorkerUpdate") -> None:
+        self.ready = self.ready or later.ready
+        self.planned += later.planned
+        self.tiles += later.tiles
+        self.ended += later.ended
+        self.refusal = self.refusal or later.refusal
+        self.crash = self.crash or later.crash

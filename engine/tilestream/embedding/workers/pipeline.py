@@ -1,4 +1,4 @@
-"""One stream of tiles, and the runs that it feeds: all those whose encoders take the same pixels."""
+"""One stream of tiles, which feeds all the runs whose encoders take the same pixels."""
 
 import queue
 import threading
@@ -17,40 +17,46 @@ from ...stream.batches import Batch
 from ...stream.plan import SlideJob, StreamConfig
 from ...stream.slide_report import SlideReport
 from ...stream.tile_stream import stream_events
-from .messages import News, Task
-from .recorder import Recorder
+from .messages import SlideTask, WorkerUpdate
+from .output import AsyncRunWriter
 
 
 @dataclass(frozen=True)
-class Outlet:
-    target: int
+class PipelineOutput:
+    """One run that a pipeline feeds."""
+
+    run_index: int
     encoder: Encoder | None
     batch_size: int
-    recorder: Recorder
+    sink: AsyncRunWriter
 
 
-class Line:
+class EmbedPipeline:
     def __init__(
-        self, config: StreamConfig, outlets: list[Outlet], tell: Callable[[News], object], turn: threading.Lock
+        self,
+        config: StreamConfig,
+        outputs: list[PipelineOutput],
+        send_update: Callable[[WorkerUpdate], object],
+        device_lock: threading.Lock,
     ) -> None:
-        """Lines take `turn`s at the device."""
-        self._config, self._outlets, self._tell, self._turn = config, outlets, tell, turn
-        self._inbox: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._tasks: dict[int, Task] = {}
+        """The pipelines of a worker share `device_lock`, so that only one encoder runs at a time."""
+        self._config, self._outputs, self._send_update, self._device_lock = config, outputs, send_update, device_lock
+        self._queue: queue.SimpleQueue[SlideTask | None] = queue.SimpleQueue()
+        self._tasks: dict[int, SlideTask] = {}
         self._is_stopped = False
 
-    def offer(self, task: Task) -> None:
-        if any(outlet.target in task.standings for outlet in self._outlets):
-            self._inbox.put(task)
+    def submit(self, task: SlideTask) -> None:
+        if any(output.run_index in task.states for output in self._outputs):
+            self._queue.put(task)
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._inbox.put(None)
+        self._queue.put(None)
 
     def run(self) -> None:
-        batch_size = max(outlet.batch_size for outlet in self._outlets)
+        batch_size = max(output.batch_size for output in self._outputs)
         try:
-            with closing(stream_events(self._arrivals(), self._config, batch_size, self._planned)) as events:
+            with closing(stream_events(self._sources(), self._config, batch_size, self._on_planned)) as events:
                 for event in events:
                     if self._is_stopped:
                         return
@@ -59,52 +65,54 @@ class Line:
                     else:
                         self._end(event)
         finally:
-            for outlet in self._outlets:
-                outlet.recorder.close()
+            for output in self._outputs:
+                output.sink.close()
 
-    def _arrivals(self) -> Iterator[SlideSource | None]:
+    def _sources(self) -> Iterator[SlideSource | None]:
         numbers = count()
         while True:
-            # The supervisor sends more only when these have ended, so they must not wait for company.
-            if self._inbox.empty():
+            # None flushes the stream. The supervisor may send no more slides until the current ones have ended.
+            if self._queue.empty():
                 next(numbers)
                 yield None
-            if (task := self._inbox.get()) is None or self._is_stopped:
+            task = self._queue.get()
+            if task is None or self._is_stopped:
                 return
-            self._tasks[index := next(numbers)] = task
-            for outlet in self._wanting(task):
-                outlet.recorder.wanted[index] = task.standings[outlet.target]
+            index = next(numbers)
+            self._tasks[index] = task
+            for output in self._outputs_for(task):
+                output.sink.wanted[index] = task.states[output.run_index]
             yield task.source
 
-    def _wanting(self, task: Task) -> list[Outlet]:
-        return [outlet for outlet in self._outlets if outlet.target in task.standings]
+    def _outputs_for(self, task: SlideTask) -> list[PipelineOutput]:
+        return [output for output in self._outputs if output.run_index in task.states]
 
-    def _planned(self, job: SlideJob) -> None:
+    def _on_planned(self, job: SlideJob) -> None:
         if job.plan:
-            for outlet in self._wanting(self._tasks[job.index]):
-                outlet.recorder.opened[job.index] = job.plan.slide
-        self._tell(News(planned=[job.planned_tiles] * len(self._wanting(self._tasks[job.index]))))
+            for output in self._outputs_for(self._tasks[job.index]):
+                output.sink.opened[job.index] = job.plan.slide
+        self._send_update(WorkerUpdate(planned=[job.planned_tiles] * len(self._outputs_for(self._tasks[job.index]))))
 
     def _add(self, batch: Batch) -> None:
         slide, coords = batch.slide.numpy(), batch.coords.numpy()
         present = np.unique(slide).tolist()
-        for outlet in self._outlets:
-            wanted = [index for index in present if outlet.target in self._tasks[index].standings]
+        for output in self._outputs:
+            wanted = [index for index in present if output.run_index in self._tasks[index].states]
             rows = slice(None) if wanted == present else np.flatnonzero(np.isin(slide, wanted))
             if wanted:
-                outlet.recorder.add(slide[rows], coords[rows], self._values(outlet, batch.images[rows]))
-                self._tell(News(tiles=len(slide[rows])))
+                output.sink.add(slide[rows], coords[rows], self._values(output, batch.images[rows]))
+                self._send_update(WorkerUpdate(tiles=len(slide[rows])))
 
-    def _values(self, outlet: Outlet, images: torch.Tensor) -> torch.Tensor | None:
-        if not outlet.encoder:
-            return images if outlet.recorder.writer.run.info["settings"]["images"] else None
-        with self._turn:
-            return torch.cat([outlet.encoder(part, outlet.batch_size) for part in images.split(outlet.batch_size)])
+    def _values(self, output: PipelineOutput, images: torch.Tensor) -> torch.Tensor | None:
+        if not output.encoder:
+            return images if output.sink.writer.run.info["settings"]["images"] else None
+        with self._device_lock:
+            return torch.cat([output.encoder(part, output.batch_size) for part in images.split(output.batch_size)])
 
     def _end(self, job: SlideJob) -> None:
         task = self._tasks.pop(job.index)
-        for outlet in self._wanting(task):
-            outlet.recorder.end(job, partial(self._published, task, outlet.target))
+        for output in self._outputs_for(task):
+            output.sink.end(job, partial(self._on_published, task, output.run_index))
 
-    def _published(self, task: Task, target: int, report: SlideReport) -> None:
-        self._tell(News(ended=[(task.number, target, report)]))
+    def _on_published(self, task: SlideTask, run_index: int, report: SlideReport) -> None:
+        self._send_update(WorkerUpdate(ended=[(task.number, run_index, report)]))

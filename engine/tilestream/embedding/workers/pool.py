@@ -1,4 +1,7 @@
-"""Which workers a job has. The first comes alone: it checks the input, fetches the weights and counts the GPUs."""
+"""Decides which workers a job has.
+
+The first worker starts alone, because it checks the input, downloads the weights and counts the GPUs.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,42 +9,41 @@ from functools import partial
 
 from ...core.errors import InputError
 from ..settings import WorkerSettings
-from .handles import Host, InProcess, OwnProcess
-from .messages import Assignment
-from .ray_cluster import OnRay, RayCluster
+from .handles import InProcessHandle, RayCluster, RayHandle, SubprocessHandle, WorkerHandle
+from .messages import WorkerConfig
 
-Hire = Callable[[], Host]
+WorkerFactory = Callable[[], WorkerHandle]
 
 
-class Crew:
-    def __init__(self, assignment: Assignment, settings: WorkerSettings) -> None:
-        self._each = settings.workers
-        self._cluster = RayCluster(settings.ray, assignment.device, settings.workers) if settings.ray else None
-        self._assignment = replace(
-            assignment,
-            device=self._cluster.device if self._cluster else assignment.device,
-            workers_a_device=max(1, settings.workers),
-            every_gpu_has_one=":" not in assignment.device,
+class WorkerPool:
+    def __init__(self, config: WorkerConfig, settings: WorkerSettings) -> None:
+        self._workers_per_device = settings.workers
+        self._cluster = RayCluster(settings.ray, config.device, settings.workers) if settings.ray else None
+        self._config = replace(
+            config,
+            device=self._cluster.device if self._cluster else config.device,
+            workers_per_device=max(1, settings.workers),
+            uses_every_gpu=":" not in config.device,
         )
-        if self._cluster and not self._cluster.rooms:
+        if self._cluster and not self._cluster.slots:
             self.close()
             raise InputError(f"the Ray cluster at {settings.ray} has no worker nodes; start some")
 
-    def first(self) -> Hire:
-        return self._hires(replace(self._assignment, is_first=True), gpus=0)[0]
+    def first(self) -> WorkerFactory:
+        return self._factories(replace(self._config, is_first=True), gpus=0)[0]
 
-    def members(self, gpus: int) -> list[Hire]:
-        """How to start each worker, and to start it again. The first is among them."""
-        return self._hires(self._assignment, gpus)
-
-    def _hires(self, assignment: Assignment, gpus: int) -> list[Hire]:
-        if self._cluster:
-            return [partial(OnRay, assignment, room) for room in self._cluster.rooms]
-        if not self._each:
-            return [partial(InProcess, assignment)]
-        devices = [f"cuda:{index}" for index in range(gpus * assignment.every_gpu_has_one)] or [assignment.device]
-        return [partial(OwnProcess, replace(assignment, device=device)) for device in devices * self._each]
+    def members(self, gpus: int) -> list[WorkerFactory]:
+        """Return a function for each worker, including the first, that starts or restarts it."""
+        return self._factories(self._config, gpus)
 
     def close(self) -> None:
         if self._cluster:
             self._cluster.close()
+
+    def _factories(self, config: WorkerConfig, gpus: int) -> list[WorkerFactory]:
+        if self._cluster:
+            return [partial(RayHandle, config, slot) for slot in self._cluster.slots]
+        if not self._workers_per_device:
+            return [partial(InProcessHandle, config)]
+        devices = [f"cuda:{index}" for index in range(gpus)] if gpus and config.uses_every_gpu else [config.device]
+        return [partial(SubprocessHandle, replace(config, device=each)) for each in devices * self._workers_per_device]

@@ -1,7 +1,7 @@
-"""Hands slides to workers as they come free, and replaces those that crash or hang.
+"""Hands slides to workers as they become free, and replaces the workers that crash or hang.
 
-A worker has many slides under way, so a crash has many suspects. Each is tried again alone, on another
-worker if there is one, and only one that brings that worker down too has failed.
+A worker holds many slides at once, so any of them may have caused a crash. Each is retried alone, on another worker
+if there is one. Only a slide that crashes that worker too has failed.
 """
 
 import random
@@ -11,151 +11,169 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from ...core.errors import InputError
-from ..tracker import Ledger
-from .handles import Host
-from .messages import News, Ready, Task
-from .pool import Crew, Hire
+from ..tracker import RunTracker
+from .handles import WorkerHandle
+from .messages import SlideTask, WorkerInfo, WorkerUpdate
+from .pool import WorkerFactory, WorkerPool
 
 _POLL_SECONDS = 0.01
-_MOST_UNDER_WAY = 64
-# Streams that share slides must stay close enough to share the page cache.
-_TILES_BETWEEN_STREAMS, _FEWEST_BETWEEN_STREAMS = 40_000, 4
-# A start may include a download.
-_START_PATIENCE, _LEAST_START_SECONDS = 6, 120
-_MOST_FAILED_STARTS = 2
-# Bad slides come in runs. A worker is itself to blame only if slides from all over the cohort bring it down.
-_CRASHES_UNTIL_DOUBTED, _CRASHES_UNTIL_DISMISSED = 3, 12
+_MAX_IN_FLIGHT = 64
+# Streams that read the same slides must stay close enough to share the page cache.
+_TILES_BETWEEN_STREAMS, _MIN_IN_FLIGHT = 40_000, 4
+# A worker gets longer to start, since it may have to download weights.
+_START_TIMEOUT_FACTOR, _MIN_START_SECONDS = 6, 120
+_MAX_FAILED_STARTS = 2
+# Bad slides are often neighbours in the list. So a worker that keeps crashing is tested with random slides, and is
+# removed only if it crashes on those too.
+_CRASHES_UNTIL_TESTED, _CRASHES_UNTIL_REMOVED = 3, 12
 
 
 @dataclass(eq=False)
-class _Post:
-    hire: Hire
-    host: Host | None = None
+class _WorkerSlot:
+    """The state of one worker, which lasts across its restarts."""
+
+    start: WorkerFactory
+    handle: WorkerHandle | None = None
     is_ready: bool = False
-    under_way: dict[int, Task] = field(default_factory=dict)
-    holds_one_alone: bool = False
-    visited_at: float = 0.0
+    in_flight: dict[int, SlideTask] = field(default_factory=dict)
+    is_isolated: bool = False
+    """Whether it holds a slide that must be processed alone."""
+    polled_at: float = 0.0
     silent_seconds: float = 0.0
     failed_starts: int = 0
     crashes: int = 0
-    """Since a slide last ended here."""
-    accused: list[tuple[Task, str]] = field(default_factory=list)
-    """Slides that it went down on in that time. They fail once it has shown that it works."""
+    """The number of crashes since it last finished a slide."""
+    pending_failures: list[tuple[SlideTask, str]] = field(default_factory=list)
+    """The retried slides that crashed it, with the reason. They fail once the worker has shown that it works."""
 
 
 class Supervisor:
-    def __init__(self, crew: Crew, ledger: Ledger, patience: float) -> None:
-        self._crew, self._ledger, self._progress, self._patience = crew, ledger, ledger.progress, patience
-        self._posts = [_Post(crew.first())]
-        self._waiting = deque[Task]()
-        self._suspects = deque[tuple[Task, _Post]]()
-        self._ready: Ready | None = None
-        self._visit(self._posts[0])
+    def __init__(self, pool: WorkerPool, tracker: RunTracker, timeout: float) -> None:
+        self._pool, self._tracker, self._progress, self._timeout = pool, tracker, tracker.progress, timeout
+        self._slots = [_WorkerSlot(pool.first())]
+        self._waiting = deque[SlideTask]()
+        self._retries = deque[tuple[SlideTask, _WorkerSlot]]()
+        """The slides to retry, each with the worker that crashed while holding it."""
+        self._info: WorkerInfo | None = None
+        self._poll(self._slots[0])
 
-    def wait_until_ready(self) -> Ready:
-        while not self._ready:
+    def wait_until_ready(self) -> WorkerInfo:
+        while not self._info:
             time.sleep(_POLL_SECONDS)
-            self._visit(self._posts[0])
-        return self._ready
+            self._poll(self._slots[0])
+        return self._info
 
-    def work_through(self, tasks: list[Task]) -> None:
+    def process(self, tasks: list[SlideTask]) -> None:
+        """Return once every task has ended."""
         self._waiting.extend(sorted(tasks, key=lambda task: task.failed_before))
-        self._posts[0].hire, *others = self._crew.members(self.wait_until_ready().gpus)
-        self._posts += map(_Post, others[: max(0, len(tasks) - 1)])
-        while self._waiting or self._suspects or any(post.under_way for post in self._posts):
-            for post in list(self._posts):
-                self._visit(post)
-            self._ledger.tick()
+        factories = self._pool.members(self.wait_until_ready().gpus)
+        self._slots[0].start = factories[0]
+        self._slots += [_WorkerSlot(factory) for factory in factories[1 : len(tasks)]]
+        while self._waiting or self._retries or any(slot.in_flight for slot in self._slots):
+            for slot in list(self._slots):
+                self._poll(slot)
+            self._tracker.write_tables_if_due()
             time.sleep(_POLL_SECONDS)
-        for post in self._posts:
-            self._fail_accused(post)
+        for slot in self._slots:
+            self._confirm_failures(slot)
 
     def close(self) -> None:
-        with ThreadPoolExecutor(max(1, len(self._posts))) as together:
-            list(together.map(lambda post: post.host and post.host.close(gently=post.is_ready), self._posts))
+        with ThreadPoolExecutor(max(1, len(self._slots))) as threads:
+            closing = [threads.submit(slot.handle.close, slot.is_ready) for slot in self._slots if slot.handle]
+        for future in closing:
+            future.result()
 
-    def _visit(self, post: _Post) -> None:
-        if not post.host:
-            post.host, post.silent_seconds = post.hire(), 0.0
-            post.host.ask([])
-        news, now = post.host.answer(), time.monotonic()
-        # A pause of the supervisor's own, or of the whole job, is no silence of the worker's.
-        post.silent_seconds, post.visited_at = post.silent_seconds + min(1.0, now - post.visited_at), now
-        if news or (post.is_ready and not post.under_way):
-            post.silent_seconds = 0.0
-        if news:
-            self._hear(post, news)
-        patience = self._patience if post.is_ready else max(_LEAST_START_SECONDS, _START_PATIENCE * self._patience)
-        if news and news.refusal and (post.is_ready or not self._ready):
-            raise InputError(news.refusal)
-        if news and (news.crash or news.refusal):
-            self._lose(post, news.crash or news.refusal)
-        elif post.silent_seconds > patience:
-            fault = "made no progress" if post.is_ready else "did not start"
-            self._lose(post, f"it {fault} for {patience:g} s, see --timeout")
-        elif news is not None:
-            dealt = self._deal(post) if post.is_ready else []
-            post.under_way |= {task.number: task for task in dealt}
-            post.host.ask(dealt)
+    def _poll(self, slot: _WorkerSlot) -> None:
+        if not slot.handle:
+            slot.handle, slot.silent_seconds = slot.start(), 0.0
+            slot.handle.send([])
+        update, now = slot.handle.receive(), time.monotonic()
+        # At most a second counts, so that a pause of the supervisor or of the whole job is not taken for a hang.
+        slot.silent_seconds += min(1.0, now - slot.polled_at)
+        slot.polled_at = now
+        if update or (slot.is_ready and not slot.in_flight):
+            slot.silent_seconds = 0.0
+        if update:
+            self._apply(slot, update)
+        timeout = self._timeout if slot.is_ready else max(_MIN_START_SECONDS, _START_TIMEOUT_FACTOR * self._timeout)
+        if update and update.refusal and (slot.is_ready or not self._info):
+            raise InputError(update.refusal)
+        if update and (update.crash or update.refusal):
+            self._handle_crash(slot, update.crash or update.refusal)
+        elif slot.silent_seconds > timeout:
+            fault = "made no progress" if slot.is_ready else "did not start"
+            self._handle_crash(slot, f"it {fault} for {timeout:g} s, see --timeout")
+        elif update is not None:
+            tasks = self._next_tasks(slot) if slot.is_ready else []
+            slot.in_flight |= {task.number: task for task in tasks}
+            slot.handle.send(tasks)
 
-    def _hear(self, post: _Post, news: News) -> None:
-        if news.ready:
-            self._ready, post.is_ready, post.failed_starts = self._ready or news.ready, True, 0
-        self._progress.advance(news.tiles, news.planned)
-        for number, target, report in news.ended:
-            task = post.under_way.pop(number)
-            if rest := {other: standing for other, standing in task.standings.items() if other != target}:
-                post.under_way[number] = replace(task, standings=rest)
-            self._ledger.end(target, report)
+    def _apply(self, slot: _WorkerSlot, update: WorkerUpdate) -> None:
+        if update.ready:
+            self._info, slot.is_ready, slot.failed_starts = self._info or update.ready, True, 0
+        self._progress.advance(update.tiles, update.planned)
+        for number, run_index, report in update.ended:
+            task = slot.in_flight.pop(number)
+            if remaining := {other: state for other, state in task.states.items() if other != run_index}:
+                slot.in_flight[number] = replace(task, states=remaining)
+            self._tracker.end(run_index, report)
             if report.tiles:
-                post.crashes = 0
-                self._fail_accused(post)
+                slot.crashes = 0
+                self._confirm_failures(slot)
 
-    def _deal(self, post: _Post) -> list[Task]:
-        is_only = not any(other.is_ready for other in self._posts if other is not post)
-        suspects = [each for each in self._suspects if is_only or each[1] is not post]
-        is_doubted = post.crashes >= _CRASHES_UNTIL_DOUBTED
-        if post.under_way and (suspects or is_doubted or post.holds_one_alone):
+    def _next_tasks(self, slot: _WorkerSlot) -> list[SlideTask]:
+        is_only_worker = not any(other.is_ready for other in self._slots if other is not slot)
+        retries = [(task, crashed) for task, crashed in self._retries if is_only_worker or crashed is not slot]
+        is_tested = slot.crashes >= _CRASHES_UNTIL_TESTED
+        if slot.in_flight and (retries or is_tested or slot.is_isolated):
             return []
-        post.holds_one_alone = bool(suspects) or is_doubted
-        if is_doubted and self._waiting:
-            self._waiting.remove(task := random.choice(self._waiting))
+        slot.is_isolated = bool(retries) or is_tested
+        if is_tested and self._waiting:
+            task = random.choice(self._waiting)
+            self._waiting.remove(task)
             return [task]
-        if suspects:
-            self._suspects.remove(suspect := random.choice(suspects) if is_doubted else suspects[0])
-            return [replace(suspect[0], is_suspect=True)]
-        return [self._waiting.popleft() for _ in range(min(len(self._waiting), self._share() - len(post.under_way)))]
+        if retries:
+            retry = random.choice(retries) if is_tested else retries[0]
+            self._retries.remove(retry)
+            return [replace(retry[0], is_retry=True)]
+        count = min(len(self._waiting), self._in_flight_limit() - len(slot.in_flight))
+        return [self._waiting.popleft() for _ in range(count)]
 
-    def _share(self) -> int:
-        """How many slides a worker may have under way."""
-        most = _MOST_UNDER_WAY
-        if self._ready and self._ready.streams > 1:
-            most = min(most, max(_FEWEST_BETWEEN_STREAMS, int(_TILES_BETWEEN_STREAMS / self._progress.tiles_a_slide)))
-        # Ever smaller, so that all finish together.
-        return most if len(self._posts) == 1 else min(most, max(2, len(self._waiting) // (2 * len(self._posts))))
+    def _in_flight_limit(self) -> int:
+        """Return how many slides a worker may hold."""
+        limit = _MAX_IN_FLIGHT
+        if self._info and self._info.streams > 1:
+            limit = min(limit, max(_MIN_IN_FLIGHT, int(_TILES_BETWEEN_STREAMS / self._progress.tiles_per_slide)))
+        if len(self._slots) == 1:
+            return limit
+        # The limit shrinks towards the end, so that all workers finish together.
+        return min(limit, max(2, len(self._waiting) // (2 * len(self._slots))))
 
-    def _lose(self, post: _Post, cause: str) -> None:
-        assert post.host
-        post.host.close(gently=False)
-        lost, post.host, post.under_way = list(post.under_way.values()), None, {}
-        post.failed_starts, post.is_ready = post.failed_starts + (not post.is_ready), False
-        post.crashes += not (lost and all(task.failed_before for task in lost))
-        if lost and lost[0].is_suspect:
-            post.accused.append((lost[0], f"it brought a worker down twice, the second time alone ({cause})"))
+    def _handle_crash(self, slot: _WorkerSlot, cause: str) -> None:
+        assert slot.handle
+        slot.handle.close(gracefully=False)
+        lost = list(slot.in_flight.values())
+        if not slot.is_ready:
+            slot.failed_starts += 1
+        if not (lost and all(task.failed_before for task in lost)):
+            slot.crashes += 1
+        slot.handle, slot.in_flight, slot.is_ready = None, {}, False
+        if lost and lost[0].is_retry:
+            slot.pending_failures.append((lost[0], f"it crashed a worker twice, the second time alone ({cause})"))
         elif lost:
-            # For each encoder by itself, as the fault may be one encoder's.
-            self._suspects += [
-                (replace(task, standings=dict([own])), post) for task in lost for own in task.standings.items()
-            ]
-            self._progress.note(f"a worker went down ({cause}); trying its {len(lost)} slides again, one by one")
-        if post.crashes >= _CRASHES_UNTIL_DISMISSED or post.failed_starts >= _MOST_FAILED_STARTS:
-            self._posts.remove(post)
-            if not self._posts:
-                self._fail_accused(post)
-                raise InputError(f"the workers keep going down ({cause}); see `tilestream doctor`, then run it again")
-            self._suspects += [(task, post) for task, _ in post.accused]
-            self._progress.note(f"going on without a worker that keeps going down ({cause})")
+            # Each run is retried separately, since only one of the encoders may crash.
+            for task in lost:
+                self._retries += [(replace(task, states={index: state}), slot) for index, state in task.states.items()]
+            self._progress.note(f"a worker crashed ({cause}); trying its {len(lost)} slides again, one by one")
+        if slot.crashes >= _CRASHES_UNTIL_REMOVED or slot.failed_starts >= _MAX_FAILED_STARTS:
+            self._slots.remove(slot)
+            if not self._slots:
+                self._confirm_failures(slot)
+                raise InputError(f"the workers keep crashing ({cause}); see `tilestream doctor`, then run it again")
+            self._retries += [(task, slot) for task, _ in slot.pending_failures]
+            self._progress.note(f"continuing without a worker that keeps crashing ({cause})")
 
-    def _fail_accused(self, post: _Post) -> None:
-        while post.accused:
-            self._ledger.fail(*post.accused.pop(0))
+    def _confirm_failures(self, slot: _WorkerSlot) -> None:
+        for task, reason in slot.pending_failures:
+            self._tracker.fail(task, reason)
+        slot.pending_failures.clear()

@@ -4,82 +4,95 @@ import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ...core.devices import Device, resolve_device
+from ...core.devices import CPU, Device, gpu_count, resolve_device
 from ...core.errors import InputError
 from ...encoders.encoder import Encoder
 from ...runs.writer import RunWriter, cannot_write
+from ...stream.plan import StreamConfig
 from ..stream_config import adapt_to_encoder, make_stream_config, stored_settings
-from .messages import Assignment, News, Ready, Task
-from .pipeline import Line, Outlet
-from .recorder import Recorder
+from .messages import SlideTask, WorkerConfig, WorkerInfo, WorkerUpdate
+from .output import AsyncRunWriter
+from .pipeline import EmbedPipeline, PipelineOutput
 
 _SECONDS_TO_STOP = 5
+_PIXELS_PER_BATCH_WITHOUT_ENCODER = 256**3
 
 
 class Worker:
-    """All its work is in threads, so `exchange` answers at once whatever they are stuck on."""
+    """All its work is done in threads, so `exchange` answers at once even if they hang."""
 
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment, self._news, self._lock = assignment, News(), threading.Lock()
-        self._lines: list[Line] = []
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config, self._update, self._lock = config, WorkerUpdate(), threading.Lock()
+        self._pipelines: list[EmbedPipeline] = []
         self._threads: list[threading.Thread] = []
-        self._start(self._set_up)
+        self._start_thread(self._set_up, CPU)
 
-    def exchange(self, tasks: list[Task]) -> News:
+    def exchange(self, tasks: list[SlideTask]) -> WorkerUpdate:
+        """Take more slides, and return what has happened since the previous call."""
         for task in tasks:
-            for line in self._lines:
-                line.offer(task)
+            for pipeline in self._pipelines:
+                pipeline.submit(task)
         with self._lock:
-            news, self._news = self._news, News()
-        return news
+            update, self._update = self._update, WorkerUpdate()
+        return update
 
     def stop(self) -> None:
-        """Publishes the slides that have ended, and removes the files of those that have not."""
-        for line in self._lines:
-            line.stop()
+        """Publish the slides that have ended, and remove the files of those that have not."""
+        for pipeline in self._pipelines:
+            pipeline.stop()
         for thread in self._threads[1:]:
             thread.join(_SECONDS_TO_STOP)
 
     def _set_up(self) -> None:
-        assignment, device = self._assignment, resolve_device(self._assignment.device)
-        # All first, so that bad input is refused before any weights are fetched.
-        recipes = [make_stream_config(target.tiles, device, assignment.coords_from) for target in assignment.targets]
+        config, device = self._config, resolve_device(self._config.device)
+        # All streams are configured first, so that bad input is refused before any weights are downloaded.
+        streams = [make_stream_config(spec.tiles, device, config.coords_from) for spec in config.runs]
         groups, runs = defaultdict(list), []
-        for number, (target, config) in enumerate(zip(assignment.targets, recipes, strict=True)):
-            encoder, described, batch_size = None, None, assignment.batch_size or max(1, 256**3 // config.size**2)
-            if target.model:
-                with _on(device):
-                    encoder = Encoder(target.model, device)
-                    config = adapt_to_encoder(config, encoder)
-                    batch_size = assignment.batch_size or encoder.batch_size(config.settings.size)
-                    blank = torch.zeros((1, config.size, config.size, 3), dtype=torch.uint8, device=device.memory)
-                    described = encoder.describe(config.settings.size) | {"width": encoder(blank, batch_size).shape[1]}
-            runs.append((stored_settings(config) | {"images": target.images}, described))
-            try:
-                writer = RunWriter(target.out, *runs[-1], assignment.is_first, assignment.redone)
-            except OSError as error:
-                raise cannot_write(target.out, error) from error
-            recorder = Recorder(writer, encoder.precision if encoder else None, self._fail)
-            pixels = config.settings, config.target, config.size, config.filter
-            groups[repr(pixels)].append((config, Outlet(number, encoder, batch_size, recorder)))
+        for run_index, requested in enumerate(streams):
+            stream, output, stored = self._open_run(run_index, requested)
+            runs.append(stored)
+            groups[repr((stream.settings, stream.target, stream.size, stream.filter))].append((stream, output))
 
-        turn, sharing = threading.Lock(), len(groups) * assignment.workers_a_device
+        device_lock, streams_on_device = threading.Lock(), len(groups) * config.workers_per_device
         for group in groups.values():
-            config = replace(group[0][0], draws_masks=True, streams_on_device=sharing)
-            self._lines.append(line := Line(config, [outlet for _, outlet in group], self._tell, turn))
-            self._start(line.run, device)
-        self._tell(News(ready=Ready(runs, torch.cuda.device_count() if device.is_cuda else 0, len(groups))))
+            stream = replace(group[0][0], draws_masks=True, streams_on_device=streams_on_device)
+            pipeline = EmbedPipeline(stream, [output for _, output in group], self._add_update, device_lock)
+            self._pipelines.append(pipeline)
+            self._start_thread(pipeline.run, device)
+        self._add_update(WorkerUpdate(ready=WorkerInfo(runs, device.choose(gpu=gpu_count(), cpu=0), len(groups))))
 
-    def _start(self, work: Callable[[], None], device: Device | None = None) -> None:
+    def _open_run(
+        self, run_index: int, stream: StreamConfig
+    ) -> tuple[StreamConfig, PipelineOutput, tuple[dict[str, Any], dict[str, Any] | None]]:
+        """Load a run's encoder and open its folder. Return its stream, its output, and what the run records."""
+        config, spec, device = self._config, self._config.runs[run_index], stream.device
+        encoder, description = None, None
+        batch_size = config.batch_size or max(1, _PIXELS_PER_BATCH_WITHOUT_ENCODER // stream.size**2)
+        if spec.model:
+            with device.selected():
+                encoder = Encoder(spec.model, device)
+                stream = adapt_to_encoder(stream, encoder)
+                batch_size = config.batch_size or encoder.batch_size(stream.settings.size)
+                blank = torch.zeros((1, stream.size, stream.size, 3), dtype=torch.uint8, device=device.memory)
+                description = encoder.describe(stream.settings.size) | {"width": encoder(blank, batch_size).shape[1]}
+        settings = stored_settings(stream) | {"images": spec.images}
+        try:
+            writer = RunWriter(spec.out, settings, description, config.is_first, config.redone)
+        except OSError as error:
+            raise cannot_write(spec.out, error) from error
+        sink = AsyncRunWriter(writer, encoder.precision if encoder else None, self._fail)
+        return stream, PipelineOutput(run_index, encoder, batch_size, sink), (settings, description)
+
+    def _start_thread(self, work: Callable[[], None], device: Device) -> None:
         def guarded() -> None:
             try:
-                with _on(device):
+                with device.selected():
                     work()
             except BaseException as error:
                 self._fail(error)
@@ -89,27 +102,21 @@ class Worker:
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, InputError):
-            # One card's lack of memory is no reason to stop the others.
-            is_devices = isinstance(error.__cause__, torch.OutOfMemoryError)
-            self._tell(News(crash=str(error)) if is_devices else News(refusal=str(error)))
+            # One GPU's lack of memory is no reason to stop the others.
+            is_out_of_memory = isinstance(error.__cause__, torch.OutOfMemoryError)
+            self._add_update(WorkerUpdate(crash=str(error)) if is_out_of_memory else WorkerUpdate(refusal=str(error)))
         elif "out of memory" in str(error):
-            self._tell(News(crash="the GPU is out of memory; lower --batch-size, or free the card"))
+            self._add_update(WorkerUpdate(crash="the GPU is out of memory; lower --batch-size, or free the GPU"))
         else:
             last = traceback.extract_tb(error.__traceback__)[-1]
             cause = traceback.format_exception_only(error)[0].splitlines()[0]
-            self._tell(News(crash=f"{cause}, at {Path(last.filename).name}:{last.lineno}"))
+            self._add_update(WorkerUpdate(crash=f"{cause}, at {Path(last.filename).name}:{last.lineno}"))
 
-    def _tell(self, news: News) -> None:
+    def _add_update(self, update: WorkerUpdate) -> None:
         with self._lock:
-            for name, value in vars(news).items():
-                so_far = getattr(self._news, name)
-                setattr(self._news, name, so_far + value if isinstance(value, list | int) else so_far or value)
+            self._update.add(update)
 
 
-def workers_on_this_machine(assignment: Assignment) -> int:
-    has_one_each = assignment.every_gpu_has_one and assignment.device != "cpu"
-    return assignment.workers_a_device * max(1, has_one_each and torch.cuda.device_count())
-
-
-def _on(device: Device | None) -> torch.cuda.device | nullcontext[None]:
-    return torch.cuda.device(device.memory) if device and device.is_cuda else nullcontext()
+def workers_on_this_machine(config: WorkerConfig) -> int:
+    devices = gpu_count() if config.uses_every_gpu and config.device != "cpu" else 1
+    return config.workers_per_device * max(1, devices)

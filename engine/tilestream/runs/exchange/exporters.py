@@ -5,42 +5,52 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
 from ...core.arrays import Indices
-from ...encoders.catalogue import find_named
-from ...encoders.settings import EncoderSettings
 from ...tiling.grid import trident_magnification
 from ..run import Record, require_level0
 from .importers import OUR_ATTRIBUTE, OUR_SIZE
 
 # STAMP refuses files that claim a version later than its own.
 _STAMP_VERSION = "2.0.0"
-_CARRIED = ("slide_mpp", "mpp_source", "tile_side", "width", "height", "bounds")
+_EXTRA_FIELDS = ("slide_mpp", "mpp_source", "tile_side", "width", "height", "bounds")
 
-# The tools' own names for our named encoders, by the pooling that each name stands for. Trident uses one name for
-# both outputs of Midnight and of H0-mini. Other encoders keep our name.
-_TOOL_NAMES: dict[str, dict[str, dict[str, str]]] = {
-    "trident": {
-        "uni": {"cls": "uni_v1"},
-        "uni2-h": {"cls": "uni_v2"},
-        "virchow2": {"cls+mean": "virchow2", "cls": "virchow2-cls"},
-        "h-optimus-0": {"cls": "hoptimus0"},
-        "h-optimus-1": {"cls": "hoptimus1"},
-        "h0-mini": {"cls": "h0-mini", "cls+mean": "h0-mini"},
-        "phikon-v2": {"cls": "phikon_v2"},
-        "midnight": {"cls": "midnight12k", "cls+mean": "midnight12k"},
-    },
-    "stamp": {"uni2-h": {"cls": "uni2"}},
+
+@dataclass(frozen=True)
+class _ToolNames:
+    """What Trident and STAMP call one encoder, by the pooling that each name stands for."""
+
+    token_width: int
+    trident: dict[str, str]
+    stamp: dict[str, str]
+
+
+# Trident uses one name for both outputs of Midnight and of H0-mini. Encoders that are not listed keep their name.
+_TOOL_NAMES = {
+    "uni": _ToolNames(1024, {"cls": "uni_v1"}, {"cls": "uni"}),
+    "uni2-h": _ToolNames(1536, {"cls": "uni_v2"}, {"cls": "uni2"}),
+    "virchow2": _ToolNames(1280, {"cls+mean": "virchow2", "cls": "virchow2-cls"}, {"cls": "virchow2"}),
+    "h-optimus-0": _ToolNames(1536, {"cls": "hoptimus0"}, {"cls": "h-optimus-0"}),
+    "h-optimus-1": _ToolNames(1536, {"cls": "hoptimus1"}, {"cls": "h-optimus-1"}),
+    "h0-mini": _ToolNames(768, {"cls": "h0-mini", "cls+mean": "h0-mini"}, {"cls": "h0-mini"}),
+    "phikon-v2": _ToolNames(1024, {"cls": "phikon_v2"}, {"cls": "phikon-v2"}),
+    "midnight": _ToolNames(1536, {"cls": "midnight12k", "cls+mean": "midnight12k"}, {"cls": "midnight"}),
+}
+# An imported run has the name that its tool used.
+_OUR_NAMES = {
+    name: ours for ours, names in _TOOL_NAMES.items() for name in (ours, *names.trident.values(), *names.stamp.values())
 }
 
 
 @dataclass(frozen=True)
 class Bag:
+    """One slide's tiles and features, with what its run knows about them."""
+
     record: Record
     settings: dict[str, Any]
     encoder: str
@@ -53,18 +63,20 @@ class Bag:
     def size(self) -> int:
         return round(self.record["tile_side"] * self.record["slide_mpp"] / self.record["mpp"])
 
-    def encoder_name(self, tool: str) -> str:
-        """What `tool` calls these features. With a pooling that its name does not stand for, the pooling is added."""
-        named = find_named(EncoderSettings(self.encoder))
-        if named is None or named.pooling == "auto" or self.features is None:
+    def encoder_name(self, tool: Literal["trident", "stamp"]) -> str:
+        """Return the tool's name for these features. A pooling that the name does not stand for is appended."""
+        if self.features is None:
             return self.encoder
-        token_width = named.width // len(named.pooling.split("+"))
-        pooling = self.pooling or ("cls+mean" if self.features.shape[1] == 2 * token_width else "cls")
-        names = _TOOL_NAMES[tool].get(named.name, {"cls": named.name})
-        return names.get(pooling, f"{named.name}-{pooling.replace('+', '-')}")
+        name, pooling = _OUR_NAMES.get(self.encoder.casefold(), self.encoder), self.pooling or "cls"
+        by_pooling = {"cls": name, "auto": name}
+        if known := _TOOL_NAMES.get(name):
+            by_pooling = known.trident if tool == "trident" else known.stamp
+            if self.pooling is None and self.features.shape[1] == 2 * known.token_width:
+                pooling = "cls+mean"
+        return by_pooling.get(pooling, f"{name}-{pooling.replace('+', '-')}")
 
-    def carried(self, names: tuple[str, ...] = _CARRIED) -> dict[str, str]:
-        """A file attribute with what `import` needs and the tool's own fields cannot hold."""
+    def extra_attribute(self, names: tuple[str, ...] = _EXTRA_FIELDS) -> dict[str, str]:
+        """Return a file attribute with the facts that `import` needs and the tool's own fields cannot hold."""
         known = {name: self.record[name] for name in names}
         if self.record.get("seen_by_filter"):
             known["seen_by_filter"] = True
@@ -72,14 +84,14 @@ class Bag:
 
 
 Files = dict[str, bytes]
-"""By path within the output folder."""
+"""The content of each file, by its path within the output folder."""
 
 
 def trident(bag: Bag) -> Files:
     record, name = require_level0(bag.record), bag.record["slide_id"]
     overlap, side = round(bag.size * bag.settings.get("overlap", 0)), round(record["tile_side"])
     magnification = trident_magnification(record["slide_mpp"]) or 10 / record["slide_mpp"]
-    # Trident cuts size x level0 // target pixels: the target must give our side, whole or not.
+    # Trident cuts size x level0 // target pixels, so the target must give our side even if it is not a whole number.
     target = bag.size * magnification / side
     folder = f"{10 / (bag.settings.get('mpp') or record['mpp']):.3g}x_{bag.size}px_{overlap}px_overlap"
     attributes = {
@@ -91,12 +103,12 @@ def trident(bag: Bag) -> Files:
         "name": name,
         "savetodir": folder,
     } | {f"level0_{side}": record[side] for side in ("width", "height") if record[side]}
-    files = {f"{folder}/patches/{name}_patches.h5": _hdf5(bag.carried(), coords=(bag.coords, attributes))}
+    files = {f"{folder}/patches/{name}_patches.h5": _hdf5(bag.extra_attribute(), coords=(bag.coords, attributes))}
     if bag.features is not None:
         encoder = bag.encoder_name("trident")
         features = bag.features.astype(np.float32), {"name": name, "savetodir": folder, "encoder": encoder}
         files[f"{folder}/features_{_folder_name(encoder)}/{name}.h5"] = _hdf5(
-            bag.carried(), coords=(bag.coords, attributes), features=features
+            bag.extra_attribute(), coords=(bag.coords, attributes), features=features
         )
     return files
 
@@ -109,12 +121,12 @@ def clam(bag: Bag) -> Files:
     attributes[OUR_SIZE] = bag.size
     if record["width"]:
         attributes |= dict.fromkeys(("level_dim", "downsampled_level_dim"), (record["width"], record["height"]))
-    files = {f"patches/{name}.h5": _hdf5(bag.carried(()), coords=(bag.coords, attributes))}
+    files = {f"patches/{name}.h5": _hdf5(bag.extra_attribute(()), coords=(bag.coords, attributes))}
     if bag.features is not None:
         features, tensor = bag.features.astype(np.float32), io.BytesIO()
         torch.save(torch.from_numpy(features), tensor)
         files[f"h5_files/{name}.h5"] = _hdf5(
-            bag.carried(()), coords=(bag.coords.astype(np.int32), {}), features=(features, {})
+            bag.extra_attribute(()), coords=(bag.coords.astype(np.int32), {}), features=(features, {})
         )
         files[f"pt_files/{name}.pt"] = tensor.getvalue()
     return files
@@ -122,7 +134,7 @@ def clam(bag: Bag) -> Files:
 
 def stamp(bag: Bag) -> Files:
     record, encoder = bag.record, bag.encoder_name("stamp")
-    attributes = bag.carried() | {
+    attributes = bag.extra_attribute() | {
         "stamp_version": _STAMP_VERSION,
         "extractor": encoder,
         "unit": "um",

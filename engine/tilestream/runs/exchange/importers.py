@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 
 from ...cohorts.ids import SlideIndex
 from ...core import limits
-from ...core.arrays import Indices
+from ...core.arrays import Indices, all_finite
 from ...core.errors import InputError, SlideError, one_line
 from ...slides.files import without_extension
 
 OUR_ATTRIBUTE = "tilestream"
-"""What our own exports know of the slide beyond the other tool's fields, as JSON."""
+"""The attribute in which our exports store, as JSON, what the other tool's fields cannot hold."""
 
 OUR_SIZE = "tilestream_size"
-"""Pixels a side of tiles that we exported to CLAM, whose `patch_size` is then their side at level 0."""
+"""The attribute with the size of tiles that we exported to CLAM. Their `patch_size` is the side at level 0."""
 
 _FEATURES = ("features", "feats", "patch_embeddings")
 _HISTORIC_STAMP_PX, _HISTORIC_STAMP_UM = 224, 256.0
@@ -31,17 +31,19 @@ _BLOCK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
-class ForeignTiles:
+class ToolTiles:
+    """The tile positions in one of another tool's files, and what the file says about them."""
+
     path: Path
     tool: str
     coords: NDArray[Any]
     side: float | None
-    """In the unit of `coords`."""
+    """The tiles' side, in the unit of `coords`."""
     size: int | None
     in_microns: bool = False
-    """STAMP's unit. The others count level-0 pixels."""
+    """STAMP uses micrometres, and the other tools use level-0 pixels."""
     nominal_mpp: float | None = None
-    """Of level 0, from Trident's magnification."""
+    """The pixel size of level 0, estimated from Trident's magnification."""
     encoder: str = "unknown"
     known: dict[str, Any] = field(default_factory=dict)
     is_side_guessed: bool = False
@@ -53,8 +55,8 @@ class ForeignTiles:
         return np.rint(self.coords.astype(np.float64) * scale).astype(np.int64), round(side * scale, 3)
 
 
-class ForeignFolder:
-    """A tool's output: one HDF5 file a slide, at any depth."""
+class ToolFolder:
+    """A tool's output folder, which has one HDF5 file for each slide, at any depth."""
 
     def __init__(self, path: Path, with_features: bool) -> None:
         if not path.exists():
@@ -70,8 +72,10 @@ class ForeignFolder:
             if folder not in patches and (folder == path or not folder.name.startswith("slide_features"))
         }
         self.path, self.files = path, dict[str, Path]()
-        for file in (file for files in (tiles if with_features else patches or tiles).values() for file in files):
-            first = self.files.setdefault(name := _slide_id(file), file)
+        chosen = patches if patches and not with_features else tiles
+        for file in chain.from_iterable(chosen.values()):
+            name = _slide_id(file)
+            first = self.files.setdefault(name, file)
             if first != file:
                 raise InputError(f"{first} and {file} are both of slide {name}; give the folder of one")
         if not self.files:
@@ -81,10 +85,11 @@ class ForeignFolder:
                 if has_tensors
                 else "give the tool's output folder"
             )
-            raise InputError(f"{path} holds no .h5 {'feature ' * with_features}files; {remedy}")
+            wanted = "feature files" if with_features else "files"
+            raise InputError(f"{path} holds no .h5 {wanted}; {remedy}")
         self._index = SlideIndex(self.files)
 
-    def tiles(self, path: Path) -> ForeignTiles:
+    def tiles(self, path: Path) -> ToolTiles:
         """A slide with too few tiles to show their side takes the side of the others."""
         tiles = read_tiles(path)
         return tiles if tiles.side else replace(tiles, side=self._usual_side)
@@ -93,7 +98,7 @@ class ForeignFolder:
     def _usual_side(self) -> float | None:
         sides = Counter[float]()
         for path in islice(self.files.values(), 50):
-            with suppress(SlideError):  # reported with its own slide
+            with suppress(SlideError):  # The error is reported with its own slide.
                 sides.update(filter(None, [read_tiles(path).side]))
         return sides.most_common(1)[0][0] if sides else None
 
@@ -104,7 +109,7 @@ class ForeignFolder:
         return self.files[found[0]]
 
 
-def read_tiles(path: Path) -> ForeignTiles:
+def read_tiles(path: Path) -> ToolTiles:
     try:
         with h5py.File(path, locking=False) as file:
             if "coords" not in file:
@@ -121,7 +126,7 @@ def read_tiles(path: Path) -> ForeignTiles:
         raise _unreadable(path, error) from error
 
 
-def read_features(tiles: ForeignTiles) -> NDArray[np.float16]:
+def read_features(tiles: ToolTiles) -> NDArray[np.float16]:
     path = tiles.path
     try:
         with h5py.File(path, locking=False) as file:
@@ -146,28 +151,29 @@ def _numbers(file: h5py.File, name: str) -> h5py.Dataset:
 
 
 def _as_half(path: Path, features: h5py.Dataset) -> NDArray[np.float16]:
-    """In blocks of whole chunks, so that the wider type is never held in full and nothing is inflated twice."""
+    """Convert in blocks of whole chunks, so that memory stays low and no chunk is decompressed twice."""
     half, chunk_rows = np.empty(features.shape, np.float16), (features.chunks or (1,))[0]
     step = chunk_rows * max(1, _BLOCK_VALUES // (chunk_rows * max(1, half[:1].size)))
     for start in range(0, len(half) if half.size else 0, step):
         with np.errstate(over="ignore"):
             half[start : start + step] = features[start : start + step]
-        if len(rows := np.flatnonzero(~np.isfinite(half[start : start + step]).all(axis=-1))):
-            raise SlideError(f"{path}, feature row {start + rows[0]} is not finite in float16; extract the slide again")
+        if not all_finite(half[start : start + step]):
+            row = start + np.flatnonzero(~np.isfinite(half[start : start + step]).all(axis=-1))[0]
+            raise SlideError(f"{path}, feature row {row} is not finite in float16; extract the slide again")
     return half
 
 
-def _describe(path: Path, file: h5py.File, coords: NDArray[Any]) -> ForeignTiles:
+def _describe(path: Path, file: h5py.File, coords: NDArray[Any]) -> ToolTiles:
     on_coords, on_file = dict(file["coords"].attrs), file.attrs
     if "feats" in file or "tile_size_um" in on_file or "unit" in on_file:
         name = _text(on_file.get("extractor", "unknown"))
         if "tile_size_um" in on_file or _text(on_file.get("unit", "")) == "um":
             side = float(on_file["tile_size_um" if "tile_size_um" in on_file else "tile_size"])
-            return ForeignTiles(path, "stamp", coords, side, int(on_file.get("tile_size_px", 224)), True, encoder=name)
+            return ToolTiles(path, "stamp", coords, side, int(on_file.get("tile_size_px", 224)), True, encoder=name)
         if round(on_file.get("tile_size", _commonest_step(coords) or 0)) != _HISTORIC_STAMP_PX:
             raise SlideError(f"{path} does not say what unit its coords are in; extract it with STAMP 2")
         microns = coords * (_HISTORIC_STAMP_UM / _HISTORIC_STAMP_PX)
-        return ForeignTiles(path, "stamp", microns, _HISTORIC_STAMP_UM, _HISTORIC_STAMP_PX, True, encoder=name)
+        return ToolTiles(path, "stamp", microns, _HISTORIC_STAMP_UM, _HISTORIC_STAMP_PX, True, encoder=name)
 
     if "level0_magnification" in on_coords:
         size, magnification = int(on_coords["patch_size"]), float(on_coords["level0_magnification"])
@@ -175,7 +181,7 @@ def _describe(path: Path, file: h5py.File, coords: NDArray[Any]) -> ForeignTiles
         name = _text(file["features"].attrs.get("encoder", "unknown")) if "features" in file else "unknown"
         known = {"width": on_coords.get("level0_width"), "height": on_coords.get("level0_height")}
         file_size = {key: int(value) for key, value in known.items() if value}
-        return ForeignTiles(path, "trident", coords, float(side), size, False, 10 / magnification, name, file_size)
+        return ToolTiles(path, "trident", coords, float(side), size, False, 10 / magnification, name, file_size)
 
     # CLAM keeps the tiles' size only in its patch files.
     patches = path.parent.parent / "patches" / path.name
@@ -183,9 +189,9 @@ def _describe(path: Path, file: h5py.File, coords: NDArray[Any]) -> ForeignTiles
         with h5py.File(patches, locking=False) as other:
             on_coords = dict(other["coords"].attrs)
     if "patch_size" not in on_coords:
-        return ForeignTiles(path, "clam", coords, _commonest_step(coords), None, is_side_guessed=True)
+        return ToolTiles(path, "clam", coords, _commonest_step(coords), None, is_side_guessed=True)
     size, downsample = int(on_coords["patch_size"]), np.mean(on_coords.get("downsample", 1))
-    return ForeignTiles(path, "clam", coords, float(size * round(downsample)), int(on_coords.get(OUR_SIZE, size)))
+    return ToolTiles(path, "clam", coords, float(size * round(downsample)), int(on_coords.get(OUR_SIZE, size)))
 
 
 def _slide_id(file: Path) -> str:
@@ -193,7 +199,7 @@ def _slide_id(file: Path) -> str:
 
 
 def _commonest_step(coords: NDArray[Any]) -> float | None:
-    """Between neighbours in a row or a column. None if too few tiles have one."""
+    """Return the commonest distance between neighbours in a row or a column, or None if there are too few."""
     steps = []
     for along in (0, 1):
         moves = np.diff(coords[np.lexsort((coords[:, along], coords[:, 1 - along]))].astype(np.float64), axis=0)

@@ -1,11 +1,13 @@
 """Records which runs and files a result was computed from, and finds what has changed in them since."""
 
+import hashlib
 import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ...cohorts.tables import is_frame
 from ..run import Record, Run
 
 
@@ -43,6 +45,23 @@ def changed_slides(recorded: Record, run: Run) -> list[str]:
 def paths_in(value: Any) -> list[Path]:
     """Returns the paths in a setting, which may be a list of them."""
     return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Path)]
+
+
+def describe_input(value: Any, folder: Path) -> Any:
+    """Returns a setting as a question stores it: paths relative to the result, and DataFrames as digests."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not any(isinstance(item, Path) or is_frame(item) for item in items):
+        return value
+    return [relative_path(item, folder) if isinstance(item, Path) else with_digests(item) for item in items]
+
+
+def with_digests(value: Any) -> Any:
+    """Replaces a DataFrame, or those in a list, with a digest of the content. A result holds no copy of a table."""
+    if isinstance(value, list | tuple):
+        return [with_digests(item) for item in value]
+    if not is_frame(value):
+        return value
+    return f"DataFrame-{hashlib.sha256(value.to_csv().encode(errors='backslashreplace')).hexdigest()[:16]}"
 
 
 def file_checksum(path: Path) -> int:

@@ -6,20 +6,16 @@ import zlib
 from pathlib import PurePath
 from typing import Any
 
+from ...core.settings import as_list
+
 Facts = dict[str, Any]
 
-# Every other setting is part of the question, so a new option can never cause a result to be lost.
-_NOT_PART_OF_THE_QUESTION = {
-    # How the work is done.
-    *("device", "precision", "no_cuda_graph", "restart", "checkpoint_minutes", "compile"),
-    # Which pictures and exports are made.
-    *("maps", "umap", "no_geojson"),
-    # Folders of other results. These are compared by their own questions.
-    *("classifier", "heatmaps", "translation"),
-    # Rating sheets are filled in inside the result's folder, and are then given to the same result.
-    *("ratings", "blanks", "readers", "by"),
-}
-_MOST_TELLING = ("label", "query", "time", "event", "where", "k")
+# These say how the work is done. Any other setting is part of the question unless its analysis says otherwise,
+# so a new option can never cause a result to be lost.
+_EXECUTION_SETTINGS = {"device", "precision", "no_cuda_graph", "restart", "checkpoint_minutes", "compile"}
+# REMOVE: once cluster, heatmap, expression, morphometry and translate pass these as `not_in_question`.
+_EXECUTION_SETTINGS |= {"maps", "umap", "no_geojson", "classifier", "heatmaps", "translation"}
+_NAMED_FIRST = ("label", "query", "time", "event", "where", "k")
 _PARTS_OF_A_NAME, _LONGEST_PART = 2, 48
 
 
@@ -31,33 +27,39 @@ def changed_settings(earlier: Facts, later: Facts) -> Facts:
         resolved = [name for name in ("label", "query") if name in earlier and name in later.get("question", ())]
         old |= {name: earlier[name] for name in resolved}
         new |= {name: value for name, value in later["settings"].items() if name not in resolved}
+    ignored = _not_in_question(later)
     changed = {
         name: old.get(name)
         for name in old | new
-        if name not in _NOT_PART_OF_THE_QUESTION and (old.get(name) or None) != (new.get(name) or None)
+        if name not in ignored and (old.get(name) or None) != (new.get(name) or None)
     }
     if "question" not in earlier and "tables" in new:
         # It did not store its tables, so it may be about other patients.
         changed = {name: value for name, value in changed.items() if name in old} or {"version": earlier["version"]}
     if earlier.get("runs") and later.get("runs"):
         for name, key in (("run", "path"), ("encoder", "encoder")):
-            if (values := [run[key] for run in earlier["runs"]]) != [run[key] for run in later["runs"]]:
+            values = [run[key] for run in earlier["runs"]]
+            if values != [run[key] for run in later["runs"]]:
                 changed[name] = [run["absolute"] for run in earlier["runs"]] if name == "run" else values
     return changed
 
 
 def question_checksum(facts: Facts) -> str:
     asked = facts.get("settings", {}) | facts.get("question", {})
-    items = sorted((name, repr(value)) for name, value in asked.items() if name not in _NOT_PART_OF_THE_QUESTION)
+    items = sorted((name, repr(value)) for name, value in asked.items() if name not in _not_in_question(facts))
     return f"{zlib.crc32(repr(items).encode()):08x}"
 
 
 def suffix_for(changed: Facts) -> str:
     """Returns the end of a folder's name, such as `label-p16`."""
-    names = sorted(changed, key=lambda name: (name not in _MOST_TELLING, changed[name] is None))
-    telling = [name for name in names if name in _MOST_TELLING] or names
-    parts = (_part(name, changed[name]) for name in telling[:_PARTS_OF_A_NAME])
+    names = sorted(changed, key=lambda name: (name not in _NAMED_FIRST, changed[name] is None))
+    named = [name for name in names if name in _NAMED_FIRST] or names
+    parts = (_part(name, changed[name]) for name in named[:_PARTS_OF_A_NAME])
     return ".".join(map(_as_file_name, parts))
+
+
+def _not_in_question(facts: Facts) -> set[str]:
+    return _EXECUTION_SETTINGS.union(facts.get("not_in_question", ()))
 
 
 def _as_file_name(text: str) -> str:
@@ -71,5 +73,5 @@ def _part(name: str, value: Any) -> str:
         return f"without-{name}"
     if value is True:
         return name
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    items = value.values() if isinstance(value, dict) else as_list(value)
     return "-".join([name, *(PurePath(str(item)).name for item in items)])

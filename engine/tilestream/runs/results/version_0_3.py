@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -14,7 +14,7 @@ from ...core.errors import InputError
 from ..run import Record, Run
 
 if TYPE_CHECKING:
-    from .reader import Result
+    import pandas as pd
 
 _ROWS_CHECKED = 64
 _MEAN_TOLERANCE, _COSINE_TOLERANCE = 1e-4, 1e-4
@@ -22,7 +22,17 @@ _MEAN_TOLERANCE, _COSINE_TOLERANCE = 1e-4, 1e-4
 KINDS_THAT_READ_FEATURES = ("classify", "cluster", "survival", "search", "filter")
 
 
-def run_of(result: Result, usual_name: str) -> Run | None:
+class StoredResult(Protocol):
+    """The part of `Result` that these checks read."""
+
+    path: Path
+    facts: Record
+    kind: str
+
+    def table(self, name: str) -> pd.DataFrame: ...
+
+
+def run_of(result: StoredResult, usual_name: str) -> Run | None:
     """Returns the run that the result was computed from, if that is certain."""
     folder, facts = result.path.resolve(), result.facts
     around = next((each for each in folder.parents if (each / "run.json").is_file()), None)
@@ -36,7 +46,7 @@ def run_of(result: Result, usual_name: str) -> Run | None:
     return None if facts["kind"] == "survival" else Run(folder.parent)
 
 
-def matches(result: Result, run: Run) -> bool | None:
+def matches(result: StoredResult, run: Run) -> bool | None:
     """Whether the result still fits the run's tiles and features, or None if it stores too little to tell."""
     try:
         return _CHECKS[result.kind](result, run)
@@ -47,7 +57,7 @@ def matches(result: Result, run: Run) -> bool | None:
 
 
 def bag_checksum(run: Run, slide_id: str) -> int:
-    """Of the tiles' size and places, and of some of their features. `classify` stores it with each slide."""
+    """Hash the tiles' size, their coordinates and some of their features. `classify` stores it with each slide."""
     side, coords = run.usable_record(slide_id)["tile_side"], run.coords(slide_id)
     features = run.features(slide_id, slice(None, None, 1 + len(coords) // _ROWS_CHECKED))
     return zlib.crc32(np.float64(side).tobytes() + coords.tobytes() + features.tobytes())
@@ -58,7 +68,7 @@ def _slides_with_files(facts: Record, folder: str, extension: str) -> list[str]:
     return [name.removeprefix(folder).removesuffix(extension) for name in names]
 
 
-def _classify(result: Result, run: Run) -> bool:
+def _classify(result: StoredResult, run: Run) -> bool:
     for slide_id in _slides_with_files(result.facts, "attention/", ".safetensors"):
         with safe_open(result.path / f"attention/{slide_id}.safetensors", "numpy") as stored:
             if stored.get_tensor("checksum")[0] != bag_checksum(run, slide_id):
@@ -66,8 +76,8 @@ def _classify(result: Result, run: Run) -> bool:
     return True
 
 
-def _cluster(result: Result, run: Run) -> bool | None:
-    from ...tiling.regions.keep_list import is_listed
+def _cluster(result: StoredResult, run: Run) -> bool | None:
+    from ...tiling.regions.tile_lists import is_listed
 
     rows = {}
     for slide_id in _slides_with_files(result.facts, "tiles/", ".npz"):
@@ -81,7 +91,7 @@ def _cluster(result: Result, run: Run) -> bool | None:
     return _has_fitted_mean(result.path / "model.safetensors", run, rows)
 
 
-def _survival(result: Result, run: Run) -> bool | None:
+def _survival(result: StoredResult, run: Run) -> bool | None:
     if "trained_in" in result.facts or any(
         result.facts["settings"].get(name) for name in ("masks", "annotations", "keep")
     ):
@@ -109,7 +119,7 @@ def _has_fitted_mean(model: Path, run: Run, rows: Record, has_every_slide: bool 
     return now.shape == then.shape and bool(np.linalg.norm(now - then) <= _MEAN_TOLERANCE * size)
 
 
-def _search(result: Result, run: Run) -> bool:
+def _search(result: StoredResult, run: Run) -> bool:
     def unit_features(slide_id: str, x: int, y: int) -> np.ndarray:
         rows = np.flatnonzero((run.coords(slide_id) == (x, y)).all(axis=1))
         features = run.features(slide_id, rows).astype(np.float64)
@@ -123,9 +133,9 @@ def _search(result: Result, run: Run) -> bool:
     return True
 
 
-def _filter(result: Result, run: Run) -> bool | None:
+def _filter(result: StoredResult, run: Run) -> bool | None:
     """Only the tiles' places can be compared."""
-    from ...tiling.regions.keep_list import is_listed
+    from ...tiling.regions.tile_lists import is_listed
     from ...tiling.regions.verdicts import StoredVerdicts
 
     verdicts, slides = StoredVerdicts(result.path), result.table("slides.csv")
@@ -133,7 +143,7 @@ def _filter(result: Result, run: Run) -> bool | None:
     return None if all(is_listed(verdicts.of(each).coords, run.coords(each)).all() for each in scored) else False
 
 
-_CHECKS: dict[str, Callable[[Result, Run], bool | None]] = {
+_CHECKS: dict[str, Callable[[StoredResult, Run], bool | None]] = {
     "classify": _classify,
     "cluster": _cluster,
     "survival": _survival,

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...cohorts.tables import to_csv
+from ...cohorts.tables import is_frame, to_csv
 from ...core.atomic_writes import remove_abandoned, replace_folder, temporary_path, write_synced
 from ...core.errors import InputError
 from ..run import Run
@@ -65,14 +65,13 @@ class Draft:
     def ask(self, **question: Any) -> None:
         """Adds to the question what the settings do not hold, such as the tables or the label that was found."""
         for name, value in question.items():
-            if paths := provenance.paths_in(value):
-                value = [provenance.relative_path(path, self.folder) for path in paths]
-                self.facts["input_files"] += [
-                    provenance.place_of(path, self.folder) | {"checksum": provenance.file_checksum(path)}
-                    for path in paths
-                    if path.is_file()
-                ]
-            self.facts["question"][name] = value
+            paths = provenance.paths_in(value)
+            self.facts["input_files"] += [
+                provenance.place_of(path, self.folder) | {"checksum": provenance.file_checksum(path)}
+                for path in paths
+                if path.is_file()
+            ]
+            self.facts["question"][name] = provenance.describe_input(value, self.folder)
             if name == "model" and paths:
                 # The same folder holds a model of another question after that was fitted there.
                 folders = (paths[0], default_output(paths[0], self.facts["kind"]))
@@ -83,9 +82,10 @@ class Draft:
 
     def replaces(self, out: Path) -> Result | None:
         """Returns the result in `out` if it answers the same question, so that this one will take its place."""
-        if kind_of(out) and not _differences(earlier := Result(out), _as_json(self.facts), self.folder):
-            return earlier
-        return None
+        if not kind_of(out):
+            return None
+        earlier = Result(out)
+        return None if _differences(earlier, _as_json(self.facts), self.folder) else earlier
 
     def json(self, name: str, value: Any) -> None:
         write_synced(self.file(name), json.dumps(_as_json(value), indent=2).encode() + b"\n")
@@ -97,13 +97,21 @@ class Draft:
 
 @contextmanager
 def write_result(
-    out: Path, kind: str, *settings: Any, runs: Sequence[Run] = (), question: Mapping[str, Any] | None = None
+    out: Path,
+    kind: str,
+    *settings: Any,
+    runs: Sequence[Run] = (),
+    question: Mapping[str, Any] | None = None,
+    not_in_question: Iterable[str] = (),
 ) -> Iterator[Draft]:
     """Writes a result to `out` on success. `runs` are those whose tiles or features the analysis reads.
 
     The question is the `settings`, the `runs`, the results that it is made from, and `question`. An earlier result of
     the same question is replaced, except for the files that the user added or edited. One of another question is
     kept beside the new one.
+
+    `not_in_question` names the settings that cannot change the answer, such as which pictures are drawn, and those
+    that only locate a result which is passed to `made_from`.
     """
     out = out.resolve()
     if out.exists() and not (out.is_dir() and (kind_of(out) == kind or not any(out.iterdir()))):
@@ -111,16 +119,19 @@ def write_result(
     out.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(out.parent)
     facts: Facts = {"format": FORMAT, "kind": kind, "version": version("tilestream")}
-    facts["settings"] = {name: value for each in settings for name, value in asdict(each).items()}
+    values = {name: value for each in settings for name, value in asdict(each).items()}
+    facts["settings"] = {name: provenance.with_digests(value) for name, value in values.items()}
+    facts["not_in_question"] = sorted(not_in_question)
     draft = Draft(temporary_path(out.parent), facts | {"question": {}, "input_files": []})
     draft.folder.mkdir()
     try:
         # The digests are taken first, so that a slide which changes during the analysis outdates the result.
         distinct = {run.path.resolve(): run for run in runs}.values()
         draft.facts["runs"] = [provenance.describe_run(run, draft.folder) for run in distinct]
-        draft.ask(**{name: value for name, value in facts["settings"].items() if provenance.paths_in(value)})
+        draft.ask(**{name: value for name, value in values.items() if provenance.paths_in(value)})
         draft.ask(**question or {})
-        if (keep := facts["settings"].get("keep")) and kind_of(Path(keep)) == "filter":
+        keep = values.get("keep")
+        if isinstance(keep, str | Path) and kind_of(Path(keep)) == "filter":
             chooser = Result(Path(keep), "filter")
             if kind != "filter":  # A filter may take the place of the one that chose its tiles.
                 draft.made_from(chooser, _FILTER_TABLE)
@@ -152,7 +163,8 @@ def _differences(earlier: Result, facts: Facts, folder: Path) -> Facts:
 
 def _keep_beside(earlier: Result, suffix: str) -> None:
     """Renames a result. Those that were made from it stay where they are, and find it by `Result.source`."""
-    names = (f"{earlier.path.name}.{suffix}" + f"-{number}" * (number > 1) for number in count(1))
+    name = f"{earlier.path.name}.{suffix}"
+    names = chain([name], (f"{name}-{number}" for number in count(2)))
     kept = next(path for path in map(earlier.path.with_name, names) if not path.exists() or _supersedes(earlier, path))
     shutil.rmtree(replace_folder(kept, earlier.path), ignore_errors=True)
     print_note(f"the earlier result of `{earlier.kind}` answers another question, and is kept in {kept}")
@@ -160,7 +172,10 @@ def _keep_beside(earlier: Result, suffix: str) -> None:
 
 def _supersedes(result: Result, folder: Path) -> bool:
     """Whether the folder holds nothing but an older answer to the result's question."""
-    if kind_of(folder) != result.kind or _differences(older := Result(folder), result.facts, result.path):
+    if kind_of(folder) != result.kind:
+        return False
+    older = Result(folder)
+    if _differences(older, result.facts, result.path):
         return False
     return "question" in older.facts and "question" in result.facts and not _users_files(older)
 
@@ -189,4 +204,6 @@ def _as_json(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    if is_frame(value):
+        return provenance.with_digests(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
