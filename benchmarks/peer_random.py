@@ -1,4 +1,4 @@
-"""Random tiles from OpenSlide on all cores, at its best: each process keeps its share of the slides open."""
+"""Random tiles from OpenSlide on all cores, at its best: each process keeps its part of the slides open."""
 
 import multiprocessing
 import os
@@ -17,11 +17,8 @@ def openslide_rate(paths, size, seconds):
 
 
 def _read(paths, size, seconds, together):
-    slides, rng, cache = (
-        list(map(openslide.OpenSlide, paths)),
-        np.random.default_rng(),
-        openslide.OpenSlideCache(64 << 20),
-    )
+    slides = [openslide.OpenSlide(path) for path in paths]
+    rng, cache = np.random.default_rng(), openslide.OpenSlideCache(64 << 20)
     for slide in slides:
         slide.set_cache(cache)
         slide.read_region((0, 0), 0, (1, 1))

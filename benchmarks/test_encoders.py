@@ -12,7 +12,7 @@ import tilestream as ts
 from benchmarks.conftest import cohort, rate_after_first_slide
 from tilestream.core.devices import resolve_device
 from tilestream.demo.slides import write_large_slide
-from tilestream.diagnostics.bench.timing import tiles_per_second
+from tilestream.diagnostics.bench.workload import tiles_per_second
 from tilestream.encoders.encoder import Encoder
 from tilestream.encoders.settings import EncoderSettings
 
@@ -20,7 +20,7 @@ TARGETS = {"float16": "3,200", "fp8": "4,500"}
 
 
 def write_random_uni(path, device):
-    """With layer scales of 0.1, since at their initial 1e-5 no block would touch the features."""
+    """The layer scales are 0.1, because at their initial 1e-5 the blocks would hardly change the features."""
     torch.manual_seed(0)
     with torch.device(device):
         model = timm.create_model("vit_large_patch16_224", init_values=0.1, num_classes=0)
@@ -29,12 +29,13 @@ def write_random_uni(path, device):
 
 
 def rate_alone(encoder, slide):
-    """On the slide's tiles, since a GPU's power limit makes its speed depend on the values."""
+    """Use the slide's tiles, because a GPU's power limit makes its speed depend on the values."""
     size = encoder.batch_size(224)
     images = next(iter(ts.TileStream(slide, size=224, batch_size=size, device=encoder.device))).images.clone()
 
     def encode(tiles):
-        return len(torch.cat([encoder(images, size)[:, 0] for _ in range(-(-tiles // size))]).cpu())
+        pending = [encoder.submit(images, size) for _ in range(-(-tiles // size))]
+        return len(torch.cat([features()[:, 0] for features in pending]).cpu())
 
     return tiles_per_second(encode, seconds=2, first=size)
 
@@ -58,8 +59,10 @@ def test_vit_large(benchmark, report, tmp_path, device):
     benchmark.pedantic(embed_in_each_precision)
     runs = {precision: ts.open_run(tmp_path / precision) for precision in TARGETS}
     for precision, run in runs.items():
-        alone = rate_alone(Encoder(EncoderSettings("uni", weights, precision), resolve_device(device)), slides[0])
+        alone = rate_alone(
+            Encoder(EncoderSettings("uni", weights, precision=precision), resolve_device(device)), slides[0]
+        )
         report(f"{precision} alone, tiles/s", alone)
-        report(f"{precision} share of it alone", rate_after_first_slide(run) / alone, "0.9")
-    half, eighth = (torch.from_numpy(run.features("0")).float() for run in runs.values())
-    report("fp8 cosine, per cent", 100 * torch.cosine_similarity(half, eighth).mean().item(), "99")
+        report(f"{precision} fraction of the rate alone", rate_after_first_slide(run) / alone, "0.9")
+    half, fp8 = (torch.from_numpy(run.features("0")).float() for run in runs.values())
+    report("fp8 cosine, per cent", 100 * torch.cosine_similarity(half, fp8).mean().item(), "99")

@@ -15,12 +15,8 @@ import tilestream as ts
 from benchmarks.lung import SIDE, needs_images, shuffled_images, write_mosaic
 from tilestream.encoders.checkpoint import find_checkpoint
 from tilestream.encoders.settings import EncoderSettings
-from tilestream.pretraining.batch_effect import batch_effect, batch_effect_by_chance
-from tilestream.pretraining.job import pretrain
-from tilestream.pretraining.settings import PretrainSettings
-from tilestream.tiling.settings import TileSettings
+from tilestream.pretraining.monitor import batch_effect, batch_effect_by_chance
 from tilestream.training.backbones import create_backbone
-from tilestream.training.settings import LoopSettings
 
 ARCH, SIZE, MPP, STEPS, SLIDES, TRAINING = "test_resnet", 28, 2.0, 3000, 20, 14
 
@@ -31,8 +27,8 @@ pytestmark = needs_images
 def slides(tmp_path_factory):
     """A row of images for each class."""
     folder, rng = tmp_path_factory.mktemp("lung"), np.random.default_rng(0)
-    shares = np.split(shuffled_images(rng), SLIDES, axis=1)
-    return [write_mosaic(folder / f"{number:02}.svs", own, rng) for number, own in enumerate(shares)]
+    groups = np.split(shuffled_images(rng), SLIDES, axis=1)
+    return [write_mosaic(folder / f"{number:02}.svs", own, rng) for number, own in enumerate(groups)]
 
 
 def measure(model, slides, report):
@@ -56,9 +52,7 @@ def test_learning(benchmark, report, slides, tmp_path, slides_per_batch, seed):
     if slides_per_batch == "untrained":
         torch.manual_seed(seed)
         return measure(benchmark.pedantic(create_backbone, (ARCH, SIZE))[0], slides, report)
-    tiles = TileSettings(size=SIZE, mpp=MPP, max_background=1)
-    method = PretrainSettings(
-        arch=ARCH, slides_per_batch=slides_per_batch, steps=STEPS, key_momentum=0.99, queue=1024, seed=seed
-    )
-    benchmark.pedantic(pretrain, (slides[:TRAINING], tmp_path, tiles, method, LoopSettings(), ts.CacheSettings(), True))
+    settings = {"size": SIZE, "mpp": MPP, "overlap": 0, "stain": "none", "max_background": 1}
+    settings |= {"arch": ARCH, "slides_per_batch": slides_per_batch, "steps": STEPS, "seed": seed}
+    benchmark.pedantic(ts.pretrain, (slides[:TRAINING], tmp_path), settings | {"key_momentum": 0.99, "queue": 1024})
     measure(find_checkpoint(EncoderSettings(str(tmp_path))).backbone(), slides, report)

@@ -1,7 +1,6 @@
 """The targets of random access and pretraining. Those for a GPU are an H100's."""
 
 import copy
-import csv
 import json
 import subprocess
 import sys
@@ -12,15 +11,13 @@ import pytest
 import timm
 import torch
 from torch.nn.functional import cross_entropy, normalize
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 import tilestream as ts
 from benchmarks.conftest import cohort
 from benchmarks.peer_random import openslide_rate
 from tilestream.demo.slides import write_large_slide
-from tilestream.pretraining.job import pretrain
-from tilestream.pretraining.settings import PretrainSettings, PretrainTiles
 from tilestream.storage import native_read
-from tilestream.training.settings import LoopSettings
 
 
 def steady_rate(stream, seconds, warm_up=1.0):
@@ -41,11 +38,11 @@ def test_random_tiles(benchmark, report, tmp_path, device):
     benchmark.pedantic(stream.plan)
     on_gpu, ours, peer = device == "cuda", steady_rate(stream, 4), openslide_rate(paths, 224, 3)
     report("slides planned/s", len(paths) / benchmark.stats["median"])
-    report("tiles/s", ours, "40,000" * on_gpu)
+    report("tiles/s", ours, "40,000" if on_gpu else "")
     report("OpenSlide tiles/s", peer)
-    report("times OpenSlide", ours / peer, "10x" * on_gpu)
+    report("times OpenSlide", ours / peer, "10x" if on_gpu else "")
     stream.views = ts.Views(ts.moco_views(224))
-    report("tiles/s with two views", steady_rate(stream, 4), "15,000" * on_gpu)
+    report("tiles/s with two views", steady_rate(stream, 4), "15,000" if on_gpu else "")
 
 
 def plain_step_rate():
@@ -57,9 +54,11 @@ def plain_step_rate():
         for steps in (2, 6):
             started = time.perf_counter()
             for _ in range(steps):
-                torch._foreach_lerp_(list(key.parameters()), [each.data for each in query.parameters()], 0.001)
+                get_ema_multi_avg_fn(0.999)(list(key.parameters()), list(query.parameters()), None)
                 logits = normalize(query(first)) @ normalize(key(second)).T / 0.07
-                optimiser.zero_grad(), cross_entropy(logits, torch.arange(128).cuda()).backward(), optimiser.step()
+                optimiser.zero_grad()
+                cross_entropy(logits, torch.arange(128).cuda()).backward()
+                optimiser.step()
             torch.cuda.synchronize()
     return 128 * steps / (time.perf_counter() - started)
 
@@ -67,14 +66,13 @@ def plain_step_rate():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
 def test_inception(benchmark, report, tmp_path, at_40x, mode):
-    """The command's defaults, by its own figures after the first 20 steps."""
-    settings = PretrainTiles(), PretrainSettings(steps=80), LoopSettings(compile=mode == "compiled"), ts.CacheSettings()
-    benchmark.pedantic(pretrain, (cohort(at_40x, tmp_path, 8), tmp_path / "out", *settings))
-    steps = list(csv.DictReader((tmp_path / "out/metrics.csv").read_text().splitlines()))
-    seconds, waiting = (sum(float(step[name]) for step in steps[20:]) for name in ("seconds", "waiting"))
+    """Train with the defaults, and read the job's own metrics after the first 20 steps."""
+    settings = {"steps": 80, "compile": mode == "compiled"}
+    metrics = benchmark.pedantic(ts.pretrain, (cohort(at_40x, tmp_path, 8), tmp_path / "out"), settings).metrics
+    seconds, waiting = metrics[["seconds", "waiting"]][20:].sum()
     report("tiles/s", ours := 128 * 60 / seconds, {"eager": "1,100", "compiled": "1,650"}[mode])
     report("% of time waiting", 100 * waiting / seconds, "under 3")
-    report("seconds for the first step", float(steps[0]["seconds"]))
+    report("seconds for the first step", metrics["seconds"][0])
     if mode == "compiled":
         report("plain float32 step tiles/s", plain := plain_step_rate())
         report("times the plain step", ours / plain, "3.5x")

@@ -150,6 +150,30 @@ def test_a_vits_input_size_comes_from_the_flag_or_its_weights(tmp_path, tissue, 
     assert make("own", module=model).preprocessing.size == size
 
 
+@pytest.mark.parametrize("trained_at", [160, 96])
+def test_input_size_0_gives_a_timm_vit_the_tiles_as_they_are(tmp_path, slide_file, trained_at):
+    model = timm.create_model("test_vit", img_size=trained_at, num_classes=0).eval()
+    save_file(model.state_dict(), weights := tmp_path / "vit.safetensors")
+    tiles = {"size": 128, "mpp": 2, "device": "cpu"}
+    run = ts.embed(slide_file, tmp_path / "run", "test_vit", weights=weights, input_size=0, workers=0, **tiles)
+    assert run.encoder["size"] is None and "probe" in run.encoder
+    (batch,) = ts.TileStream(slide_file, **tiles)
+    model.set_input_size(img_size=(128, 128))
+    x = transforms.Normalize(run.encoder["mean"], run.encoder["std"])(batch.images.permute(0, 3, 1, 2) / 255)
+    np.testing.assert_allclose(run.features("scene"), model(x).detach(), atol=0.005, rtol=0.005)
+
+
+@pytest.mark.parametrize("input_size", [0, 64])
+def test_a_transformers_vit_takes_another_size_than_its_own(tmp_path, tissue, input_size):
+    config = transformers.ViTConfig(hidden_size=48, num_hidden_layers=1, num_attention_heads=3, intermediate_size=8)
+    model = transformers.ViTModel(config).eval()
+    model.save_pretrained(tmp_path)
+    transformers.ViTImageProcessor().save_pretrained(tmp_path)
+    images = torch.from_numpy(tissue[None, :64, :64].copy())
+    expected = model(images.permute(0, 3, 1, 2) / 127.5 - 1, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    torch.testing.assert_close(make(tmp_path, input_size=input_size)(images).float(), expected, atol=0.005, rtol=0.005)
+
+
 def test_weights_with_another_patch_size_are_refused(tmp_path):
     save_file(timm.create_model("test_vit", patch_size=8).state_dict(), tmp_path / "vit.safetensors")
     with pytest.raises(ts.InputError, match="patch_embed"):

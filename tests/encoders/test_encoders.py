@@ -5,7 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
-import weakref
+import warnings
 import zlib
 from dataclasses import replace
 from pathlib import Path
@@ -24,16 +24,15 @@ from torch import nn
 import tilestream as ts
 from tests.support.command import tilestream
 from tilestream.core.devices import CPU, Device
+from tilestream.demo.slides import write_slide
 from tilestream.encoders import fp8
-from tilestream.encoders.blocks import transformer_blocks
 from tilestream.encoders.catalogue import NAMED_ENCODERS, default_tiles, find_named, listing
 from tilestream.encoders.encoder import Encoder
-from tilestream.encoders.half_precision import automatic_precision
-from tilestream.encoders.network import Pooled
+from tilestream.encoders.inference import transformer_blocks
 from tilestream.encoders.settings import EncoderSettings
-from tilestream.encoders.sources import load_network
+from tilestream.encoders.sources import load_model
+from tilestream.encoders.tile_encoder import load_encoder
 from tilestream.runs.probe import probe_images, same_output, summarise_output
-from tilestream.training.stepper import best_precision
 
 # Millions of parameters, width, and tokens before the patches.
 PUBLISHED = {
@@ -70,7 +69,7 @@ def shrunk(monkeypatch, tmp_path):
         named = NAMED_ENCODERS[name]
         monkeypatch.setitem(NAMED_ENCODERS, name, replace(named, arguments=named.arguments | SMALL[named.library]))
         torch.manual_seed(0)
-        model = load_network(EncoderSettings(name), None, pretrained=False).model.eval().requires_grad_(False)
+        model = load_model(EncoderSettings(name), None, pretrained=False).model.eval().requires_grad_(False)
         for key, weight in model.named_parameters():
             weight += 1 if key.endswith("gamma") else 0.02 * torch.randn_like(weight)
         if named.library == "transformers":
@@ -117,8 +116,8 @@ def assert_close(features, expected, tolerance=0.005):
 def test_named_architectures_have_their_published_size(name):
     millions, width, prefix_tokens = PUBLISHED[name]
     with torch.device("meta"):
-        network = load_network(EncoderSettings(name), None, pretrained=False)
-        features = Pooled(network, network.pooling).eval()(torch.empty(2, 3, 224, 224))
+        network = load_model(EncoderSettings(name), None, pretrained=False)
+        features = network.with_pooling(network.pooling).eval()(torch.empty(2, 3, 224, 224))
     assert sum(weight.numel() for weight in network.model.parameters()) / 1e6 == pytest.approx(millions, rel=0.005)
     assert (features.shape[1], NAMED_ENCODERS[name].width, network.prefix_tokens) == (width, width, prefix_tokens)
     assert len(transformer_blocks(network.model)) >= 12
@@ -178,15 +177,15 @@ def test_a_named_transformers_model_needs_only_its_weights(shrunk, tiles, tmp_pa
 def test_weights_load_whole_or_not_at_all(shrunk, tmp_path, name):
     whole = (shrunk(name)[0] if name in NAMED_ENCODERS else timm.create_model(name)).state_dict()
     key = next(key for key in whole if key.endswith("norm1.bias"))
-    for spoilt, message in [
+    for damaged, message in [
         ({other: value for other, value in whole.items() if other != key}, "1 missing"),
         (whole | {f"{key}2": torch.ones(1)}, "1 unexpected"),
         (whole | {key: torch.ones(1)}, "cannot load"),
         (whole | {key: Path()}, "weights_only"),
     ]:
-        torch.save(spoilt, tmp_path / "spoilt.pt")
+        torch.save(damaged, tmp_path / "damaged.pt")
         with pytest.raises(ts.InputError, match=message):
-            make(name, weights=tmp_path / "spoilt.pt")
+            make(name, weights=tmp_path / "damaged.pt")
 
 
 def test_a_siblings_weights_are_refused(shrunk):
@@ -282,7 +281,11 @@ def test_a_function_of_the_users_own(tmp_path, slide_file, monkeypatch):
     plain, centred = (ts.open_run(tmp_path / out) for out in ("plain", "centred"))
     np.testing.assert_allclose(centred.features("scene"), (plain.features("scene") - 0.5) / 0.25, atol=0.02)
     assert centred.info["encoder"].items() >= {"name": "own_models.py:centred", "size": 32}.items()
-    for function, message in {"unpooled": "one row a tile", "nothing": "returned NoneType", "x": "no attr"}.items():
+    for function, message in {
+        "unpooled": "one row for each tile",
+        "nothing": "returned NoneType",
+        "x": "no attr",
+    }.items():
         with pytest.raises(ts.InputError, match=message):
             make(f"own_models:{function}")(torch.zeros(1, 8, 8, 3, dtype=torch.uint8))
 
@@ -310,42 +313,42 @@ def test_features_do_not_depend_on_the_batch_or_the_device(shrunk, tiles, torch_
         assert_close(encoder(images[:count], pad_to), whole[:count], 0.03)
 
 
-class Cramped(nn.Module):
-    def __init__(self, room):
+class LimitedMemory(nn.Module):
+    def __init__(self, largest_batch):
         super().__init__()
-        self.room = room
+        self.largest_batch = largest_batch
 
     def forward(self, x):
         self.log(len(x))
-        if len(x) > self.room:
+        if len(x) > self.largest_batch:
             raise torch.OutOfMemoryError
         return x.mean((2, 3))
 
 
-def test_a_batch_that_does_not_fit_is_halved_for_good(tiles, torch_device, monkeypatch):
-    monkeypatch.setattr(Cramped, "log", (sizes := []).append, raising=False)
-    encoder, images = make(device=torch_device, module=Cramped(5)), tiles(16, 8).to(torch_device)
+def test_a_batch_that_does_not_fit_is_halved_for_the_rest_of_the_job(tiles, torch_device, monkeypatch):
+    monkeypatch.setattr(LimitedMemory, "log", (sizes := []).append, raising=False)
+    encoder, images = make(device=torch_device, module=LimitedMemory(5)), tiles(16, 8).to(torch_device)
     for _ in range(2):
         assert_close(encoder(images, 16), images.float().mean((1, 2)) / 255)
     assert sizes == [16, 8] + [4] * 8
     with pytest.raises(ts.InputError, match="does not fit"):
-        make(device=torch_device, module=Cramped(0))(images)
+        make(device=torch_device, module=LimitedMemory(0))(images)
 
 
 @pytest.mark.parametrize("name", ["uni", "h-optimus-0", "virchow2", "midnight"])
-def test_the_gpus_shortcuts_compute_the_same(shrunk, tiles, name):
+def test_the_faster_layers_compute_the_same(shrunk, tiles, name):
     encoder = make(name, weights=shrunk(name)[1])
     expected = encoder(tiles(2))
-    encoder._take_shortcuts()
-    assert not any(type(layer) in (nn.Conv2d, nn.GELU) for layer in encoder._forward.model.modules())
+    encoder._model.use_faster_layers()
+    assert not any(type(layer) is nn.Conv2d for layer in encoder._model.model.modules())
     assert_close(encoder(tiles(2)), expected, 0.002)
 
 
 def compiled_with(backend, encoder, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda *a, real=torch.compile, **k: real(*a, **k, backend=backend))
-    encoder._forward.compile()
-    return encoder._forward
+    encoder._model.compile()
+    return encoder._model
 
 
 @pytest.fixture
@@ -357,9 +360,9 @@ def fp8_anywhere(monkeypatch):
 @pytest.mark.parametrize(("name", "precision"), [("uni", "auto"), ("uni", "fp8"), ("midnight", "fp8")])
 def test_one_block_is_compiled_for_all(shrunk, tiles, monkeypatch, fp8_anywhere, name, precision):
     graphs, encoder = [], make(name, weights=shrunk(name)[1], precision=precision)
-    forward = compiled_with(lambda graph, _: graphs.append(graph) or graph, encoder, monkeypatch)
+    compiled_with(lambda graph, _: graphs.append(graph) or graph, encoder, monkeypatch)
     for count, pad_to in (2, 2), (1, 2), (3, 0):
-        forward(tiles(count), pad_to)
+        encoder(tiles(count), pad_to)
     assert len(graphs) == 1
 
 
@@ -383,40 +386,40 @@ def test_fp8_is_close_and_does_not_depend_on_the_first_tiles(shrunk, tiles, torc
     weights, images = shrunk(name)[1], tiles(4).to(torch_device)
     first, second = (make(name, torch_device, weights=weights, precision="fp8") for _ in range(2))
     first(torch.zeros_like(images), 4)
-    assert first.fp8_check.cosine is None
+    assert first.cosines == []
     second(255 - images, 4)
     assert torch.equal(first(images, 4), second(images, 4))
-    assert (first.precision, 0.99 < first.fp8_check.cosine < 1) == ("fp8", True)
+    assert (first.precision, 0.99 < np.mean(first.cosines) < 1) == ("fp8", True)
 
 
 def test_fp8_on_real_weights_and_tiles(real_data, fp8_anywhere):
     encoder = make(from_hub("facebook/dinov2-small"), precision="fp8", input_size=224)
     files = sorted(real_data.glob("lung-tiles/*/*"))[::100]
     encoder(torch.from_numpy(np.stack([Image.open(file) for file in files])))
-    assert encoder.fp8_check.cosine > 0.99
+    assert np.mean(encoder.cosines) > 0.99
 
 
-def test_fp8_that_strays_stops_the_job(shrunk, tiles, fp8_anywhere, monkeypatch):
+def test_fp8_that_is_not_precise_enough_stops_the_job(shrunk, tiles, fp8_anywhere, monkeypatch):
     monkeypatch.setattr(fp8, "_HEADROOM", 1e-3)
-    with pytest.raises(ts.InputError, match=r"too coarse for uni.*first 2 tiles.*below 0\.99"):
+    with pytest.raises(ts.InputError, match=r"not precise enough for uni.*first 2 tiles.*below 0\.99"):
         make("uni", weights=shrunk("uni")[1], precision="fp8")(tiles(2))
 
 
-def test_fp8_is_refused_where_it_cannot_run(monkeypatch, tiny_weights):
+def test_fp8_is_refused_where_it_cannot_run(monkeypatch, tiny_weights, tiles):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     for device, message in ("cpu", "not the CPU"), ("cuda", r"not 8\.0"):
         with pytest.raises(ts.InputError, match=message):
             make("uni", torch.device(device), precision="fp8")
     monkeypatch.setattr(fp8, "require_support", lambda device: None)
     with pytest.raises(ts.InputError, match="has none"):
-        make("test_resnet", weights=tiny_weights, precision="fp8")
+        make("test_resnet", weights=tiny_weights, precision="fp8")(tiles(1))
 
 
 @pytest.mark.parametrize("name", ["uni", "phikon-v2"])
 def test_the_probe_is_the_same_in_every_precision_and_on_every_device(shrunk, torch_device, fp8_anywhere, name):
     weights = shrunk(name)[1]
     expected = make(name, weights=weights).describe()["probe"]
-    for precision in ("float32", "float16", "bfloat16", *["fp8"] * (torch_device.type == "cpu")):
+    for precision in ("float32", "float16", "bfloat16", "fp8"):
         assert same_output(make(name, torch_device, weights=weights, precision=precision).describe()["probe"], expected)
 
 
@@ -435,13 +438,26 @@ def test_the_probe_never_changes_because_runs_store_it():
     assert summarise_output(np.arange(8, dtype=np.float32)).startswith("AACAwQAAAAAAAAAAAACAwAAA")
 
 
-def test_a_model_that_takes_only_the_runs_tile_size_has_a_probe():
-    module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 4))
-    before = make(module=module).describe(8)["probe"]
-    assert not same_output(make(module=module.append(nn.Tanh()).append(nn.ReLU())).describe(8)["probe"], before)
+class Only24Pixels(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x):
+        if x.shape[-1] != 24:
+            raise LookupError("the model has no positions for this size")
+        return self.gain * x.mean((2, 3))
 
 
-@pytest.mark.parametrize(("offset", "fault"), [(0, None), (3e3, "have cosine"), (1e5, "overflows")])
+def test_the_probe_has_the_size_that_the_model_is_given():
+    probes = [make(module=Only24Pixels(gain)).describe(24)["probe"] for gain in (1, 2)]
+    assert same_output(probes[0], summarise_output(probe_images(24).mean((1, 2), dtype=np.float32) / 255))
+    assert not same_output(*probes)
+    assert make(module=Only24Pixels(1), input_size=24).describe(300)["probe"] == probes[0]
+    assert "probe" not in make(module=Only24Pixels(1)).describe()
+
+
+@pytest.mark.parametrize(("offset", "fault"), [(0, None), (3e3, "have a cosine"), (1e5, "overflows")])
 def test_float16_falls_back_to_autocast_where_it_differs(shrunk, tiles, torch_device, recwarn, offset, fault):
     model, weights = shrunk("uni")
     model.pos_embed += offset  # layer norm removes it, but float16 cannot hold the residual stream beside it
@@ -452,21 +468,92 @@ def test_float16_falls_back_to_autocast_where_it_differs(shrunk, tiles, torch_de
     for _ in range(2):
         assert torch.cosine_similarity(encoder(images.to(torch_device), 3).float().cpu(), expected).min() > 0.999
     warned = [str(each.message) for each in recwarn if "under autocast" in str(each.message)]
-    assert [fault in message for message in warned] == [True] * bool(fault)
-    assert next(encoder._forward.model.parameters()).dtype == (torch.float32 if fault else torch.float16)
+    assert [fault in message for message in warned] == ([True] if fault else [])
+    assert next(encoder._model.model.parameters()).dtype == (torch.float32 if fault else torch.float16)
 
 
-def test_the_float32_weights_are_freed_after_the_first_tiles(shrunk, tiles):
-    encoder = make("uni", weights=shrunk("uni")[1], precision="float16", input_size=32)
-    reference = weakref.ref(encoder._half_check.autocast.model)
-    for is_kept in True, False:
-        encoder(tiles(32, 32))
-        assert (reference() is not None) == is_kept
+@pytest.mark.parametrize("precision", ["float16", "fp8"])
+def test_a_late_overflow_falls_back_for_that_batch_and_all_later_ones(
+    shrunk, tiles, torch_device, fp8_anywhere, monkeypatch, precision
+):
+    if precision == "fp8" and torch_device.type == "cuda":
+        pytest.skip("not every GPU has FP8")
+    monkeypatch.setattr(Device, "automatic_precision", lambda *_: "float16")
+    model, weights = shrunk("uni")
+    # Only a saturated green tile takes the sum of this token value and its position beyond float16's range.
+    model.patch_embed.proj.weight[0] = torch.tensor([-1.0, 2.0, -1.0])[:, None, None] * 5
+    model.pos_embed[..., 0] = 58_000
+    save_file(model.state_dict(), weights)
+    encoder = make("uni", torch_device, weights=weights, precision=precision, input_size=32, no_compile=True)
+    ordinary, green = tiles(64, 32), torch.tensor([0, 255, 0], dtype=torch.uint8).expand(2, 32, 32, 3)
+    with warnings.catch_warnings(action="error"):
+        encoder(ordinary.to(torch_device))
+    assert len(encoder.cosines) == 64
+
+    batches = green, ordinary[:2], green
+    pending = [encoder.submit(images.to(torch_device)) for images in batches[:2]]
+    with pytest.warns(UserWarning, match="under autocast.*overflows") as warned:
+        features = [result() for result in pending] + [encoder(green.to(torch_device))]
+    assert len(warned) == 1
+    model.set_input_size(img_size=(32, 32))
+    for images, found in zip(batches, features, strict=True):
+        assert_close(found, model(normalised(images, encoder.preprocessing)))
 
 
 @pytest.mark.parametrize(("capability", "expected"), [((7, 0), "float16"), ((7, 5), "float16"), ((8, 0), "bfloat16")])
 def test_bfloat16_is_not_chosen_before_ampere(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     gpu = Device(torch.device("cuda"), kernels=True)
-    assert (automatic_precision("bfloat16", gpu), best_precision(gpu.memory)) == (expected, expected)
-    assert automatic_precision("float16", gpu) == "float16"
+    assert (gpu.automatic_precision("bfloat16"), gpu.automatic_precision("float16")) == (expected, "float16")
+
+
+@pytest.mark.parametrize("name", ["resnet50", "gigapath", "midnight"])
+def test_load_encoder_gives_the_features_of_embed(shrunk, tmp_path, tissue, torch_device, name):
+    if name == "resnet50":
+        torch.manual_seed(0)
+        save_file(timm.create_model(name, zero_init_last=False).state_dict(), weights := tmp_path / "w.safetensors")
+    else:
+        weights = shrunk(name)[1]
+    slide = write_slide(tmp_path / "small.svs", tissue[:256, :512], mpp=0.5)
+    run = ts.embed(slide, tmp_path / "run", name, weights=weights, device="cpu", workers=0, max_background=1)
+    expected = torch.from_numpy(run.features("small")).float()
+
+    encoder = load_encoder(name, str(weights), device=torch_device)
+    (resized,) = encoder.stream(slide, max_background=1)
+    (plain,) = ts.TileStream(slide, run.info["settings"]["size"], device="cpu", max_background=1)
+    transformed = torch.stack(
+        [encoder.transform(Image.fromarray(tile).convert("RGBA")) for tile in plain.images.numpy()]
+    )
+    for images in resized.images, plain.images, transformed:
+        assert (encoder(images).cpu() - expected).norm() < 0.005 * expected.norm()
+
+
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
+def test_a_loaded_encoder_resizes_as_pillow_does(tiny_weights, tiles, filter):
+    encoder = load_encoder("test_resnet", tiny_weights, input_size=40, device="cpu")
+    encoder.preprocessing = replace(encoder.preprocessing, filter=filter)
+    encoder.transform, encoder.backbone = replace(encoder.transform, preprocessing=encoder.preprocessing), nn.Identity()
+    expected = np.array(Image.fromarray(tiles(1)[0].numpy()).resize((40, 40), Image.Resampling[filter.upper()]))
+    assert_close(encoder(tiles(1)), normalised(torch.from_numpy(expected)[None], encoder.preprocessing), 0.02)
+
+
+def test_a_loaded_encoder_can_be_fine_tuned_and_names_bad_input(tiny_weights, tiles):
+    encoder = load_encoder("test_resnet", tiny_weights, device="cpu")
+    assert not encoder.training and not encoder(tiles(2)).requires_grad
+    encoder.requires_grad_()(tiles(2)).sum().backward()
+    assert all(weight.grad is not None for weight in encoder.parameters())
+    for images in tiles(2).float(), tiles(2).permute(0, 3, 1, 2), tiles(2).numpy():
+        with pytest.raises(ts.InputError, match=r"uint8 tensor \[N, H, W, 3\]"):
+            encoder(images)
+    with pytest.raises(ts.InputError, match="no class token; leave out `pooling`"):
+        load_encoder("test_resnet", tiny_weights, pooling="cls")
+
+
+@pytest.mark.parametrize("size", [64, 72])
+def test_a_named_vit_takes_tiles_of_any_size_unresized(shrunk, tiles, size):
+    model, weights = shrunk("uni")
+    encoder = make("uni", weights=weights, input_size=0)
+    x = normalised(tiles(2, size), encoder.preprocessing)
+    padded = nn.functional.pad(x, (0, -size % 16, 0, -size % 16))
+    model.set_input_size(img_size=padded.shape[2:])
+    assert_close(encoder(tiles(2, size)), model(padded))

@@ -11,10 +11,10 @@ import time
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
-from filelock import FileLock
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.spatial.distance import pdist
@@ -27,9 +27,10 @@ from tests.support.files import collect
 from tilestream.core.tensor_files import read_facts, write_tensors
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue
-from tilestream.pretraining import feed
+from tilestream.encoders.tile_encoder import load_encoder
+from tilestream.pretraining.folder import lock_folder, set_aside
 from tilestream.pretraining.moco import MoCo, mean_cosine
-from tilestream.pretraining.monitor import Monitor
+from tilestream.pretraining.monitor import CollapseDetector, MetricsLogger
 from tilestream.pretraining.training_set import training_set
 from tilestream.stream import random_access
 
@@ -63,14 +64,14 @@ def trained(tmp_path_factory, six_slides):
     return folder, result
 
 
-def test_an_epoch_is_a_step_a_slide_and_every_figure_is_shown(trained):
+def test_an_epoch_has_one_step_for_each_slide_and_every_metric_is_shown(trained):
     folder, result = trained
     assert [(row["step"], row["slides"]) for row in rows(folder / "out/metrics.csv")] == [
         (str(n), "2") for n in range(1, 13)
     ]
     assert all(word in result.err for word in ("loss", "accuracy", "tiles/s", "waiting", "batch effect"))
     board = EventAccumulator(str(folder / "out/tensorboard")).Reload()
-    assert {"loss", "accuracy", "tiles_per_second", "waiting_share", "batch_effect"} <= set(board.Tags()["scalars"])
+    assert {"loss", "accuracy", "tiles_per_second", "waiting_fraction", "batch_effect"} <= set(board.Tags()["scalars"])
     assert board.Scalars("loss")[-1].value == pytest.approx(
         np.mean([loss for _, loss in losses(folder / "out")[1:]]), rel=0.2
     )
@@ -97,6 +98,9 @@ def test_embed_gives_timms_pooled_features_of_tiles_prepared_as_in_training(
     with torch.no_grad():
         np.testing.assert_allclose(run.features("a"), model(torch.tensor(images).permute(0, 3, 1, 2) / 255), 0.02, 0.02)
     assert run.info["encoder"]["pretrained_on"]["slides"] == list("abcdef")
+    loaded = load_encoder(folder / "out", device="cpu")
+    features = torch.cat([loaded(batch.images) for batch in loaded.stream(six_slides[0])])
+    np.testing.assert_allclose(run.features("a"), features, 0.02, 0.02)
 
 
 def test_a_checkpoint_loads_whole_or_not_at_all(trained, six_slides, tmp_path):
@@ -115,12 +119,12 @@ def test_a_checkpoint_loads_whole_or_not_at_all(trained, six_slides, tmp_path):
 
 
 def interrupt(monkeypatch, at, how):
-    def add(self, step, metrics, original=Monitor.add):
+    def add(self, step, metrics, original=MetricsLogger.add):
         original(self, step, metrics)
         if step == at:
             how()
 
-    monkeypatch.setattr(Monitor, "add", add)
+    monkeypatch.setattr(MetricsLogger, "add", add)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +171,8 @@ def test_an_outage_of_the_storage_is_waited_out_or_ends_with_a_checkpoint(
 ):
     here, away, out = shutil.copytree(six_slides[0].parent, tmp_path / "here"), tmp_path / "away", tmp_path / "out"
     monkeypatch.setattr(random_access, "_MOST_STEPS_A_CHUNK", 1)
-    monkeypatch.setattr(feed, "time", SimpleNamespace(sleep=lambda _: comes_back and away.rename(here)))
+    clock = SimpleNamespace(sleep=lambda _: comes_back and away.rename(here), perf_counter=time.perf_counter)
+    monkeypatch.setattr("tilestream.pretraining.job.time", clock)
     interrupt(monkeypatch, 2, lambda: here.rename(away))
     result = pretrain([here], out, "--steps", 40, "--precision", "bfloat16")
     assert described(out)["step"] == len(losses(out)) > 2
@@ -178,17 +183,17 @@ def test_an_outage_of_the_storage_is_waited_out_or_ends_with_a_checkpoint(
         assert [(out / name).read_bytes() for name in ("slides.csv", "encoder.json")] == before
 
 
-IMPATIENT = """
+SHORT_TIMEOUTS = """
 from tilestream.cli import main
 from tilestream.training import loop
-loop._PATIENCE_WHEN_SIGNALLED = main._SECONDS_TO_END = 0.5
+loop._TIMEOUT_AFTER_SIGNAL = main._SECONDS_TO_END = 0.5
 main.run()
 """
 
 
 def test_a_read_that_hangs_does_not_keep_sigterm_from_saving(six_slides, tmp_path):
     slides, out = [shutil.copy(path, tmp_path) for path in six_slides], tmp_path / "out"
-    arguments = ["-c", IMPATIENT, "pretrain", *slides, "--out", out, *SMALL, "--steps", 10**6]
+    arguments = ["-c", SHORT_TIMEOUTS, "pretrain", *slides, "--out", out, *SMALL, "--steps", 10**6]
     job = subprocess.Popen([sys.executable, *map(str, arguments)], stderr=subprocess.PIPE, text=True)
     try:
         os.mkfifo(tmp_path / "pipe")
@@ -239,8 +244,8 @@ def test_only_training_patients_are_seen(six_slides, tmp_path):
     assert {
         row["slide_id"]: row["reason"] for row in rows(tmp_path / "out/slides.csv") if row["status"] == "left out"
     } == {
-        "d": "a validation patient's",
-        "e": "a test patient's",
+        "d": "from a validation patient",
+        "e": "from a test patient",
         "f": "not in the split",
         "copy": "a copy of a held-out slide",
     }
@@ -274,7 +279,7 @@ def test_a_folder_in_other_use_is_left_alone(trained, six_slides, tmp_path):
     out, same = trained[0] / "out", ["--epochs", 2, "--stain-target", trained[0] / "target.png"]
     assert "--batch 8 (now 16)" in pretrain(six_slides, out, *same, "--batch", 16).err
     assert "other slides (6, now 5, such as f)" in pretrain(six_slides[:5], out, *same).err
-    with FileLock(out / ".pretrain.lock"):
+    with lock_folder(out):
         assert "another job is training" in pretrain(six_slides, out, *same).err
     (tmp_path / "slides.csv").write_text("mine")
     assert "has its own slides.csv" in pretrain(six_slides, tmp_path).err
@@ -357,15 +362,47 @@ def test_a_tag_starts_from_those_weights_with_their_normalisation(six_slides, tm
     np.testing.assert_allclose(in_training, expected, 0.001, 0.001)
 
 
-@pytest.mark.parametrize(("arch", "rate"), [("test_vit", 3), ("test_resnet", 1000)])
-def test_a_collapsed_model_is_a_failure(six_slides, tmp_path, arch, rate):
-    flags = "--arch", arch, "--steps", 60, "--learning-rate", rate, "--stain", "none"
+@pytest.mark.parametrize(("arch", "rate", "decay"), [("test_vit", 3, 1e-4), ("test_resnet", 1, 0.9)])
+def test_a_collapsed_model_is_a_failure(six_slides, tmp_path, arch, rate, decay):
+    flags = "--arch", arch, "--steps", 60, "--learning-rate", rate, "--weight-decay", decay, "--stain", "none"
     for _ in range(2):
         result = pretrain(six_slides[:2], tmp_path / "out", *flags)
         assert (result.status, "collapsed" in result.err) == (2, True)
     assert np.mean([loss for _, loss in losses(tmp_path / "out")[-10:]]) > 0.95 * np.log(8)
     result = tilestream("embed", six_slides[0], "--out", tmp_path / "run", "--encoder", tmp_path / "out")
     assert (result.status, "collapsed in training" in result.err) == (2, True)
+
+
+def test_a_short_job_of_a_deep_model_is_not_a_collapse_and_its_encoder_tells_tiles_apart(six_slides, tmp_path):
+    settings = {"arch": "inception_v4", "size": 75, "mpp": 2, "batch": 4, "slides_per_batch": 2, "stain": "none"}
+    result = ts.pretrain(six_slides[:2], tmp_path, steps=10, device="cpu", **settings)
+    encoder = load_encoder(result, device="cpu")
+    features = encoder(next(iter(encoder.stream(six_slides[2], batch_size=8))).images)
+    assert pdist(features, "cosine").mean() > 0.01
+
+
+def test_similar_projections_are_a_collapse_only_if_they_last():
+    detector = CollapseDetector()
+    verdicts = [detector.update(step, {"cosine": 0.9995}) for step in range(1, 501)]
+    assert verdicts.index(True) == 499
+
+
+def test_pretrain_from_python_and_again_after_setting_the_job_aside(six_slides, tmp_path):
+    table = pd.DataFrame({"path": list(map(str, six_slides[:2])), "patient_id": ["p", "q"]})
+    settings = {"arch": "test_vit", "size": 32, "mpp": 2, "batch": 4, "slides_per_batch": 2, "device": "cpu"}
+    assert set_aside(tmp_path) is None
+    result = ts.pretrain(table, str(tmp_path), steps=2, **settings)
+    assert (result.steps, result.metrics["step"].tolist()) == (2, [1, 2])
+    assert described(tmp_path)["seen"]["patients"] == ["p", "q"]
+    images = torch.from_numpy(collect(six_slides[0], size=64, mpp=2)[0])
+    unresized, resized = (load_encoder(result, input_size=size, device="cpu")(images) for size in (0, 64))
+    torch.testing.assert_close(unresized, resized, atol=1e-4, rtol=1e-4)
+
+    with pytest.raises(ts.InputError, match=r"made with `steps=2` \(now 3\)"):
+        ts.pretrain(table, tmp_path, steps=3, **settings)
+    assert set_aside(tmp_path) == tmp_path / "earlier-1"
+    assert ts.pretrain(table, tmp_path, steps=3, **settings).steps == 3
+    assert described(tmp_path / "earlier-1")["step"] == 2
 
 
 def test_mean_cosine_is_that_of_all_pairs():

@@ -14,10 +14,10 @@ from torch import nn
 from torch.nn.functional import normalize
 
 from tilestream.core.devices import resolve_device
-from tilestream.pretraining.batch_effect import batch_effect, batch_effect_by_chance
 from tilestream.pretraining.moco import MoCo
+from tilestream.pretraining.monitor import batch_effect, batch_effect_by_chance
 from tilestream.training.backbones import create_backbone
-from tilestream.training.loop import DivergedError, Loop, Schedule
+from tilestream.training.loop import CosineSchedule, DivergedError, TrainingLoop
 from tilestream.training.ranks import Ranks
 from tilestream.training.settings import LoopSettings
 from tilestream.training.stepper import Stepper, sgd
@@ -43,7 +43,7 @@ def stepper_for(model, device="cpu", **settings):
 
 @pytest.mark.parametrize("queue", [0, 40])
 def test_steps_are_those_of_the_papers_pseudocode(torch_device, queue):
-    model, schedule = tiny(queue=queue), Schedule(8, 0.03)
+    model, schedule = tiny(queue=queue), CosineSchedule(8, 0.03)
     query, key = (nn.Sequential(*copy.deepcopy(model.query).children()) for _ in "qk")
     negatives, optimiser = model.queue.clone(), torch.optim.SGD(query.parameters(), 0.03, 0.9, weight_decay=1e-4)
     stepper = stepper_for(model, torch_device, precision="float32")
@@ -53,7 +53,7 @@ def test_steps_are_those_of_the_papers_pseudocode(torch_device, queue):
         q, k = normalize(query(first / 255)), normalize(key(second / 255)).detach()
         positive = ((q * k).sum(dim=1) / 0.07).exp()
         others = (q @ (negatives if queue else k).T / 0.07).exp().sum(dim=1)
-        loss = -(positive / (others + positive * bool(queue))).log().mean()
+        loss = -(positive / (others + positive if queue else others)).log().mean()
         optimiser.param_groups[0]["lr"] = 0.03 * (1 + math.cos(math.pi * step / 8)) / 2
         optimiser.zero_grad(), loss.backward(), optimiser.step()
         negatives = torch.cat([negatives, k])[16:]
@@ -98,15 +98,15 @@ def test_inception_keeps_timms_names_and_features_with_its_pooling_moved():
 
 
 def test_more_ranks_warm_up_to_a_multiple_of_the_rate():
-    one, eight = Schedule(1000, 0.03), Schedule(1000, 0.03, ranks=8)
+    one, eight = CosineSchedule(1000, 0.03), CosineSchedule(1000, 0.03, ranks=8)
     assert [one(0), one(500), eight(0), eight(500), eight(50) / one(50)] == pytest.approx([0.03, 0.015, 0.03, 0.12, 8])
 
 
 def run(model, batches, steps, device="cpu"):
     saved, observed = [], []
-    loop = Loop(
+    loop = TrainingLoop(
         stepper_for(model, device),
-        Schedule(steps, 0.03),
+        CosineSchedule(steps, 0.03),
         0,
         lambda step, _: saved.append(step),
         0,
@@ -134,7 +134,7 @@ def test_nothing_is_saved_from_a_step_that_is_not_finite(poison, cause):
 
 
 def test_waiting_is_the_time_without_a_batch(torch_device):
-    slow = (time.sleep(0.3 * (step == 6)) or batch for step, batch in enumerate(pairs(8, device=torch_device)))
+    slow = (time.sleep(0.3 if step == 6 else 0) or batch for step, batch in enumerate(pairs(8, device=torch_device)))
     waits = [each["waiting"] for each in run(tiny(), slow, 8, torch_device)[1]]
     assert waits[5] > 0.2 and np.argmax(waits) == 5
 

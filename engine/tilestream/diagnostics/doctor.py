@@ -1,14 +1,14 @@
-"""`doctor`: whether this machine can run each part, found out by running it."""
+"""Runs `doctor`, which tries each library and device on this machine."""
 
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ..core.errors import one_line
 from ..core.threads import core_count
@@ -18,36 +18,58 @@ _OPTIONAL = {"cupy": "cupy-cuda13x", "cucim": "cucim-cu13", "nvidia.dali": "nvid
 
 
 @dataclass(frozen=True)
-class Finding:
+class DoctorCheck:
     name: str
     verdict: Literal["ok", "absent", "broken"]
     detail: str
 
 
-def examine() -> Iterator[Finding]:
-    yield Finding("python", "ok", f"{platform.python_version()} on {platform.system()}, {core_count()} cores")
+@dataclass(frozen=True)
+class DoctorResult:
+    checks: list[DoctorCheck]
+
+    @property
+    def data(self) -> list[dict[str, Any]]:
+        """What the command prints with --json."""
+        return [asdict(check) for check in self.checks]
+
+    @property
+    def failure(self) -> str:
+        broken = [check.name for check in self.checks if check.verdict == "broken"]
+        return f"these checks failed: {', '.join(broken)}" if broken else ""
+
+    def summary(self) -> str:
+        return "\n".join(f"{check.verdict:7}{check.name:14}{check.detail}" for check in self.checks)
+
+
+def run() -> DoctorResult:
+    return DoctorResult(list(_run_checks()))
+
+
+def _run_checks() -> Iterator[DoctorCheck]:
+    yield DoctorCheck("python", "ok", f"{platform.python_version()} on {platform.system()}, {core_count()} cores")
     for module, package in (_REQUIRED | _OPTIONAL).items():
-        finding = _attempt(module, partial(_import, module, package), f"reinstall {package}")
-        is_excused = finding.verdict == "broken" and module in _OPTIONAL
-        yield Finding(module, "absent", finding.detail) if is_excused else finding
-    yield _attempt("cpu tiles", partial(_stream, "cpu"), "reinstall tilestream")
+        check = _attempt(module, partial(_import, module, package), f"reinstall {package}")
+        is_absent = check.verdict == "broken" and module in _OPTIONAL
+        yield DoctorCheck(module, "absent", check.detail) if is_absent else check
+    yield _attempt("cpu tiles", partial(_decode_a_slide, "cpu"), "reinstall tilestream")
 
     import torch
 
     if not torch.cuda.is_available():
         cause = "no NVIDIA GPU with a CUDA 13 driver was found" if torch.version.cuda else "this PyTorch has no CUDA"
-        yield Finding("gpu", "absent", f"{cause}; everything runs on the CPU")
+        yield DoctorCheck("gpu", "absent", f"{cause}; everything runs on the CPU")
     for index in range(torch.cuda.device_count()):
-        card = torch.cuda.get_device_properties(index)
-        yield Finding(f"cuda:{index}", "ok", f"{card.name}, {card.total_memory / 2**30:.0f} GiB")
-        yield _attempt(f"cuda:{index} tiles", partial(_stream, f"cuda:{index}"), "use --device cpu")
+        gpu = torch.cuda.get_device_properties(index)
+        yield DoctorCheck(f"cuda:{index}", "ok", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB")
+        yield _attempt(f"cuda:{index} tiles", partial(_decode_a_slide, f"cuda:{index}"), "use --device cpu")
 
 
-def _attempt(name: str, check: Callable[[], str], remedy: str) -> Finding:
+def _attempt(name: str, check: Callable[[], str], remedy: str) -> DoctorCheck:
     try:
-        return Finding(name, "ok", check())
+        return DoctorCheck(name, "ok", check())
     except Exception as error:
-        return Finding(name, "broken", f"{one_line(error)}; {remedy}")
+        return DoctorCheck(name, "broken", f"{one_line(error)}; {remedy}")
 
 
 def _import(module: str, package: str) -> str:
@@ -57,7 +79,7 @@ def _import(module: str, package: str) -> str:
     return version(package)
 
 
-def _stream(device: str) -> str:
+def _decode_a_slide(device: str) -> str:
     import numpy as np
     import openslide
 
@@ -72,5 +94,5 @@ def _stream(device: str) -> str:
         with openslide.OpenSlide(path) as reference:
             expected = [reference.read_region((x, y), 0, (256, 256)).convert("RGB") for x, y in batch.coords.tolist()]
     if stream.reports[0].declined_tiles or not np.array_equal(batch.images.cpu(), np.array(expected)):
-        raise RuntimeError("its tiles were declined or differ from OpenSlide's")
+        raise RuntimeError("its tiles fell back to another decoder, or differ from OpenSlide's")
     return f"{stream.reports[0].decoder} gives OpenSlide's pixels"

@@ -1,3 +1,5 @@
+"""The settings of `doctor`, `inspect` and `bench`."""
+
 from dataclasses import KW_ONLY, dataclass
 
 from ..cohorts.settings import SLIDES_HELP, SlideInputs
@@ -20,11 +22,11 @@ class InspectConfig(JobConfig):
 
 @dataclass(frozen=True)
 class BenchConfig(JobConfig, TileSettings, EncoderOptions, ComputeSettings):
-    slides: SlideInputs | None = argument(f"{SLIDES_HELP} By default, a synthetic slide.", None)
+    slides: SlideInputs | None = argument(f"{SLIDES_HELP} The default is a synthetic slide.", None)
     _: KW_ONLY
     encoder: str = override_default(EncoderSettings, "encoder", EncoderSettings.encoder)
     weights: StrPath | None = override_default(EncoderSettings, "weights", None)
-    seconds: float = option(2.0, "About how long to time each stage.")
+    seconds: float = option(2.0, "Time each stage for about this many seconds.")
 
     def validate(self) -> None:
         require(self, "seconds", self.seconds > 0, "above 0")

@@ -1,1 +1,1 @@
-"""Models by name, their preprocessing as data, and fast inference."""
+"""Loads tile encoders with their preprocessing, and runs them quickly."""

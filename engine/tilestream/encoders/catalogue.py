@@ -1,11 +1,10 @@
-"""The encoders that have a name, as data. Importing it loads no model library."""
+"""The table of encoders that are known by name. Importing this module loads no model library."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from .preprocessing import Preprocessing
-from .settings import EncoderSettings, Pooling
+from .settings import EncoderSettings, Pooling, Preprocessing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,23 +13,23 @@ class NamedEncoder:
     aliases: tuple[str, ...] = ()
     hub_id: str
     weights_file: str = "pytorch_model.bin"
-    """In the hub's repository. Its safetensors twin is preferred where there is one."""
+    """The file in the hub's repository. Its safetensors version is preferred if there is one."""
     library: Literal["timm", "transformers"] = "timm"
     architecture: str
     arguments: dict[str, Any] = field(default_factory=dict)
-    """For timm's `create_model`, with layers by name, or for transformers' configuration."""
+    """The arguments of timm's `create_model`, with layers given by name, or of transformers' configuration."""
     width: int
-    """Of the features, with this `pooling`."""
+    """The number of features with the default `pooling`."""
     pooling: Pooling = "cls"
     tile_size: int = 224
-    """At 0.5 µm/px, as for all of them."""
+    """The tile size in pixels, at 0.5 µm/px."""
     preprocessing: Preprocessing
     precision: Literal["float32", "float16", "bfloat16"] = "float16"
-    """What it is usually run in. Only float16 vouches for keeping the whole model in half precision."""
+    """The precision that it is usually run in. Only with float16 is the whole model converted to half precision."""
     licence: str
     gated: bool = False
     trained_on: tuple[str, ...]
-    """Empty where the cohorts are not published."""
+    """The training cohorts. It is empty if they are not published."""
 
 
 _IMAGENET = Preprocessing(224, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -209,25 +208,25 @@ NAMED_ENCODERS = {named.name: named for named in (RESNET50, *_FOUNDATION_MODELS)
 
 
 def find_named(settings: EncoderSettings) -> NamedEncoder | None:
-    """By name or alias, whatever its letter case and hyphens. A foundation model answers to its hub id too."""
+    """Find an encoder by its name, an alias or a foundation model's hub id. Case and hyphens are ignored."""
     if settings.module is not None:
         return None
-    wanted = _plain(settings.encoder)
+    wanted = _normalised(settings.encoder)
     for named in NAMED_ENCODERS.values():
         hub_ids = () if named is RESNET50 else (named.hub_id,)
-        if wanted in map(_plain, (named.name, *named.aliases, *hub_ids)):
+        if wanted in map(_normalised, (named.name, *named.aliases, *hub_ids)):
             return named
     return None
 
 
 def default_tiles(settings: EncoderSettings) -> dict[str, Any]:
-    """The `TileSettings` fields that a foundation model is used with. Other encoders have no say."""
+    """Return the `TileSettings` fields that a foundation model is used with. Other encoders set none."""
     named = find_named(settings)
     return {} if named is None or named is RESNET50 else {"size": named.tile_size}
 
 
 def listing() -> list[dict[str, str | int]]:
-    """One row for each named encoder, to print."""
+    """Return one row for each named encoder, for printing."""
     return [
         {
             "name": named.name,
@@ -243,5 +242,5 @@ def listing() -> list[dict[str, str | int]]:
     ]
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub("[-_]", "", name.casefold())

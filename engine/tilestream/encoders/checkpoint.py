@@ -1,4 +1,4 @@
-"""The encoder that `pretrain` leaves: timm's weights, with its preprocessing and its slides in the same file."""
+"""The encoder file that `pretrain` writes. It holds timm's weights, the preprocessing and the training slides."""
 
 import re
 from dataclasses import asdict, dataclass, field
@@ -21,18 +21,18 @@ TILE_SETTINGS = ("size", "mpp", "overlap", "stain", "max_background", "icc", "up
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class EncoderCheckpoint:
     arch: str
     step: int
     precision: str
     tiles: dict[str, Any]
-    """`TILE_SETTINGS`."""
+    """The values of `TILE_SETTINGS`."""
     stain_target: dict[str, Any]
     seen: dict[str, list[str]]
     """The ids of the `slides` and `patients` that it may have been trained on."""
     file: Path = field(compare=False)
     mean: tuple[float, ...] = (0, 0, 0)
-    """With `std`: the normalisation of RGB from 0 to 1 that the model takes."""
+    """`mean` and `std` normalise RGB values from 0 to 1 for the model."""
     std: tuple[float, ...] = (1, 1, 1)
     collapsed: bool = False
 
@@ -55,14 +55,14 @@ class Checkpoint:
         return model
 
 
-def find_checkpoint(settings: EncoderSettings) -> Checkpoint | None:
-    """None where the encoder is not from `pretrain`. A folder that happens to have a model's name does not hide it."""
+def find_checkpoint(settings: EncoderSettings) -> EncoderCheckpoint | None:
+    """Return None if the encoder is not from `pretrain`. An unrelated folder with a model's name is ignored."""
     path, is_named = Path(settings.encoder).expanduser(), find_named(settings) is not None
     if settings.module is not None or (is_named and settings.weights):
         return None
     file = path / WEIGHTS if path.is_dir() else path
-    if (path / "config.json").is_file() and not (path / "encoder.json").is_file():  # timm's or transformers'
-        return None
+    if (path / "config.json").is_file() and not (path / "encoder.json").is_file():
+        return None  # timm or transformers saved this folder.
     if not file.is_file():
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", settings.encoder) and not path.parent.is_dir()
         if ":" not in settings.encoder and "/" in settings.encoder and not (is_hub_id or is_named):
@@ -70,4 +70,4 @@ def find_checkpoint(settings: EncoderSettings) -> Checkpoint | None:
         return None
     if settings.weights:
         raise InputError(f"{path} has its own weights; leave out --weights")
-    return Checkpoint(**read_facts(file, "encoder"), file=file)
+    return EncoderCheckpoint(**read_facts(file, "encoder"), file=file)

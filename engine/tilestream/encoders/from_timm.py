@@ -1,4 +1,4 @@
-"""timm's models: by timm's name, or built from a row of the catalogue."""
+"""Loads timm's models, by their timm name or from an entry of the catalogue."""
 
 import math
 import re
@@ -14,15 +14,17 @@ from ..core.errors import InputError
 from ..core.tensor_files import Tensors
 from ..training.backbones import nearest_name
 from .catalogue import NAMED_ENCODERS, NamedEncoder
-from .network import Network
-from .preprocessing import Preprocessing
+from .network import LoadedModel
+from .settings import Preprocessing
 from .weights import config_folder, has_parameters, load_strictly, read_weights, select_weights
 
 _PATCH_WEIGHTS = "patch_embed.proj.weight"
+# timm then resamples the position embedding for each input, and pads the input to a whole number of patches.
+_ANY_SIZE: dict[str, Any] = {"dynamic_img_size": True, "dynamic_img_pad": True}
 
 
-def timm_network(name: str, model: Any) -> Network:
-    """Also suits a module that is not timm's: that takes tiles as they are, and pools for itself."""
+def from_module(name: str, model: Any) -> LoadedModel:
+    """Read a timm model's preprocessing and tokens. Any other module gets unchanged tiles and does its own pooling."""
     preprocessing = Preprocessing(None)
     if config := getattr(model, "pretrained_cfg", None):
         mean, std = tuple(config["mean"]), tuple(config["std"])
@@ -31,13 +33,16 @@ def timm_network(name: str, model: Any) -> Network:
         size = (built_for if isinstance(built_for, tuple) else config["input_size"])[-1]
         preprocessing = Preprocessing(size, config["interpolation"], mean, std)
     has_class_token = getattr(model, "cls_token", None) is not None
-    return Network(name, model, preprocessing, getattr(model, "num_prefix_tokens", 0) if has_class_token else 0)
+    return LoadedModel(name, model, preprocessing, getattr(model, "num_prefix_tokens", 0) if has_class_token else 0)
 
 
 def create_timm(
     name: str, weights: Path | None, pretrained: bool, size: int | None = None, size_from_weights: bool = False
 ) -> Any:
-    """A model with a fixed input size is built for `size`, or else for the size of its weights or its default."""
+    """Build a model with a fixed input size for `size`, or else for the size of its weights or for its default.
+
+    With a `size` of 0, a ViT accepts any size.
+    """
     import timm
 
     if ":" not in name and not timm.is_model(name):
@@ -48,11 +53,14 @@ def create_timm(
     create = partial(timm.create_model, name, pretrained=pretrained and not weights, num_classes=0)
     model = create()
     tensors = select_weights(read_weights(weights), partial(_fits, model)) if pretrained and weights else None
+    options = _ANY_SIZE if size == 0 and hasattr(model, "dynamic_img_size") else {}
     if tensors and size_from_weights:
         size = size or _trained_size(model, tensors)
     config = model.pretrained_cfg
     if size and config.get("fixed_input_size") and size != config["input_size"][-1]:
-        model = create(img_size=size)
+        options = options | {"img_size": size}
+    if options:
+        model = create(**options)
     if tensors is not None:
         _load(model, tensors)
     return model
@@ -64,6 +72,8 @@ def create_named_vit(named: NamedEncoder, weights: Path | None, pretrained: bool
     arguments: dict[str, Any] = named.arguments | {
         "img_size": size or named.preprocessing.crop or named.preprocessing.size
     }
+    if size == 0:
+        arguments |= _ANY_SIZE
     if "mlp_layer" in arguments:
         arguments["mlp_layer"] = getattr(timm.layers, arguments["mlp_layer"])
     # Drawing a billion random weights only to replace them takes longer than reading the real ones.
@@ -80,11 +90,11 @@ def create_named_vit(named: NamedEncoder, weights: Path | None, pretrained: bool
 
 
 def _trained_size(model: Any, tensors: Tensors) -> int | None:
-    """The input size that a ViT's position embedding was trained for, if it is not the size of `model`."""
+    """Return the input size that a ViT's position embedding was trained for, if it is not the size of `model`."""
     positions, patches = tensors.get("pos_embed"), getattr(model, "patch_embed", None)
     if positions is None or positions.ndim != 3 or patches is None or not getattr(patches, "grid_size", None):
         return None
-    side = math.isqrt(positions.shape[1])  # rounding down leaves out the class token and the registers
+    side = math.isqrt(positions.shape[1])  # Rounding down leaves out the class token and the registers.
     if positions.shape[1] == model.pos_embed.shape[1] or side == patches.grid_size[0]:
         return None
     return side * (patches.img_size[0] // patches.grid_size[0])
@@ -105,7 +115,7 @@ def _fits(model: Any, tensors: Tensors) -> bool:
 
 
 def _load(model: Any, tensors: Tensors, assign: bool = False) -> None:
-    """timm's own loader lets any key be missing once the classifier is dropped."""
+    """Load strictly. timm's own loader allows any key to be missing once the classifier is dropped."""
     # timm would resample the patch embedding, and so accept the weights of a model with another patch size.
     given, own = tensors.get(_PATCH_WEIGHTS), model.state_dict().get(_PATCH_WEIGHTS)
     if given is not None and own is not None and given.numel() != own.numel():

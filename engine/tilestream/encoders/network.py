@@ -1,4 +1,4 @@
-"""A model as its source gives it, and the pooling that turns it into one row a tile."""
+"""A model as it was loaded, and the pooling that gives one row of features for each tile."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,31 +6,40 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..core.errors import InputError
-from .preprocessing import Preprocessing
-from .settings import EncoderSettings, Pooling
+from .settings import EncoderSettings, Pooling, Preprocessing
 
-Reading = Callable[[Any, torch.Tensor], torch.Tensor]
+ModelCall = Callable[[Any, torch.Tensor], torch.Tensor]
+
+
+def _forward(model: Any, x: torch.Tensor) -> torch.Tensor:
+    return model(x)
+
+
+def _forward_features(model: Any, x: torch.Tensor) -> torch.Tensor:
+    return model.forward_features(x)
 
 
 @dataclass(frozen=True)
-class Network:
+class LoadedModel:
     name: str
     model: nn.Module
     preprocessing: Preprocessing
     prefix_tokens: int = 0
-    """The class token and the registers, which come before the patch tokens. 0 without a class token."""
-    tokens: Reading = lambda model, x: model.forward_features(x)
-    pooled: Reading = lambda model, x: model(x)
-    """The model's own pooling."""
+    """The number of class and register tokens before the patch tokens. It is 0 without a class token."""
+    tokens: ModelCall = _forward_features
+    pooled: ModelCall = _forward
+    """Runs the model with its own pooling."""
     pooling: Pooling = "auto"
-    half: str = "float16"
-    """Its `auto` precision on a GPU."""
-    stored_in: tuple[str, ...] = ()
-    """The half precisions that are known to be safe for all of it. For the others autocast chooses, step by step."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """What a run records of its origin."""
+    preferred_precision: str = "float16"
+    """What `--precision auto` means on a GPU."""
+    precisions_without_autocast: tuple[str, ...] = ()
+    """The half precisions that the whole model can be converted to. In any other it runs under autocast."""
+    is_truncated_resnet: bool = False
+    origin: dict[str, Any] = field(default_factory=dict)
+    """What a run records about where the model comes from."""
 
     def choose_pooling(self, settings: EncoderSettings) -> Pooling:
         if self.prefix_tokens:
@@ -40,16 +49,63 @@ class Network:
             raise InputError(f"{self.name} has no class token; leave out --pooling")
         return "auto"
 
+    def with_pooling(self, pooling: Pooling) -> nn.Module:
+        """Return a module from normalised images [N, 3, H, W] to features [N, width]."""
+        return _TruncatedResNet(self.model.eval()) if self.is_truncated_resnet else _PooledModel(self, pooling)
 
-class Pooled(nn.Module):
-    def __init__(self, network: Network, pooling: Pooling) -> None:
+
+class _PooledModel(nn.Module):
+    def __init__(self, loaded: LoadedModel, pooling: Pooling) -> None:
         super().__init__()
-        self.model, self.pooling, self.prefix_tokens = network.model, pooling, network.prefix_tokens
-        self.run = network.pooled if pooling == "auto" else network.tokens
+        self.model, self.pooling, self.prefix_tokens = loaded.model, pooling, loaded.prefix_tokens
+        self.run = loaded.pooled if pooling == "auto" else loaded.tokens
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         output = self.run(self.model, x)
         if self.pooling == "auto":
             return output
-        parts = self.pooling.split("+")
-        return torch.cat([output[:, 0] if p == "cls" else output[:, self.prefix_tokens :].mean(1) for p in parts], 1)
+        parts = []
+        if "cls" in self.pooling:
+            parts.append(output[:, 0])
+        if "mean" in self.pooling:
+            parts.append(output[:, self.prefix_tokens :].mean(1))
+        return torch.cat(parts, 1)
+
+
+class _TruncatedResNet(nn.Module):
+    """ResNet-50 up to its third stage, as CLAM uses it, with batch norm folded into the convolutions."""
+
+    def __init__(self, resnet: nn.Module) -> None:
+        super().__init__()
+        self.stem, self.pool = _fold(resnet, "conv1", "bn1"), resnet.get_submodule("maxpool")
+        stages = (resnet.get_submodule(f"layer{number}") for number in (1, 2, 3))
+        self.blocks = nn.Sequential(*(_Bottleneck(block) for stage in stages for block in stage.children()))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.blocks(self.pool(_conv_relu(self.stem, x))).mean((2, 3), dtype=torch.float32)
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.conv1, self.conv2, self.conv3 = (_fold(block, f"conv{n}", f"bn{n}") for n in (1, 2, 3))
+        self.skip = nn.Identity() if block.downsample is None else _fold(block, "downsample.0", "downsample.1")
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _conv_relu(self.conv3, _conv_relu(self.conv2, _conv_relu(self.conv1, x)), self.skip(x))
+
+
+def _fold(parent: nn.Module, conv: str, norm: str) -> nn.Conv2d:
+    layers = dict(parent.named_modules())
+    return fuse_conv_bn_eval(layers[conv], layers[norm])
+
+
+def _conv_relu(conv: nn.Conv2d, x: torch.Tensor, skip: torch.Tensor | None = None) -> torch.Tensor:
+    """For inference in float16 on a GPU, the convolution, the addition and the ReLU are one cuDNN call."""
+    if not (x.is_cuda and conv.weight.dtype == torch.float16 and torch.is_inference_mode_enabled()):
+        return (conv(x) if skip is None else conv(x).add_(skip)).relu_()
+    assert not isinstance(conv.padding, str)
+    layout = conv.stride, conv.padding, conv.dilation, 1
+    if skip is None:
+        return torch.cudnn_convolution_relu(x, conv.weight, conv.bias, *layout)
+    return torch.cudnn_convolution_add_relu(x, conv.weight, skip, 1.0, conv.bias, *layout)

@@ -1,6 +1,6 @@
-"""Which encoder, and how it runs."""
+"""Which encoder to use, how it runs, and how its input is prepared."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,6 +9,8 @@ from ..training.settings import Precision
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from tilestream_kernels.resample import Filter
 
 Pooling = Literal["auto", "cls", "mean", "cls+mean"]
 
@@ -20,20 +22,21 @@ class EncoderOptions:
     """How an encoder runs. These apply to every encoder of a job."""
 
     precision: EncoderPrecision = option(
-        "auto", "auto is half precision on a GPU and float32 on the CPU. fp8 is faster and less exact."
+        "auto", "auto means half precision on a GPU and float32 on the CPU. fp8 is faster but less exact."
     )
-    pooling: Pooling = option("auto", "For a transformer: its class token, the mean of its patch tokens, or both.")
-    no_compile: bool = option(False, "Do not compile a transformer's blocks: a quicker start, and a slower run.")
+    pooling: Pooling = option("auto", "For a transformer, use its class token, the mean of its patch tokens, or both.")
+    no_compile: bool = option(False, "Do not compile a transformer's blocks. The job starts sooner but runs slower.")
     input_size: int | None = option(
-        None, "Resize whole tiles to this many pixels for the model; 0 does not resize. By default the model's own."
+        None,
+        "Resize tiles to this many pixels for the model, or not at all with 0. The default is its own size.",
     )
-    no_crop: bool = option(False, "Give the model the whole tile where its preprocessing would crop the centre.")
+    no_crop: bool = option(False, "Give the model the whole tile even if its preprocessing crops the centre.")
     token_pooling: Pooling = "auto"
     """What `auto` means for a model with a class token. Presets set it."""
     crop_from: int | None = None
-    """With `input_size`: tiles are resized to this, and the model sees their centre. Presets set it."""
+    """Tiles are resized to this size, and the model sees the central `input_size` pixels. Presets set it."""
     mean: tuple[float, ...] | None = None
-    """With `std`: normalisation of RGB from 0 to 1, in place of the model's own."""
+    """`mean` and `std` replace the model's own normalisation of RGB values from 0 to 1."""
     std: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
@@ -49,7 +52,7 @@ class EncoderSettings(EncoderOptions):
         "resnet50",
         "A name from `tilestream encoders`, a timm name, a Hugging Face id, a model's folder, or FILE.py:FUNCTION.",
     )
-    weights: StrPath | None = option(None, "A weights file or folder to load in place of a download.")
+    weights: StrPath | None = option(None, "A weights file or folder to load instead of downloading one.")
     module: "nn.Module | None" = field(default=None, repr=False)
     """The model itself, from [N, 3, H, W] to [N, width]. `encoder` is then only its name in the run."""
 
@@ -60,9 +63,33 @@ class EncoderSettings(EncoderOptions):
 
     @classmethod
     def from_description(cls, description: dict[str, Any], encoder: str, weights: Path | None) -> "EncoderSettings":
-        """Settings that repeat the pooling and preprocessing in a run's description of its encoder."""
-        if "size" not in description:  # an imported run
+        """Return settings that repeat the pooling and preprocessing in a run's description of its encoder."""
+        if "size" not in description:  # The run was imported.
             return cls(encoder, weights)
         size, crop = description["size"], description.get("crop")
         stored = {name: description[name] for name in ("pooling", "mean", "std")}
         return cls(encoder, weights, input_size=crop or size or 0, crop_from=size if crop else None, **stored)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What a model expects of its input."""
+
+    size: int | None
+    """Tiles are resized to this size. With None they keep their own."""
+    filter: "Filter" = "bilinear"
+    mean: tuple[float, ...] = (0, 0, 0)
+    std: tuple[float, ...] = (1, 1, 1)
+    crop: int | None = None
+    """The side of the central square that the model sees, if that is not the whole tile."""
+
+    def overridden(self, settings: EncoderSettings) -> "Preprocessing":
+        size, crop = self.size, self.crop
+        if settings.input_size and settings.crop_from:
+            size, crop = settings.crop_from, settings.input_size
+        elif settings.input_size is not None:
+            size, crop = settings.input_size or None, None
+        if settings.no_crop and crop:
+            size, crop = crop, None
+        mean, std = tuple(settings.mean or self.mean), tuple(settings.std or self.std)
+        return replace(self, size=size, crop=crop, mean=mean, std=std)

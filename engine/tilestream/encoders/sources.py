@@ -1,79 +1,121 @@
-"""From what `--encoder` says to a model with its weights."""
+"""Finds out what `--encoder` names, and loads that model with its weights."""
 
+import copy
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from ..core.errors import InputError
+from torch import nn
+
+from ..core.errors import InputError, one_line
+from ..core.user_code import is_reference, load_function
 from .catalogue import RESNET50, NamedEncoder, find_named
-from .checkpoint import Checkpoint
-from .from_code import code_network, is_code
-from .from_timm import create_named_vit, create_timm, timm_network
-from .from_transformers import transformers_network
-from .network import Network
-from .preprocessing import Preprocessing
-from .settings import EncoderSettings
-from .weights import config_folder, explain_load_errors
+from .checkpoint import EncoderCheckpoint
+from .from_timm import create_named_vit, create_timm, from_module
+from .from_transformers import load_transformers
+from .network import LoadedModel
+from .settings import EncoderSettings, Preprocessing
+from .weights import config_folder, explain_load_errors, has_parameters, load_strictly, read_weights, select_weights
+
+# These names of timm's have the same form as MODULE:FUNCTION.
+_TIMM_PREFIXES = ("timm:", "hf_hub:")
 
 
-def load_network(settings: EncoderSettings, checkpoint: Checkpoint | None, pretrained: bool) -> Network:
-    name, weights, size = settings.encoder, settings.weights, settings.input_size
+def load_model(settings: EncoderSettings, checkpoint: EncoderCheckpoint | None, pretrained: bool) -> LoadedModel:
+    name, size = settings.encoder, settings.input_size
+    weights = Path(settings.weights) if settings.weights else None
     if weights and not weights.exists():
         raise InputError(f"there is no weights file {weights}; check the path")
     if checkpoint:
-        return _pretrained_here(checkpoint)
+        return _from_checkpoint(checkpoint, size)
     if named := find_named(settings):
         with explain_load_errors(named.name, bool(weights), named.hub_id, named.gated):
-            return _named(named, weights, pretrained, size)
+            return _from_catalogue(named, weights, pretrained, size)
     folder = Path(name).expanduser()
     is_folder = folder.is_dir() and bool(config_folder(folder))
     with explain_load_errors(name, bool(weights) or is_folder, hub_id=name.rpartition(":")[2]):
-        if is_code(settings):
-            return code_network(settings)
+        if settings.module is not None or (is_reference(name) and not name.startswith(_TIMM_PREFIXES)):
+            return _from_user_code(settings)
         if is_folder:
-            return _configured(folder.resolve().name, str(folder), weights or folder, pretrained, size)
+            return _from_config(folder.resolve().name, str(folder), weights or folder, pretrained, size)
         if "/" in name and ":" not in name:
-            return _configured(name, name, weights, pretrained, size)
-        return timm_network(name, create_timm(name, weights, pretrained, size, size_from_weights=True))
+            return _from_config(name, name, weights, pretrained, size)
+        return from_module(name, create_timm(name, weights, pretrained, size, size_from_weights=True))
 
 
-def _pretrained_here(checkpoint: Checkpoint) -> Network:
+def _from_checkpoint(checkpoint: EncoderCheckpoint, size: int | None) -> LoadedModel:
     if checkpoint.collapsed:
         raise InputError(f"{checkpoint.file} collapsed in training and gives all tiles the same output; train it again")
+    model = checkpoint.backbone()
+    if size not in (None, checkpoint.tiles["size"]):
+        model = create_timm(checkpoint.arch, checkpoint.file, True, size, size_from_weights=True)
     return replace(
-        timm_network(f"{checkpoint.arch} from pretrain", checkpoint.backbone()),
+        from_module(f"{checkpoint.arch} from pretrain", model),
         preprocessing=Preprocessing(checkpoint.tiles["size"], mean=tuple(checkpoint.mean), std=tuple(checkpoint.std)),
-        # A model trained in bfloat16 has had no reason to stay within float16's range.
-        half="bfloat16" if checkpoint.precision == "bfloat16" else "float16",
-        facts={"pretrained_on": checkpoint.seen},
+        # A model trained in bfloat16 may exceed the range of float16.
+        preferred_precision="bfloat16" if checkpoint.precision == "bfloat16" else "float16",
+        origin={"pretrained_on": checkpoint.seen},
     )
 
 
-def _named(named: NamedEncoder, weights: Path | None, pretrained: bool, size: int | None) -> Network:
+def _from_catalogue(named: NamedEncoder, weights: Path | None, pretrained: bool, size: int | None) -> LoadedModel:
     if named is RESNET50:
         model = create_timm(named.architecture, weights, pretrained)
-        return Network(named.name, model, named.preprocessing, stored_in=("float16", "bfloat16"))
+        return LoadedModel(
+            named.name,
+            model,
+            named.preprocessing,
+            precisions_without_autocast=("float16", "bfloat16"),
+            is_truncated_resnet=True,
+        )
     if named.library == "timm":
-        network = timm_network(named.name, create_named_vit(named, weights, pretrained, size))
+        loaded = from_module(named.name, create_named_vit(named, weights, pretrained, size))
     else:
-        network = transformers_network(named.name, named.hub_id, weights, pretrained, named)
+        loaded = load_transformers(named.name, named.hub_id, weights, pretrained, named)
     return replace(
-        network,
+        loaded,
         preprocessing=named.preprocessing,
         pooling=named.pooling,
-        half="bfloat16" if named.precision == "bfloat16" else "float16",
-        stored_in=("float16",) if named.precision == "float16" else (),
-        facts={"source": named.hub_id, "licence": named.licence, "trained_on": list(named.trained_on)},
+        preferred_precision="bfloat16" if named.precision == "bfloat16" else "float16",
+        precisions_without_autocast=("float16",) if named.precision == "float16" else (),
+        origin={"source": named.hub_id, "licence": named.licence, "trained_on": list(named.trained_on)},
     )
 
 
-def _configured(name: str, source: str, weights: Path | None, pretrained: bool, size: int | None) -> Network:
-    """A hub repository or a folder, whose config.json tells which library it is for."""
+def _from_config(name: str, source: str, weights: Path | None, pretrained: bool, size: int | None) -> LoadedModel:
+    """Load a hub repository or a folder. Its config.json shows which library it is for."""
     from huggingface_hub import hf_hub_download
 
     folder = config_folder(weights) or (Path(source) if Path(source).is_dir() else None)
     config = folder / "config.json" if folder else Path(hf_hub_download(source, "config.json"))
     if "architecture" not in json.loads(config.read_bytes()):
-        return transformers_network(name, source, weights, pretrained)
+        return load_transformers(name, source, weights, pretrained)
     timm_name = f"local-dir:{folder}" if folder else f"hf-hub:{source}"
-    return timm_network(name, create_timm(timm_name, weights, pretrained, size, size_from_weights=True))
+    return from_module(name, create_timm(timm_name, weights, pretrained, size, size_from_weights=True))
+
+
+def _from_user_code(settings: EncoderSettings) -> LoadedModel:
+    if settings.module is None:
+        own = replace(_call_user_function(settings.encoder), encoder=Path(settings.encoder).name)
+    else:
+        own = replace(settings, module=copy.deepcopy(settings.module))  # The caller's module must not change.
+    loaded = from_module(own.encoder, own.module)
+    if settings.weights:
+        tensors = select_weights(read_weights(Path(settings.weights)), partial(has_parameters, loaded.model))
+        load_strictly(loaded.model, tensors)
+    return replace(loaded, preprocessing=loaded.preprocessing.overridden(own))
+
+
+def _call_user_function(reference: str) -> EncoderSettings:
+    function = load_function(reference)
+    try:
+        made = function()
+        module, preprocessing = made if isinstance(made, tuple) else (made, {})
+        own = EncoderSettings(module=module, **preprocessing)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        raise InputError(f"cannot make a model with {reference} ({cause}); check the name and the code") from error
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{reference} returned {type(module).__name__}; make it return a torch.nn.Module")
+    return own

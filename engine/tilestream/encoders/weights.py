@@ -1,4 +1,4 @@
-"""Weights from files and from the hub: never unpickled as code, and loaded whole or not at all."""
+"""Reads weights without running pickled code, and requires that they fit the model exactly."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -19,14 +19,14 @@ _DEEPEST_PREFIX = 4
 
 
 def read_weights(path: Path) -> Tensors:
-    """From a file, or from the weights file in a folder."""
+    """Read a weights file, or the one in a folder."""
     from timm.models import load_state_dict
 
     return load_state_dict(str(_file_in(path) if path.is_dir() else path), weights_only=True)
 
 
 def select_weights(tensors: Tensors, fits: Callable[[Tensors], bool]) -> Tensors:
-    """The model's own weights from a training checkpoint, which may hold them under a prefix such as `backbone.`.
+    """Find the model's weights in a training checkpoint, which may hold them under a prefix such as `backbone.`.
 
     If no set of keys fits, the checkpoint is returned unchanged, so that loading it reports what is missing.
     """
@@ -57,7 +57,7 @@ def _flatten(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def config_folder(weights: Path | None) -> Path | None:
-    """The folder of these weights, if a model's configuration is there too."""
+    """Return the folder of these weights, if a model's configuration is there too."""
     folder = weights and (weights if weights.is_dir() else weights.parent)
     return folder if folder and (folder / "config.json").is_file() else None
 
@@ -85,7 +85,7 @@ def weights_hash(model: nn.Module) -> str:
 def explain_load_errors(
     name: str, is_local: bool, hub_id: str = "", gated: bool = False, alternative: str = "give --weights"
 ) -> Iterator[None]:
-    """Turns the errors of the hub, safetensors, PyTorch and the model libraries into one line with a remedy."""
+    """Turn the errors of the hub, safetensors, PyTorch and the model libraries into one line with a remedy."""
     from huggingface_hub.errors import GatedRepoError
 
     try:

@@ -1,1 +1,1 @@
-"""`pretrain`: conditional MoCo straight from slides."""
+"""The `pretrain` job, which trains conditional MoCo directly on slides."""

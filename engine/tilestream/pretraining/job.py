@@ -1,17 +1,16 @@
-"""Sets the stream, the model and the loop to work."""
+"""Runs `pretrain`: builds the stream and the model, and trains until the last step or a signal."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from rich.console import Console
 
-from ..cohorts.slide_list import Slides
-from ..core.errors import InputError, StoppedError, one_line
+from ..core.errors import InputError, SlideError, StoppedError, one_line
 from ..core.threads import core_count, limit_cores
 from ..embedding.stream_config import stored_settings
 from ..encoders.from_timm import create_timm
@@ -23,119 +22,179 @@ from ..stream.slide_report import SlideReport
 from ..stream.tile_stream import TileStream
 from ..stream.view_specs import moco_views
 from ..stream.views import Views
-from ..tiling.settings import TileSettings
 from ..training.backbones import compile_blocks, create_backbone
-from ..training.loop import Loop, Metrics, Schedule
+from ..training.loop import CosineSchedule, StepInputs, StepMetrics, TrainingLoop
 from ..training.ranks import Ranks
 from ..training.settings import LoopSettings
 from ..training.stepper import Stepper, sgd
-from .batch_effect import Probe
-from .checkpoints import Keeper
-from .collapse import CollapseDetector
-from .feed import ViewFeed
-from .folder import Progress, lock_folder, stored_progress
+from .folder import CheckpointManager, TrainingProgress, lock_folder, stored_progress
 from .moco import MoCo, Normalisation
-from .monitor import Monitor
+from .monitor import CollapseDetector, FeatureEvaluator, MetricsLogger
 from .settings import EPOCHS, PretrainConfig, PretrainSettings, PretrainTiles
-from .training_set import training_set
+from .training_set import TrainingSet, training_set
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOMENTUM = 0.9
-_PROBE_STEPS = 500
+_EVALUATION_STEPS = 500
 _PLANNING_LINE_SECONDS = 10
+_RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    step: int
+class PretrainResult:
+    """A finished pretraining job. Pass it to `embed` or `load_encoder` as the encoder."""
+
+    path: Path
     steps: int
-    signal: int
-    """What stopped it early, or 0."""
     failed_slides: int
     is_first_rank: bool
 
+    def __fspath__(self) -> str:
+        return str(self.path.absolute())
 
-def pretrain(
-    slides: Slides,
-    out: Path,
-    tiles: TileSettings,
-    method: PretrainSettings,
-    training: LoopSettings,
-    caches: CacheSettings,
-    quiet: bool = False,
-) -> Outcome:
-    ranks = Ranks.of_this_process(training.device)
+    @property
+    def metrics(self) -> "pd.DataFrame":
+        """metrics.csv, which has one row for each step."""
+        import pandas as pd
+
+        return pd.read_csv(self.path / "metrics.csv")
+
+    @property
+    def failure(self) -> str:
+        return f"{self.failed_slides} slides failed, see {self.path / 'slides.csv'}" if self.failed_slides else ""
+
+    def summary(self) -> str:
+        if not self.is_first_rank:
+            return ""
+        failed = f"; {self.failure}" if self.failure else ""
+        encoder = self.path if len(self.path.parts) > 1 else f"./{self.path}"
+        return f"{self.steps:,} steps done{failed}; embed with --encoder {encoder}"
+
+
+def run(config: PretrainConfig) -> PretrainResult:
+    out, ranks = Path(config.out), Ranks.of_this_process(config.device)
     limit_cores(core_count())
-    chosen = training_set(slides, method.splits, method.split or 0, method.listed_only)
-    options: dict[str, Any] = asdict(tiles) | {"mpp": [tiles.mpp, *(method.extra_mpp or ())], "cache": caches}
-    views, sampler = Views(moco_views(tiles.size), dtype=torch.uint8), _sampler(method, ranks)
-    stream = TileStream(
-        chosen.slides, sampler=sampler, batch_size=method.batch, device=ranks.device, views=views, **options
-    )
+    slides = training_set(config.slides, config.splits, config.split or 0, config.listed_only)
+    stream = _create_stream(config, slides, ranks)
+    console = plain_console(quiet=not ranks.is_first)
     try:
         with ExitStack() as stack:
-            stored = stored_progress(out, settings := _fixed_settings(stream, method, ranks))
-            model, normalisation = _model(method, tiles.size, ranks, training.compile, stored)
+            settings = _fixed_settings(stream, config.part(PretrainSettings), ranks)
+            model, normalisation = _create_model(config, ranks, stored_progress(out, settings))
             if ranks.is_first:
                 stack.enter_context(lock_folder(out))
-            console = plain_console(quiet or not ranks.is_first)
-            if _has_weights_tag(method.arch) and not normalisation:
+            if _has_weights_tag(config.arch) and not normalisation:
                 console.print(
-                    f"an earlier version started {out} from random weights, not from those of {method.arch}; "
+                    f"an earlier version started {out} from random weights, not from those of {config.arch}; "
                     "choose another --out to start from them",
                     style="yellow",
                 )
-            if chosen.left_out:
-                console.print(f"split {method.split or 0} leaves out these slides: {chosen.summary()}")
+            if slides.left_out:
+                console.print(f"split {config.split or 0} leaves out these slides: {slides.summary()}")
             stream.plan(_planning_listener(console, len(stream.slides)))
             stack.enter_context(ranks.joined())
-            stepper = Stepper(model, sgd(_MOMENTUM, method.weight_decay), ranks, training)
-            keeper = Keeper(out, stream, chosen, method, stepper, settings, normalisation, console)
-            if keeper.progress.step == keeper.progress.steps:
-                keeper.restore_encoder()
-                signal = 0
+            stepper = Stepper(model, sgd(_MOMENTUM, config.weight_decay), ranks, config.part(LoopSettings))
+            checkpoints = CheckpointManager(out, stream, slides, config, stepper, settings, normalisation, console)
+            signal = 0
+            if checkpoints.progress.step == checkpoints.progress.steps:
+                checkpoints.restore_encoder()
             else:
-                signal = _train(model, keeper, ViewFeed(stream, plain_console(quiet)), method, training, console)
-            if keeper.progress.collapsed:
-                raise InputError(
-                    f"the model in {out} collapsed, and gives all tiles the same output; "
-                    "train again into another --out with a lower --learning-rate, a larger --batch or more steps"
-                )
-            return Outcome(keeper.progress.step, keeper.progress.steps, signal, keeper.failed_slides, ranks.is_first)
+                signal = _train(config, model, checkpoints, _ViewLoader(stream), console)
     except OSError as error:
-        raise InputError(f"cannot write {out} ({one_line(error)}); make room, then run it again") from error
+        raise InputError(f"cannot write {out} ({one_line(error)}); free some space, then run it again") from error
+    progress = checkpoints.progress
+    if progress.collapsed:
+        raise InputError(
+            f"the model in {out} collapsed, and gives all tiles the same output; "
+            "train again into another --out with a lower --learning-rate, a larger --batch or more steps"
+        )
+    if signal:
+        raise StoppedError(progress.step, progress.steps, signal)
+    return PretrainResult(out, progress.step, checkpoints.failed_slides, ranks.is_first)
+
+
+class _ViewLoader:
+    """Gives the stream's augmented views to the training loop, and retries if the storage fails for a short time."""
+
+    def __init__(self, stream: TileStream) -> None:
+        self._stream, self.access = stream, stream.plan()
+        self._console = plain_console(quiet=False)  # Every rank reports the faults that it meets.
+        self._slides_in_batch: dict[int, int] = {}
+        self._fetched_bytes = 0
+
+    def views(self, first: int) -> Generator[StepInputs, None, None]:
+        self._stream.step = first
+        delays = iter(_RETRY_SECONDS)
+        while True:
+            try:
+                with closing(self._stream.sampled()) as batches:
+                    for batch in batches:
+                        for fault in self.access.new_faults():
+                            self._console.print(fault, style="yellow")
+                        self._slides_in_batch[self._stream.step] = len(set(batch.slide.tolist()))
+                        delays = iter(_RETRY_SECONDS)
+                        yield batch.views
+            except SlideError as error:
+                if (seconds := next(delays, None)) is None:
+                    raise
+                self._console.print(f"trying again in {seconds} s: {error}", style="yellow")
+                time.sleep(seconds)
+
+    def metrics(self, step: int) -> StepMetrics:
+        before, self._fetched_bytes = self._fetched_bytes, self.access.fetched_bytes
+        return {"slides": self._slides_in_batch.pop(step), "fetched_mb": (self._fetched_bytes - before) / 1e6}
 
 
 def _train(
-    model: MoCo, keeper: Keeper, feed: ViewFeed, method: PretrainSettings, training: LoopSettings, console: Console
+    config: PretrainConfig, model: MoCo, checkpoints: CheckpointManager, loader: _ViewLoader, console: Console
 ) -> int:
-    """Returns the signal that stopped it, or 0."""
-    stepper, first, steps = keeper.stepper, keeper.progress.step, keeper.progress.steps
-    ranks = stepper.ranks
-    monitor = Monitor(keeper.folder, console, first, steps, method.batch * ranks.count) if ranks.is_first else None
-    probe, collapse = Probe(feed.access), CollapseDetector()
+    """Return the signal that stopped the training, or 0."""
+    stepper, first, steps = checkpoints.stepper, checkpoints.progress.step, checkpoints.progress.steps
+    ranks, logger = stepper.ranks, None
+    if ranks.is_first:
+        logger = MetricsLogger(checkpoints.folder, console, first, steps, config.batch * ranks.count)
+    evaluator, collapse = FeatureEvaluator(loader.access, model, stepper), CollapseDetector()
 
-    def observe(step: int, metrics: Metrics) -> None:
-        metrics, is_probed = metrics | feed.metrics(step), step % _PROBE_STEPS == 0 or step == steps
-        if monitor:
-            metrics |= probe.score(model, stepper) if is_probed else {}
-            monitor.add(step, metrics)
+    def observe(step: int, metrics: StepMetrics) -> None:
+        metrics = metrics | loader.metrics(step)
+        is_evaluated = step % _EVALUATION_STEPS == 0 or step == steps
+        if logger:
+            if is_evaluated:
+                metrics |= evaluator.evaluate()
+            logger.add(step, metrics)
         has_collapsed = collapse.update(step, metrics)
         # A model can recover, so only a collapse that lasts to the end fails the job.
         if step == steps:
-            keeper.progress = replace(keeper.progress, collapsed=any(ranks.gather(has_collapsed)))
-        elif has_collapsed and is_probed:
+            checkpoints.progress = replace(checkpoints.progress, collapsed=any(ranks.gather(has_collapsed)))
+        elif has_collapsed and is_evaluated:
             console.print(f"at step {step:,} the model has collapsed: all tiles get the same output", style="yellow")
 
-    schedule = Schedule(steps, method.learning_rate, ranks.count)
-    loop = Loop(stepper, schedule, method.seed, keeper.save, 60 * training.checkpoint_minutes, observe)
-    with closing(monitor) if monitor else nullcontext():
-        return loop.run(feed.views(first), first)[1]
+    schedule = CosineSchedule(steps, config.learning_rate, ranks.count)
+    loop = TrainingLoop(stepper, schedule, config.seed, checkpoints.save, 60 * config.checkpoint_minutes, observe)
+    with closing(logger) if logger else nullcontext():
+        _, signal = loop.run(loader.views(first), first)
+    return signal
+
+
+def _create_stream(config: PretrainConfig, slides: TrainingSet, ranks: Ranks) -> TileStream:
+    tiles: dict[str, Any] = asdict(config.part(PretrainTiles)) | {"mpp": [config.mpp, *(config.extra_mpp or ())]}
+    return TileStream(
+        slides.slides,
+        sampler=_sampler(config, ranks),
+        batch_size=config.batch,
+        device=ranks.device,
+        views=Views(moco_views(config.size), dtype=torch.uint8),
+        cache=config.part(CacheSettings),
+        **tiles,
+    )
 
 
 def _sampler(method: PretrainSettings, ranks: Ranks) -> Sampler:
     options = {name: getattr(method, name) for name in ("seed", "jitter", "pool", "pool_steps")}
     options |= {"rank": ranks.rank, "ranks": ranks.count}
-    return TwoLevelSampler(method.slides_a_batch, **options) if method.slides_a_batch else UniformSampler(**options)
+    return TwoLevelSampler(method.slide_count, **options) if method.slide_count else UniformSampler(**options)
 
 
 def _has_weights_tag(arch: str) -> bool:
@@ -143,33 +202,37 @@ def _has_weights_tag(arch: str) -> bool:
     return "." in arch
 
 
-def _model(
-    method: PretrainSettings, size: int, ranks: Ranks, compile: bool, stored: Progress | None
+def _create_model(
+    config: PretrainConfig, ranks: Ranks, stored: TrainingProgress | None
 ) -> tuple[MoCo, Normalisation | None]:
     """A job that resumes keeps the normalisation that it started with, and needs no download."""
-    queue = 0 if method.slides_a_batch else method.queue
-    if 0 < queue < method.batch * ranks.count:
-        raise InputError(f"--queue {queue} is less than a step's {method.batch * ranks.count} keys; raise it")
-    torch.manual_seed(method.seed)
-    backbone, width = create_backbone(method.arch, size)
+    queue = 0 if config.slide_count else config.queue
+    if 0 < queue < config.batch * ranks.count:
+        raise InputError(f"--queue {queue} is less than the {config.batch * ranks.count} keys of one step; raise it")
+    torch.manual_seed(config.seed)
+    backbone, width = create_backbone(config.arch, config.size)
     normalisation = stored.normalisation if stored else None
-    if _has_weights_tag(method.arch) and not stored:
-        with explain_load_errors(method.arch, is_local=False, alternative="leave out the tag to start from scratch"):
-            pretrained = create_timm(method.arch, None, pretrained=True, size=size)
+    if _has_weights_tag(config.arch) and not stored:
+        with explain_load_errors(config.arch, is_local=False, alternative="leave out the tag to start from scratch"):
+            pretrained = create_timm(config.arch, None, pretrained=True, size=config.size)
             backbone.load_state_dict(pretrained.state_dict())
         normalisation = {name: list(pretrained.pretrained_cfg[name]) for name in ("mean", "std")}
-    model = MoCo(backbone, width, method.temperature, method.key_momentum, queue, normalisation)
-    for encoder in (model.query, model.key) if compile else ():
-        compile_blocks(encoder.backbone)
+    model = MoCo(backbone, width, config.temperature, config.key_momentum, queue, normalisation)
+    if config.compile:
+        compile_blocks(model.query.backbone)
+        compile_blocks(model.key.backbone)
     return model, normalisation
 
 
 def _fixed_settings(stream: TileStream, method: PretrainSettings, ranks: Ranks) -> dict[str, Any]:
-    """The split counts through the slides that it leaves. The rate may change, to go on after diverging."""
+    """Return the settings that must stay the same when the job resumes.
+
+    The split is covered by the list of slides. The learning rate may change, so that a job can go on after diverging.
+    """
     free = "splits", "split", "listed_only", "learning_rate"
     fixed = {name: value for name, value in asdict(method).items() if name not in free}
     fixed |= {
-        "slides_per_batch": method.slides_a_batch or "random",
+        "slides_per_batch": method.slide_count or "random",
         "epochs": None if method.steps else method.epochs or EPOCHS,
     }
     return (
@@ -190,33 +253,3 @@ def _planning_listener(console: Console, total: int) -> Callable[[SlideReport], 
             shown_at = time.perf_counter()
 
     return listen
-
-
-@dataclass(frozen=True)
-class PretrainResult:
-    path: Path
-    steps: int
-    failed_slides: int
-    is_first_rank: bool
-
-    def __fspath__(self) -> str:
-        return str(self.path.absolute())
-
-    def summary(self) -> str:
-        if not self.is_first_rank:
-            return ""
-        failed = f"; {self.failure}" if self.failure else ""
-        encoder = self.path if len(self.path.parts) > 1 else f"./{self.path}"
-        return f"{self.steps:,} steps done{failed}; embed with --encoder {encoder}"
-
-    @property
-    def failure(self) -> str:
-        return f"{self.failed_slides} slides failed, see {self.path / 'slides.csv'}" if self.failed_slides else ""
-
-
-def run(config: PretrainConfig) -> PretrainResult:
-    out, tiles, method = Path(config.out), config.part(PretrainTiles), config.part(PretrainSettings)
-    outcome = pretrain(config.slides, out, tiles, method, config.part(LoopSettings), config.part(CacheSettings))
-    if outcome.signal:
-        raise StoppedError(outcome.step, outcome.steps, outcome.signal)
-    return PretrainResult(out, outcome.step, outcome.failed_slides, outcome.is_first_rank)

@@ -1,30 +1,31 @@
 """Momentum contrast (He et al. 2020), with a queue or with the in-batch negatives of Zhu et al. 2022."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
 
 import torch
 import torch.distributed as distributed
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from ..core.devices import Device
 
 DIMENSIONS = 128
 
 Normalisation = dict[str, list[float]]
 """The `mean` and `std` of RGB from 0 to 1."""
 
-# Gives rows of zeros a direction, so that they count as equal.
+# This gives rows of zeros a direction, so that they count as equal.
 _TINY = 1e-10
+# The numbers of batch norm groups for the queries and for the keys.
 _GROUPS_IN_BATCH, _GROUPS_WITH_QUEUE = (1, 2), (4, 4)
 
 
 class MoCo(nn.Module):
     """Takes two uint8 views [N, 3, H, W] of the same tiles. With a `queue` of 0 the batch holds the negatives.
 
-    Batch norm lets a query and its key recognise each other by statistics that they share. So keys are
-    normalised in groups that cut across the queries', on every rank and not only between ranks.
+    With batch norm, the model could match a query to its key by the batch statistics that they have in common.
+    So on every rank, the keys are normalised in different groups from the queries.
     """
 
     queue: torch.Tensor
@@ -40,19 +41,20 @@ class MoCo(nn.Module):
         normalisation: Normalisation | None = None,
     ) -> None:
         super().__init__()
-        self.query = _Projected(backbone, width, normalisation)
+        self.query = _ProjectionEncoder(backbone, width, normalisation)
         self.key = copy.deepcopy(self.query).requires_grad_(False)
-        self.temperature, self.momentum = temperature, momentum
+        self.temperature, self._update_average = temperature, get_ema_multi_avg_fn(momentum)
         self.register_buffer("queue", normalize(torch.randn(queue, DIMENSIONS)))
         self.register_buffer("queued", torch.zeros((), dtype=torch.int64))
-        has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in backbone.modules())
-        # A queue's negatives all have other statistics, which makes shared ones a stronger hint.
+        has_batch_norm = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in backbone.modules())
+        # A queue's negatives all have other statistics, so common statistics would reveal the key more clearly.
         self._groups = (_GROUPS_WITH_QUEUE if queue else _GROUPS_IN_BATCH) if has_batch_norm else (1, 1)
 
     def forward(self, first: torch.Tensor, second: torch.Tensor) -> dict[str, torch.Tensor]:
         query_groups, key_groups = (min(groups, len(first) // 2) for groups in self._groups)
-        with _beside(first.device) as join, torch.no_grad():
-            torch._foreach_lerp_(list(self.key.parameters()), list(self.query.parameters()), 1 - self.momentum)
+        # The keys are computed on a second stream, which fills the gaps between the queries' small kernels.
+        with Device.of(first.device).forked_stream() as join, torch.no_grad():
+            self._update_average(list(self.key.parameters()), list(self.query.parameters()), None)
             keys = torch.empty(len(second), DIMENSIONS, device=second.device)
             for group in range(key_groups):
                 keys[group::key_groups] = self.key(second[group::key_groups])
@@ -61,15 +63,15 @@ class MoCo(nn.Module):
 
         with torch.autocast(first.device.type, enabled=False):
             if len(self.queue):
-                # A copy, as the queue moves on before the gradient is taken.
+                # The queue is copied, because it changes before the backward pass.
                 logits = torch.cat([(queries * keys).sum(dim=1, keepdim=True), queries @ self.queue.T.clone()], dim=1)
-                answers = torch.zeros(len(keys), dtype=torch.int64, device=keys.device)
+                targets = torch.zeros(len(keys), dtype=torch.int64, device=keys.device)
                 self._enqueue(keys)
             else:
-                logits, answers = queries @ keys.T, torch.arange(len(keys), device=keys.device)
-            loss = cross_entropy(logits / self.temperature, answers)
+                logits, targets = queries @ keys.T, torch.arange(len(keys), device=keys.device)
+            loss = cross_entropy(logits / self.temperature, targets)
             cosine = mean_cosine(queries.detach())
-        return {"loss": loss, "accuracy": (logits.argmax(dim=1) == answers).float().mean(), "cosine": cosine}
+        return {"loss": loss, "accuracy": (logits.argmax(dim=1) == targets).float().mean(), "cosine": cosine}
 
     def _enqueue(self, keys: torch.Tensor) -> None:
         if distributed.is_available() and distributed.is_initialized():
@@ -81,12 +83,12 @@ class MoCo(nn.Module):
 
 
 def mean_cosine(rows: torch.Tensor) -> torch.Tensor:
-    """The mean over all pairs of different rows, from the length of the sum of their unit vectors."""
+    """Return the mean over all pairs of different rows, computed from the length of the sum of their unit vectors."""
     unit = normalize(rows.float() + _TINY)
     return (unit.sum(dim=0).square().sum() - len(rows)) / (len(rows) * (len(rows) - 1))
 
 
-class _Projected(nn.Module):
+class _ProjectionEncoder(nn.Module):
     def __init__(self, backbone: nn.Module, width: int, normalisation: Normalisation | None) -> None:
         super().__init__()
         self.backbone, self.head = backbone, nn.Linear(width, DIMENSIONS)
@@ -106,20 +108,3 @@ class _Normalise(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return (images - self.mean) / self.std
-
-
-@contextmanager
-def _beside(device: torch.device) -> Iterator[Callable[[], None]]:
-    """Queue work on a second CUDA stream, to fill the gaps between small kernels. Call the result before using it."""
-    if device.type != "cuda":
-        yield lambda: None
-        return
-    main, second = torch.cuda.current_stream(device), _second_stream(device)
-    second.wait_stream(main)
-    with torch.cuda.stream(second):
-        yield lambda: main.wait_stream(second)
-
-
-@cache
-def _second_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -1,66 +1,160 @@
-"""Training's figures: each step's in metrics.csv, and their means in the terminal and TensorBoard."""
+"""Watches the training: logs its metrics, scores the batch effect, and detects a collapse."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
+from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 from rich.console import Console
+from torch.optim.swa_utils import update_bn
 
 from ..core.atomic_writes import replace_file
-from ..training.loop import Metrics
+from ..core.errors import SlideError
+from ..stream.batches import Batch
+from ..stream.random_access import RandomAccess
+from ..stream.samplers import TwoLevelSampler
+from ..training.loop import StepMetrics
+from ..training.stepper import Stepper
+from .moco import MoCo, mean_cosine
 
 COLUMNS = ("step", "loss", "accuracy", "learning_rate", "seconds", "waiting", "slides", "fetched_mb", "batch_effect")
 
-_LINE_SECONDS = 10.0
+_PRINT_SECONDS = 10.0
+_EVALUATED_SLIDES, _TILES_PER_SLIDE, _EVALUATION_BATCH = 16, 16, 32
+_NEIGHBOURS = 5
+
+_COLLAPSE_STEPS = 10
+# Above this mean cosine, tiles count as having the same output.
+_SAME_OUTPUT = 0.9999
+# Above this, all logits are nearly equal and the loss stays at ln(batch). An untrained model can start there.
+_SAME_LOGITS, _STEPS_TO_LEAVE_SAME_LOGITS = 0.999, 500
 
 
-class Monitor:
-    def __init__(self, folder: Path, console: Console, first: int, steps: int, tiles_a_step: int) -> None:
-        """Forgets whatever was recorded after step `first`: those steps are about to be taken again."""
+class MetricsLogger:
+    """Writes each step's metrics to metrics.csv, and their means to the terminal and TensorBoard."""
+
+    def __init__(self, folder: Path, console: Console, first: int, steps: int, tiles_per_step: int) -> None:
+        """Anything that was logged after step `first` is dropped, because those steps will be repeated."""
         from torch.utils.tensorboard import SummaryWriter
 
         path = folder / "metrics.csv"
-        rows = path.read_text().splitlines(keepends=True)[1:] if path.exists() else []
-        kept = [
-            row for row in rows if row.endswith("\n") and (step := row.split(",")[0]).isdecimal() and int(step) <= first
-        ]
-        replace_file(path, "".join([",".join(COLUMNS), "\n", *kept]).encode())
+        kept = [",".join(COLUMNS) + "\n"]
+        for row in path.read_text().splitlines(keepends=True) if path.exists() else []:
+            step = row.partition(",")[0]
+            if row.endswith("\n") and step.isdecimal() and int(step) <= first:
+                kept.append(row)
+        replace_file(path, "".join(kept).encode())
         self._table = path.open("a", buffering=1)
         self._board = SummaryWriter(folder / "tensorboard", purge_step=first + 1, flush_secs=30)
-        self._console, self._first, self._steps, self._tiles_a_step = console, first, steps, tiles_a_step
+        self._console, self._first, self._steps, self._tiles_per_step = console, first, steps, tiles_per_step
         self._sums, self._shown_at = Counter[str](), time.perf_counter()
 
-    def add(self, step: int, metrics: Metrics) -> None:
+    def add(self, step: int, metrics: StepMetrics) -> None:
         cells = [f"{metrics[name]:.9g}" if name in metrics else "" for name in COLUMNS[1:]]
         self._table.write(",".join([str(step), *cells]) + "\n")
         self._sums.update(metrics | {"steps": 1})
         is_notable = "batch_effect" in metrics or step in (self._first + 1, self._steps)
-        if is_notable or time.perf_counter() - self._shown_at >= _LINE_SECONDS:
+        if is_notable or time.perf_counter() - self._shown_at >= _PRINT_SECONDS:
             self._show(step, metrics)
 
     def close(self) -> None:
         self._table.close()
         self._board.close()
 
-    def _show(self, step: int, latest: Metrics) -> None:
+    def _show(self, step: int, latest: StepMetrics) -> None:
         sums, self._sums, self._shown_at = self._sums, Counter(), time.perf_counter()
         means = {name: sums[name] / sums["steps"] for name in ("loss", "accuracy", "slides")}
-        means["tiles_per_second"] = self._tiles_a_step * sums["steps"] / sums["seconds"]
-        means["waiting_share"], means["storage_mb_per_second"] = (
-            sums[name] / sums["seconds"] for name in ("waiting", "fetched_mb")
-        )
+        means["tiles_per_second"] = self._tiles_per_step * sums["steps"] / sums["seconds"]
+        means["waiting_fraction"] = sums["waiting"] / sums["seconds"]
+        means["storage_mb_per_second"] = sums["fetched_mb"] / sums["seconds"]
         means |= {name: latest[name] for name in ("learning_rate", "batch_effect") if name in latest}
         for name, value in means.items():
             self._board.add_scalar(name, value, step)
         left = timedelta(seconds=round((self._steps - step) * sums["seconds"] / sums["steps"]))
         parts = [f"step {step:,}/{self._steps:,}", f"loss {means['loss']:.3f}", f"accuracy {means['accuracy']:.1%}"]
-        if step > self._first + 1:  # the first step's time is all setting up
+        if step > self._first + 1:  # The first step's time is mostly start-up.
             parts += [
                 f"{means['tiles_per_second']:,.0f} tiles/s",
-                f"waiting {means['waiting_share']:.1%}",
+                f"waiting {means['waiting_fraction']:.1%}",
                 f"{left} left",
             ]
         if "batch_effect" in means:
             parts.append(f"batch effect {means['batch_effect']:.2f} (chance {latest['batch_effect_by_chance']:.2f})")
         self._console.print("  ".join(parts))
+
+
+class FeatureEvaluator:
+    """Scores the batch effect and the similarity of the backbone's features, always on the same tiles."""
+
+    def __init__(self, access: RandomAccess, model: MoCo, stepper: Stepper) -> None:
+        self._access, self._encoder, self._stepper = access, model.query, stepper
+        self._batch: Batch | None = None
+
+    def evaluate(self) -> StepMetrics:
+        """Return no metrics while the tiles cannot be read, because that should not end the job.
+
+        Early in training, batch norm's running statistics lag behind the weights. A deep model then gives all tiles
+        the same features although it is learning well. In that case the statistics are recomputed from these tiles.
+        """
+        try:
+            batch = self._batch = self._batch or self._sample_tiles()
+        except SlideError:
+            return {}
+        images = batch.images.to(self._stepper.ranks.device.memory).permute(0, 3, 1, 2)
+        with torch.no_grad(), self._stepper.autocast(), torch.compiler.set_stance("force_eager"):
+            features = self._features(images)
+            if not mean_cosine(features) <= _SAME_OUTPUT:
+                parts = -(-len(images) // _EVALUATION_BATCH)
+                update_bn([images[part::parts] for part in range(parts)], self._encoder)  # Each part mixes the slides.
+                features = self._features(images)
+        return {
+            "batch_effect": batch_effect(features, batch.slide),
+            "batch_effect_by_chance": batch_effect_by_chance(batch.slide),
+            "feature_cosine": mean_cosine(features).item(),
+        }
+
+    def _features(self, images: torch.Tensor) -> torch.Tensor:
+        self._encoder.eval()
+        features = torch.cat([self._encoder.features(part) for part in images.split(_EVALUATION_BATCH)])
+        self._encoder.train()
+        return features
+
+    def _sample_tiles(self) -> Batch:
+        counts = self._access.counts
+        slides = min(_EVALUATED_SLIDES, int(counts.any(axis=0).sum()))
+        count = slides * min(_TILES_PER_SLIDE, max(2, int(counts.sum()) // (2 * slides)))
+        with closing(self._access.batches(TwoLevelSampler(slides, steps=1, rank=0, ranks=1), 0, count)) as batches:
+            batch = next(batches)
+        # The copy frees the GPU memory of the chunk that the images are a view of.
+        return replace(batch, images=batch.images.to("cpu", copy=True))
+
+
+class CollapseDetector:
+    """Detects that a model gives all tiles the same output, from its projections in training or from its features."""
+
+    def __init__(self) -> None:
+        self._cosines = deque[float](maxlen=_COLLAPSE_STEPS)
+
+    def update(self, step: int, metrics: StepMetrics) -> bool:
+        """Return whether the model has collapsed. This is never true in the first few steps."""
+        self._cosines.append(metrics["cosine"])
+        limit = _SAME_LOGITS if step >= _STEPS_TO_LEAVE_SAME_LOGITS else _SAME_OUTPUT
+        has_collapsed = min(self._cosines) > limit or metrics.get("feature_cosine", 0) > _SAME_OUTPUT
+        return has_collapsed and step >= _COLLAPSE_STEPS
+
+
+def batch_effect(features: torch.Tensor, slides: torch.Tensor) -> float:
+    """Return the fraction of each tile's nearest neighbours, by cosine, that come from its own slide."""
+    unit, slides = torch.nn.functional.normalize(features.double()), slides.to(features.device)
+    similarity = (unit @ unit.T).fill_diagonal_(-torch.inf)
+    nearest = similarity.topk(min(_NEIGHBOURS, len(unit) - 1)).indices
+    return (slides[nearest] == slides[:, None]).double().mean().item()
+
+
+def batch_effect_by_chance(slides: torch.Tensor) -> float:
+    """Return the expected score of features that do not depend on the slide."""
+    counts = slides.unique(return_counts=True)[1]
+    return (counts * (counts - 1)).sum().item() / (len(slides) * (len(slides) - 1))

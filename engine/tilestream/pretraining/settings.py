@@ -1,3 +1,5 @@
+"""The settings of `pretrain`."""
+
 from dataclasses import dataclass
 
 from ..cohorts.settings import SLIDES_HELP, SlideInputs
@@ -14,7 +16,7 @@ EPOCHS = 200
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainTiles(TileSettings):
-    """The tiles of Zhu et al. 2022: 1024 px at 10x, resized."""
+    """The defaults are the tiles of Zhu et al. 2022, which are 1024 px at 10x before resizing."""
 
     size: int = override_default(TileSettings, "size", 299)
     mpp: float = override_default(TileSettings, "mpp", 3.425)
@@ -24,28 +26,34 @@ class PretrainTiles(TileSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings:
-    """What is learnt, and from what. The defaults are those of Zhu et al. 2022."""
+    """The model, the method and the training patients. The defaults are those of Zhu et al. 2022."""
 
     arch: str = option(
-        "inception_v4", "Any timm model name. With a tag, as in resnet18.a1_in1k, it starts from those weights."
+        "inception_v4", "Any timm model name. With a tag, as in resnet18.a1_in1k, training starts from those weights."
     )
-    batch: int = option(128, "Tiles a step on each rank.")
-    slides_per_batch: str = option("4", "The slides that share a batch, or `random` for classic MoCo with a queue.")
-    epochs: float | None = option(None, f"An epoch is one batch for each slide. By default {EPOCHS}.")
-    steps: int | None = option(None, "Steps in all, in place of --epochs.")
-    learning_rate: float = option(0.03, "The highest for one rank. More ranks multiply it.")
-    weight_decay: float = option(1e-4, "On every weight.")
-    temperature: float = option(0.07, "Of the contrastive loss.")
-    key_momentum: float = option(0.999, "The share of itself that the key encoder keeps at each step.")
-    queue: int = option(65_536, "With --slides-per-batch random, how many past keys are the negatives.")
-    extra_mpp: list[float] | None = option(None, "Draw tiles at this pixel size too.")
-    jitter: bool = option(False, "Move tiles off the grid.")
-    pool: int | None = option(None, "Let each rank draw from only this many slides at a time, for slow storage.")
-    pool_steps: int = option(16, "Steps until the pool's oldest slide makes way.")
+    batch: int = option(128, "The number of tiles in each step, on each rank.")
+    slides_per_batch: str | int = option(
+        "4", "The number of slides in each batch, or `random` for classic MoCo with a queue."
+    )
+    epochs: float | None = option(
+        None, f"The number of epochs, each with one batch for every slide. The default is {EPOCHS}."
+    )
+    steps: int | None = option(None, "The total number of steps, instead of --epochs.")
+    learning_rate: float = option(0.03, "The peak learning rate. It is multiplied by the number of ranks.")
+    weight_decay: float = option(1e-4, "The weight decay, which applies to every weight.")
+    temperature: float = option(0.07, "The temperature of the contrastive loss.")
+    key_momentum: float = option(0.999, "The momentum of the key encoder's moving average.")
+    queue: int = option(65_536, "With --slides-per-batch random, the number of past keys used as negatives.")
+    extra_mpp: list[float] | None = option(None, "Also sample tiles at this pixel size.")
+    jitter: bool = option(False, "Shift tiles randomly off the grid.")
+    pool: int | None = option(None, "For slow storage, let each rank sample from only this many slides at a time.")
+    pool_steps: int = option(16, "Replace the pool's oldest slide after this many steps.")
     splits: StrPath | None = option(None, "A file from `tilestream split`. Only its training patients are used.")
-    split: int | None = option(None, "Which of its splits. By default 0.")
-    listed_only: bool = option(False, "Leave out their slides that the split did not use, such as normal tissue.")
-    seed: int = option(0, "Decides the first weights, the batches and the views.")
+    split: int | None = option(None, "The number of the split in that file. The default is 0.")
+    listed_only: bool = option(
+        False, "Leave out training patients' slides that the split did not use, such as normal tissue."
+    )
+    seed: int = option(0, "The seed for the initial weights, the batches and the augmentation.")
 
     def __post_init__(self) -> None:
         is_count = str(self.slides_per_batch).isdecimal() and int(self.slides_per_batch) > 0
@@ -64,8 +72,8 @@ class PretrainSettings:
             raise InputError("--split and --listed-only refer to a file's splits; give --splits too")
 
     @property
-    def slides_a_batch(self) -> int | None:
-        """None for uniform sampling."""
+    def slide_count(self) -> int | None:
+        """`slides_per_batch` as a number, or None for uniform sampling."""
         return int(self.slides_per_batch) if str(self.slides_per_batch).isdecimal() else None
 
 

@@ -1,4 +1,4 @@
-"""The slides that pretraining may see, and whose they are."""
+"""Chooses the slides that pretraining may use, and finds their patients."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,47 +8,50 @@ from ..cohorts.ids import SlideIndex, patient_from_name
 from ..cohorts.slide_list import Slides, SlideSource, list_slides
 from ..cohorts.split_files import load_splits, numbered_split
 from ..core.errors import InputError
+from ..core.settings import StrPath
 from ..runs.file_copies import file_fingerprints
 
-_REASONS = {"test": "a test patient's", "val": "a validation patient's", None: "not in the split"}
-_COPY = "a copy of a held-out slide"
+_HELD_OUT = {"test": "from a test patient", "val": "from a validation patient"}
+_NOT_IN_SPLIT, _COPY = "not in the split", "a copy of a held-out slide"
 
 
 @dataclass(frozen=True)
 class TrainingSet:
     slides: list[SlideSource]
-    """Sorted by id, so that batches do not depend on how they were listed."""
+    """They are sorted by id, so that the batches do not depend on the order in which they were listed."""
     patient_of: dict[str, str]
-    """A slide whose patient is unknown stands for one."""
+    """A slide whose patient is unknown counts as a patient of its own."""
     left_out: dict[str, str]
-    """Why, by slide id."""
+    """The reason for each slide id."""
 
     def summary(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in Counter(self.left_out.values()).items())
 
 
-def training_set(slides: Slides, splits: Path | None, number: int, listed_only: bool = False) -> TrainingSet:
+def training_set(slides: Slides, splits: StrPath | None, number: int, listed_only: bool = False) -> TrainingSet:
     listed = sorted(list_slides(slides), key=lambda slide: slide.id)
-    if odd := next((slide for slide in listed if slide.other_patient_id), None):
-        raise InputError(f"{odd.id} is listed under {odd.patient_id} and {odd.other_patient_id}; keep one patient")
+    for slide in listed:
+        if slide.other_patient_id:
+            patients = f"{slide.patient_id} and {slide.other_patient_id}"
+            raise InputError(f"{slide.id} is listed under {patients}; keep one patient")
     patient_of = {slide.id: slide.patient_id or patient_from_name(slide.id) for slide in listed}
     if not splits:
         return TrainingSet(listed, patient_of, {})
-    choices = load_splits(splits, {slide.id: slide.patient_id for slide in listed if slide.patient_id})
-    split, left_out = numbered_split(choices, number, splits), dict[str, str]()
+    choices = load_splits(Path(splits), {slide.id: slide.patient_id for slide in listed if slide.patient_id})
+    split, left_out = numbered_split(choices, number, Path(splits)), dict[str, str]()
     index, used = SlideIndex(split.patient_of), SlideIndex(split.slides["train"])
     for slide in listed:
-        # Where the split and the slide list disagree on a slide's patient, either can hold it out.
+        # If the split and the slide list disagree about a slide's patient, either of them can hold it out.
         parts = {split.part_of(slide.id, slide.patient_id), split.part_of_patient(slide.patient_id)} - {None}
-        if parts != {"train"}:
-            left_out[slide.id] = _REASONS[min(parts - {"train"}, default=None, key=str)]
-        elif listed_only and not used.find(slide.id):
-            left_out[slide.id] = _REASONS[None]
+        if held_out_in := [part for part in _HELD_OUT if part in parts]:
+            left_out[slide.id] = _HELD_OUT[held_out_in[0]]
+        elif "train" not in parts or (listed_only and not used.find(slide.id)):
+            left_out[slide.id] = _NOT_IN_SPLIT
         patient_of[slide.id] = next((split.patient_of[each] for each in index.find(slide.id)), patient_of[slide.id])
-    held_out = [slide for slide in listed if left_out.get(slide.id, _REASONS[None]) != _REASONS[None]]
+    held_out = [slide for slide in listed if left_out.get(slide.id) in _HELD_OUT.values()]
     left_out |= dict.fromkeys(_copies([slide for slide in listed if slide.id not in left_out], held_out), _COPY)
     if not (kept := [slide for slide in listed if slide.id not in left_out]):
-        raise InputError(f"none of these slides is a training patient's in {splits}; check that their ids match")
+        raise InputError(f"none of these slides belongs to a training patient in {splits}; check that their ids match")
     return TrainingSet(kept, patient_of, left_out)
 
 

@@ -1,1 +1,1 @@
-"""The one training loop: precision, CUDA graphs, many ranks and checkpoints."""
+"""The training loop that every job uses, with mixed precision, CUDA graphs, several ranks and checkpoints."""

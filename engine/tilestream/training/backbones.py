@@ -1,4 +1,4 @@
-"""timm models as backbones: images in, pooled features out, under timm's weight names."""
+"""Builds timm models that map images to pooled features. Their weights keep timm's names."""
 
 import difflib
 from collections.abc import Collection
@@ -17,7 +17,7 @@ def nearest_name(name: str, others: Collection[str] = ()) -> str | None:
 
 
 def create_backbone(arch: str, size: int) -> tuple[nn.Module, int]:
-    """An untrained model for `size`-pixel tiles, and the width of its features."""
+    """Return an untrained model for `size`-pixel tiles, and the width of its features."""
     import timm
 
     if not timm.is_model(arch) or ("." in arch and arch not in timm.list_pretrained()):
@@ -37,7 +37,7 @@ def create_backbone(arch: str, size: int) -> tuple[nn.Module, int]:
 
 
 def channels_last(model: nn.Module) -> nn.Module:
-    """`Module.to` would refuse a model with any weight of five dimensions."""
+    """Convert the 4-D weights only. `Module.to` would refuse a model that has a 5-D weight."""
     for weight in model.parameters():
         if weight.ndim == 4:
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
@@ -45,15 +45,15 @@ def channels_last(model: nn.Module) -> nn.Module:
 
 
 def compile_blocks(model: nn.Module) -> None:
-    """Block by block, so that blocks of one shape are compiled once."""
+    """Compile each block separately, so that blocks of the same shape are compiled only once."""
     blocks = [block for stage in model.children() if isinstance(stage, nn.Sequential) for block in stage]
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 4 * len(blocks))
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 4 * len(blocks))
     for block in blocks or [model]:
         block.compile(dynamic=False)
 
 
 class _PoolAfterConvolution(nn.Sequential):
-    """Inception's average pool and 1 x 1 convolution commute, and pooling second moves 4 to 8 times less."""
+    """Inception's average pool and 1 x 1 convolution commute, and pooling second reads 4 to 8 times less data."""
 
     @staticmethod
     def fits(module: nn.Module) -> bool:

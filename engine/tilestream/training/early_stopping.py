@@ -1,4 +1,4 @@
-"""Epochs of steps, until the validation loss no longer falls."""
+"""Trains for whole epochs until the validation loss stops falling."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -13,20 +13,20 @@ from .stepper import Stepper
 
 @dataclass
 class EarlyStopping:
-    """Follows one model's validation loss, and keeps its best weights. A tie counts as a gain."""
+    """Tracks one model's validation loss and keeps its best weights. An equal loss counts as an improvement."""
 
     epochs: int
-    """At most."""
+    """The maximum number of epochs."""
     patience: int
     min_epochs: int = 0
     losses: list[float] = field(default_factory=list, init=False)
     best_epoch: int = field(default=0, init=False)
-    """From 1."""
+    """Epochs are counted from 1."""
     best_loss: float = field(default=math.inf, init=False)
     best_weights: Tensors = field(default_factory=dict, init=False, repr=False)
 
     def observe(self, loss: float, weights: Tensors) -> None:
-        """After each epoch. Without validation patients, a constant loss keeps the last of all epochs."""
+        """Record one epoch. Without validation patients, pass a constant loss to keep the last epoch's weights."""
         self.losses.append(loss)
         if math.isfinite(loss) and loss <= self.best_loss:
             self.best_epoch, self.best_loss = len(self.losses), loss
@@ -36,8 +36,8 @@ class EarlyStopping:
 
     @property
     def is_done(self) -> bool:
-        taken = len(self.losses)
-        return taken >= self.epochs or (taken >= self.min_epochs and taken - self.best_epoch >= self.patience)
+        finished = len(self.losses)
+        return finished >= self.epochs or (finished >= self.min_epochs and finished - self.best_epoch >= self.patience)
 
 
 def train_until_stopped(

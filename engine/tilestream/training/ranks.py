@@ -1,4 +1,4 @@
-"""The processes that torchrun started, or this one alone."""
+"""The processes of a training job. Without torchrun there is only one."""
 
 import os
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from ..stream.samplers import launched_rank
 
 T = TypeVar("T")
 
-# Ranks that plan thousands of slides arrive minutes apart. One that dies is noticed at once.
-_PATIENCE = timedelta(hours=1)
+# Ranks that plan thousands of slides can arrive minutes apart. A rank that dies is still noticed at once.
+_TIMEOUT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class Ranks:
             if ":" in device:
                 raise InputError(f"several ranks cannot share {device}; use --device cuda, which gives each its own")
             resolved = resolve_device(f"cuda:{os.environ['LOCAL_RANK']}")
-        if resolved.is_cuda:
-            torch.cuda.set_device(resolved.memory)
+        resolved.select()
         return cls(rank, count, resolved)
 
     @property
@@ -49,10 +48,10 @@ class Ranks:
         if self.count == 1:
             yield
             return
-        backend = "cpu:gloo,cuda:nccl" if self.device.is_cuda else "gloo"
-        distributed.init_process_group(backend, timeout=_PATIENCE, rank=self.rank, world_size=self.count)
+        backend = self.device.choose(gpu="cpu:gloo,cuda:nccl", cpu="gloo")
+        distributed.init_process_group(backend, timeout=_TIMEOUT, rank=self.rank, world_size=self.count)
         yield
-        # Not after an error: leaving would wait for ranks that are waiting for this one.
+        # This is skipped after an error, because it would wait for ranks that are waiting for this one.
         distributed.destroy_process_group()
 
     def mean(self, values: dict[str, float]) -> dict[str, float]:
@@ -63,7 +62,7 @@ class Ranks:
         return dict(zip(values, (totals / self.count).tolist(), strict=True))
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's, on every rank."""
+        """Return the values of all ranks, on every rank."""
         gathered: list[Any] = [value] * self.count
         if self.count > 1:
             distributed.all_gather_object(gathered, value)

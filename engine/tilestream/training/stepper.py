@@ -1,6 +1,5 @@
-"""One optimisation step: mixed precision, gradients shared between ranks, and replay as a CUDA graph."""
+"""Takes optimisation steps in mixed precision, averages gradients over ranks, and uses a CUDA graph if it can."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 
@@ -8,24 +7,20 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..core.devices import has_bfloat16, side_streams_paused
-from ..core.errors import InputError, one_line
+from ..core.devices import Device, GraphedFunction
 from ..core.tensor_files import Tensors
 from .backbones import channels_last
 from .ranks import Ranks
 from .settings import LoopSettings
 
 MakeOptimiser = Callable[[Iterable[nn.Parameter], torch.Tensor], torch.optim.Optimizer]
-"""Given the parameters and the learning rate: a tensor, so that a graph follows the schedule."""
-
-# These choose cuDNN's algorithms and compile, which a capture cannot.
-_STEPS_BEFORE_CAPTURE = 3
+"""Takes the parameters and the learning rate. The rate is a tensor, so that a CUDA graph follows the schedule."""
 
 
 def sgd(momentum: float, weight_decay: float) -> MakeOptimiser:
     def make(parameters: Iterable[nn.Parameter], rate: torch.Tensor) -> torch.optim.Optimizer:
         optimiser = torch.optim.SGD(parameters, rate, momentum, weight_decay=weight_decay, fused=True)
-        # Left to itself, a first step that float16 skips would leave these uninitialised.
+        # If loss scaling skipped the first step, the optimiser would leave these uninitialised.
         for parameter in optimiser.param_groups[0]["params"]:
             optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return optimiser
@@ -41,56 +36,36 @@ def adam(weight_decay: float = 0.0, betas: tuple[float, float] = (0.9, 0.999)) -
 
 
 class Stepper:
-    """`model(*inputs)` gives named scalars, among them the `loss` to lower. Inputs keep their shapes."""
+    """`model(*inputs)` must return named scalars, including `loss`. The inputs must keep their shapes."""
 
     def __init__(self, model: nn.Module, make_optimiser: MakeOptimiser, ranks: Ranks, settings: LoopSettings) -> None:
-        self.ranks, self._device, is_cuda = ranks, ranks.device.memory, ranks.device.is_cuda
-        self.precision = settings.precision if settings.precision != "auto" else best_precision(self._device)
+        self.ranks, self._device = ranks, ranks.device.memory
+        self.precision = settings.precision if settings.precision != "auto" else ranks.device.automatic_precision()
         self.model = channels_last(model.to(self._device))
         self._trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self._rate = torch.zeros((), device=self._device)
         self._optimiser = make_optimiser(self._trained.values(), self._rate)
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=self.precision == "float16")
-        self._shared: nn.Module = model
+        self._distributed: nn.Module = model
         if ranks.count > 1:
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its successor is not in 2.11
-                self._shared = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
-        # NCCL within a graph is untried.
-        self._stream = (
-            torch.cuda.Stream(self._device) if is_cuda and ranks.count == 1 and not settings.no_cuda_graph else None
-        )
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: Sequence[torch.Tensor] = ()
-        self._outputs: Tensors = {}
-        self._taken = 0
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # The new argument is not in 2.11.
+                self._distributed = DistributedDataParallel(
+                    model, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
+        # NCCL has not been tested inside a CUDA graph.
+        uses_graph = ranks.count == 1 and not settings.no_cuda_graph
+        self._graphed_step = GraphedFunction(self._step, ranks.device, enabled=uses_graph)
 
     def __call__(self, inputs: Sequence[torch.Tensor], learning_rate: float) -> Tensors:
-        """Queue a step. Its scalars hold until the next."""
+        """Queue one step. The returned scalars are valid until the next call."""
         self._rate.fill_(learning_rate)
-        self._taken += 1
-        if not self._stream:
-            return self._step(inputs)
-        if self._taken <= _STEPS_BEFORE_CAPTURE:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                outputs = self._step(inputs)
-            torch.cuda.current_stream().wait_stream(self._stream)
-            return outputs
-        if not self._graph:
-            self._graph, self._inputs = torch.cuda.CUDAGraph(), [each.clone() for each in inputs]
-            self._capture(self._graph)
-        for captured, fresh in zip(self._inputs, inputs, strict=True):
-            captured.copy_(fresh)
-        self._graph.replay()
-        return self._outputs
+        return self._graphed_step(inputs)
 
     def autocast(self) -> torch.autocast:
-        is_mixed = self.precision != "float32"
-        dtype = getattr(torch, self.precision) if is_mixed else None
-        return torch.autocast(self._device.type, dtype, enabled=is_mixed, cache_enabled=False)
+        return self.ranks.device.autocast(self.precision, cache_enabled=False)
 
     def state(self) -> Tensors:
-        """A copy on the CPU of all that the next step depends on."""
+        """Return a copy, on the CPU, of everything that the next step depends on."""
         state = {f"model.{name}": value for name, value in self.model.state_dict().items()}
         for name, parameter in self._trained.items():
             state |= {f"optimiser.{name}.{key}": value for key, value in self._optimiser.state[parameter].items()}
@@ -101,7 +76,7 @@ class Stepper:
         }
 
     def restore(self, state: Tensors) -> None:
-        """Before the first step. Raises `RuntimeError` unless every weight is there."""
+        """Load a state before the first step. This raises `RuntimeError` if a weight is missing."""
         self.model.load_state_dict(strip_prefix(state, "model."))
         for name, parameter in self._trained.items():
             for key, value in strip_prefix(state, f"optimiser.{name}.").items():
@@ -111,24 +86,10 @@ class Stepper:
             stored = {key: value.item() for key, value in strip_prefix(state, "scaler.").items()}
             self._scaler.load_state_dict(self._scaler.state_dict() | stored)
 
-    def _capture(self, graph: torch.cuda.CUDAGraph) -> None:
-        # What the collector frees, such as a DALI pipeline, may wait for the device too.
-        gc.collect()
-        gc.disable()
-        try:
-            with side_streams_paused(), torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._outputs = self._step(self._inputs)
-        except RuntimeError as error:
-            if "capture" not in str(error):
-                raise
-            raise InputError(f"the step does not fit a CUDA graph ({one_line(error)}); give --no-cuda-graph") from error
-        finally:
-            gc.enable()
-
     def _step(self, inputs: Sequence[torch.Tensor]) -> Tensors:
         self._optimiser.zero_grad()
         with self.autocast():
-            outputs: Tensors = self._shared(*inputs)
+            outputs: Tensors = self._distributed(*inputs)
         self._scaler.scale(outputs["loss"]).backward()
         self._scaler.step(self._optimiser)
         self._scaler.update()
@@ -139,7 +100,5 @@ def strip_prefix(state: Tensors, prefix: str) -> Tensors:
     return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
 
-def best_precision(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "float32"
-    return "bfloat16" if has_bfloat16(device) else "float16"
+def best_precision(device: torch.device) -> str:  # REMOVE: use Device.automatic_precision
+    return Device.of(device).automatic_precision()

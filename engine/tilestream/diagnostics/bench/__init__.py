@@ -1,1 +1,1 @@
-"""`bench`: the speed of each stage, beside other readers on the same tiles."""
+"""The `bench` job, which times each stage and other libraries on the same tiles."""

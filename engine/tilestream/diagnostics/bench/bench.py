@@ -1,28 +1,29 @@
-"""Times each stage and each peer, and names the bottleneck."""
+"""Runs `bench`: times each stage and each other library, and names the bottleneck."""
 
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ...cohorts.slide_list import Slides
 from ...core.devices import resolve_device
-from ...core.errors import InputError, one_line
+from ...core.errors import one_line
 from ...core.threads import core_count
 from ...demo.slides import write_large_slide
-from ...embedding.settings import ComputeSettings
+from ...embedding.presets import resolve_tile_settings
 from ...embedding.stream_config import adapt_to_encoder
 from ...encoders.encoder import Encoder
-from ...encoders.settings import EncoderSettings
+from ...encoders.settings import EncoderOptions, EncoderSettings
+from ...runs.progress import plain_console
 from ...storage.urls import Url
 from ...stream.tile_stream import TileStream
 from ...tiling.settings import TileSettings
+from ..settings import BenchConfig
 from .peers import Peer, PeerPool, peers
-from .timing import tiles_per_second
-from .workload import Workload
+from .workload import Workload, tiles_per_second
 
 GENERATED_SIDE = 46_000
 
@@ -34,8 +35,8 @@ class PeerResult:
     """Its fastest setting, or why it could not run."""
 
 
-@dataclass
-class Results:
+@dataclass(frozen=True)
+class BenchResult:
     device: str
     cores: int
     slides: int
@@ -43,47 +44,77 @@ class Results:
     decoders: list[str]
     failures: list[str]
     plan_seconds: float
-    """Tissue mask and stain fit, for one slide."""
-    stages: dict[str, float] = field(default_factory=dict)
-    """Tiles/s."""
-    peers: dict[str, PeerResult] = field(default_factory=dict)
-    bottleneck: str = ""
-    """Of embedding."""
-    stream_bottleneck: str = ""
+    """The time for one slide's tissue mask and stain fit."""
+    stages: dict[str, float]
+    """The tiles per second of each stage."""
+    peers: dict[str, PeerResult]
+    bottleneck: str
+    """The slowest part of embedding."""
+    stream_bottleneck: str
+    """The slowest part without the encoder."""
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """What the command prints with --json."""
+        return asdict(self)
+
+    @property
+    def failure(self) -> str:
+        return "; ".join(self.failures)
+
+    def summary(self) -> str:
+        lines = [
+            f"{self.device}, {self.cores} cores; decoder: {', '.join(self.decoders)}",
+            f"slides: {self.slides}, with {self.tiles:,} tiles",
+            f"tissue mask and stain fit: {self.plan_seconds:.2f} s per slide",
+            f"{'tiles/s':>30}",
+            *(f"{stage:20}{rate:10,.0f}" for stage, rate in self.stages.items()),
+        ]
+        for library, peer in self.peers.items():
+            if peer.tiles_per_second:
+                ratio = self.stages["tiles"] / peer.tiles_per_second
+                lines.append(f"{library:20}{peer.tiles_per_second:10,.0f}   tilestream is {ratio:.1f}x ({peer.how})")
+            else:
+                lines.append(f"{library:20}{'-':>10}   {peer.how}")
+        lines.append(f"bottleneck: {self.bottleneck} (of the stream alone: {self.stream_bottleneck})")
+        return "\n".join([*lines, *(f"left out {failure}" for failure in self.failures)])
 
 
-def bench(
-    slides: Slides | None,
-    tiles: TileSettings,
-    model: EncoderSettings,
-    compute: ComputeSettings,
-    seconds: float,
-    announce: Callable[[str], object] = lambda _: None,
-) -> Results:
-    if not seconds > 0:
-        raise InputError(f"--seconds must be above 0, not {seconds:g}")
-    device = resolve_device(compute.device)
-    encoder = Encoder(model, device, pretrained=model.weights is not None)
-    with tempfile.TemporaryDirectory() as folder:
-        if not slides:
-            announce("generating a slide")
+def run(config: BenchConfig) -> BenchResult:
+    model = EncoderSettings(config.encoder, config.weights, **asdict(config.part(EncoderOptions)))
+    tiles = resolve_tile_settings(config.part(TileSettings), config.given, model=model)
+    device = resolve_device(config.device)
+    spinner = plain_console(quiet=False).status("loading the encoder", refresh_per_second=2)
+    with spinner, tempfile.TemporaryDirectory() as folder:
+        encoder = Encoder(model, device, pretrained=model.weights is not None)
+        slides = config.slides
+        if slides is None:
+            spinner.update("generating a slide")
             slides = write_large_slide(Path(folder) / "generated.svs", GENERATED_SIDE)
-        announce("planning")
-        stream = TileStream(slides, device=device, **asdict(tiles))
-        load = Workload(stream)
-        name = torch.cuda.get_device_name(device.memory) if device.is_cuda else "cpu"
-        results = Results(
-            name, core_count(), len(load.plans), load.tiles, load.decoders, load.failures, load.plan_seconds
-        )
-        stages = stream_stages(load) | encoder_stages(load, encoder, compute.batch_size)
-        for stage, work in stages.items():
-            announce(stage)
-            results.stages[stage] = tiles_per_second(work, seconds, first=16)
+        spinner.update("planning")
+        load = Workload(TileStream(slides, device=device, **asdict(tiles)))
+        stages, peer_results = {}, {}
+        for stage, work in (stream_stages(load) | encoder_stages(load, encoder, config.batch_size)).items():
+            spinner.update(stage)
+            stages[stage] = tiles_per_second(work, config.seconds, first=16)
         for library in ("OpenSlide", "cuCIM"):
-            announce(library)
-            results.peers[library] = fastest_peer(library, load, seconds)
-    _name_bottlenecks(results, with_stain=tiles.stain != "none")
-    return results
+            spinner.update(library)
+            peer_results[library] = fastest_peer(library, load, config.seconds)
+    planning = load.plan_seconds * len(load.plans) / load.tiles
+    bottleneck, stream_bottleneck = find_bottlenecks(stages, planning, with_stain=tiles.stain != "none")
+    return BenchResult(
+        device=device.name,
+        cores=core_count(),
+        slides=len(load.plans),
+        tiles=load.tiles,
+        decoders=load.decoders,
+        failures=load.failures,
+        plan_seconds=load.plan_seconds,
+        stages=stages,
+        peers=peer_results,
+        bottleneck=bottleneck,
+        stream_bottleneck=stream_bottleneck,
+    )
 
 
 def stream_stages(load: Workload) -> dict[str, Callable[[int], int]]:
@@ -95,21 +126,26 @@ def stream_stages(load: Workload) -> dict[str, Callable[[int], int]]:
 
 
 def encoder_stages(load: Workload, encoder: Encoder, batch_size: int | None = None) -> dict[str, Callable[[int], int]]:
-    config = adapt_to_encoder(load.given_recipe, encoder)
+    config = adapt_to_encoder(load.given_config, encoder)
     batch_size = batch_size or encoder.batch_size(config.settings.size)
-    resident = torch.randint(
+    on_device = torch.randint(
         256, (batch_size, config.size, config.size, 3), dtype=torch.uint8, device=encoder.device.memory
     )
 
     def encode(batches: Iterable[torch.Tensor]) -> int:
-        features = [encoder(images, batch_size)[:, 0].clone() for images in batches]
-        return len(torch.cat(features).cpu()) if features else 0
+        features, previous = [], None
+        for images in batches:
+            current = encoder.submit(images, batch_size)
+            if previous:
+                features.append(previous()[:, 0].clone())
+            previous = current
+        return len(torch.cat([*features, previous()[:, 0]]).cpu()) if previous else 0
 
     def embed(tiles: int) -> int:
         batches = load.batches(tiles, config.settings.stain != "none", batch_size, config)
         return encode(batch.images for batch in batches)
 
-    return {"encoder alone": lambda tiles: encode([resident] * -(-tiles // batch_size)), "embed": embed}
+    return {"encoder alone": lambda tiles: encode([on_device] * -(-tiles // batch_size)), "embed": embed}
 
 
 def fastest_peer(library: str, load: Workload, seconds: float) -> PeerResult:
@@ -121,7 +157,7 @@ def fastest_peer(library: str, load: Workload, seconds: float) -> PeerResult:
             continue
         try:
             rate = _time_peer(peer, load, seconds)
-        except Exception as error:  # not installed, or it cannot read these slides
+        except Exception as error:  # The library is not installed, or cannot read these slides.
             best.how = best.how or one_line(error)
             continue
         if rate > (best.tiles_per_second or 0):
@@ -131,37 +167,21 @@ def fastest_peer(library: str, load: Workload, seconds: float) -> PeerResult:
 
 def _time_peer(peer: Peer, load: Workload, seconds: float) -> float:
     with PeerPool(peer, load.config.size) as pool:
-        # Enough to start every process before the clock does.
+        # The warm-up is large enough to start every process.
         return tiles_per_second(lambda tiles: pool.read(load.portions(tiles)), seconds, first=128 * core_count())
 
 
-def _name_bottlenecks(results: Results, with_stain: bool) -> None:
-    """Each stream stage includes the one before, so its own time is the difference."""
-    own, before = {"tissue mask and stain fit": results.plan_seconds * results.slides / results.tiles}, 0.0
-    names = {"read": "read", "decode": "decode", "tiles": "cut and filter"} | (
-        {"tiles + vahadane": "vahadane"} if with_stain else {}
-    )
-    for stage, name in names.items():
-        if results.stages.get(stage):
-            own[name], before = 1 / results.stages[stage] - before, 1 / results.stages[stage]
-    results.stream_bottleneck = max(own, key=own.__getitem__)
-    is_encoder = 1 / results.stages["encoder alone"] > max(before, *own.values())
-    results.bottleneck = "encoder" if is_encoder else results.stream_bottleneck
-
-
-def bench_lines(results: Results) -> str:
-    lines = [
-        f"{results.device}, {results.cores} cores; decoder: {', '.join(results.decoders)}",
-        f"slides: {results.slides}, with {results.tiles:,} tiles",
-        f"tissue mask and stain fit: {results.plan_seconds:.2f} s a slide",
-        f"{'tiles/s':>30}",
-        *(f"{stage:20}{rate:10,.0f}" for stage, rate in results.stages.items()),
-    ]
-    for library, peer in results.peers.items():
-        if peer.tiles_per_second:
-            ratio = results.stages["tiles"] / peer.tiles_per_second
-            lines.append(f"{library:20}{peer.tiles_per_second:10,.0f}   tilestream is {ratio:.1f}x ({peer.how})")
-        else:
-            lines.append(f"{library:20}{'-':>10}   {peer.how}")
-    lines.append(f"bottleneck: {results.bottleneck} (of the stream alone: {results.stream_bottleneck})")
-    return "\n".join([*lines, *(f"left out {failure}" for failure in results.failures)])
+def find_bottlenecks(stages: dict[str, float], planning_seconds: float, with_stain: bool) -> tuple[str, str]:
+    """Return the slowest part of embedding and of the stream alone. `planning_seconds` is for one tile."""
+    parts = {"read": "read", "decode": "decode", "tiles": "cut and filter"}
+    if with_stain:
+        parts["tiles + vahadane"] = "vahadane"
+    seconds, stream_seconds = {"tissue mask and stain fit": planning_seconds}, 0.0
+    for stage, part in parts.items():
+        if stages.get(stage):
+            # Each stage includes those before it, so its own time is the difference.
+            seconds[part] = 1 / stages[stage] - stream_seconds
+            stream_seconds = 1 / stages[stage]
+    slowest = max(seconds, key=lambda part: seconds[part])
+    is_encoder = 1 / stages["encoder alone"] > max(stream_seconds, seconds[slowest])
+    return "encoder" if is_encoder else slowest, slowest

@@ -1,6 +1,6 @@
-"""OpenSlide and cuCIM serving the same tiles on all cores, in each of the ways that may be their fastest.
+"""Reads the same tiles with OpenSlide and cuCIM on all cores, in each of the ways that may be their fastest.
 
-Every peer runs in processes of its own, which do without PyTorch.
+A peer is one such library with its settings. It runs in separate processes, which do not load PyTorch.
 """
 
 from __future__ import annotations
@@ -30,11 +30,11 @@ _CACHE_MB = 256
 class Peer:
     library: str
     block: int = 1
-    """Tiles a side of each region that it reads and then slices."""
+    """It reads regions of `block` x `block` tiles, and then slices them."""
     mode: str = "processes"
 
     def __str__(self) -> str:
-        return f"{self.mode}, {self.block} x {self.block} tiles a read"
+        return f"{self.mode}, {self.block} x {self.block} tiles per read"
 
 
 def peers(on_gpu: bool) -> list[Peer]:
@@ -44,11 +44,11 @@ def peers(on_gpu: bool) -> list[Peer]:
 
 
 @dataclass(frozen=True)
-class Regions:
+class _RegionBatch:
     """Neighbouring regions of one slide, and the tiles in each."""
 
     visit: int
-    """Each visit opens the slide afresh: a cache left from the last would spare the peer its decoding."""
+    """Each visit opens the slide again, because tiles that the previous visit cached would need no decoding."""
     path: str
     level: int
     span: int
@@ -72,11 +72,11 @@ class PeerPool:
         self._pool.shutdown(cancel_futures=True)
 
     def read(self, plans: Iterable[SlidePlan]) -> int:
-        """Read the plans' tiles and count them. They are not sent back, which spares the peer a copy."""
+        """Read the plans' tiles and count them. They are not sent back, so the peer pays for no copy."""
         tasks = [task for plan in plans for task in self._split(plan)]
-        return sum(self._pool.map(_serve, [self._peer] * len(tasks), tasks))
+        return sum(self._pool.map(_read_regions, [self._peer] * len(tasks), tasks))
 
-    def _split(self, plan: SlidePlan) -> Iterable[Regions]:
+    def _split(self, plan: SlidePlan) -> Iterable[_RegionBatch]:
         geometry, positions, visit = plan.selection.geometry, plan.windows(slice(None))[1], next(self._visits)
         step = self._peer.block * geometry.stride
         cells, cell_of = np.unique(positions[:, ::-1] // step, axis=0, return_inverse=True)
@@ -84,11 +84,10 @@ class PeerPool:
         within = (positions - corners[cell_of.ravel()])[np.argsort(cell_of.ravel(), kind="stable")]
         offsets = np.split(within, np.cumsum(np.bincount(cell_of.ravel()))[:-1])
         side = step - geometry.stride + geometry.span
-        for rows in np.array_split(
-            np.arange(len(corners)), min(len(corners), 4 * self._workers if self._workers > 1 else 1)
-        ):
+        batches = 4 * self._workers if self._workers > 1 else 1
+        for rows in np.array_split(np.arange(len(corners)), min(len(corners), batches)):
             level0 = geometry.to_level0(corners[rows]).tolist()
-            yield Regions(
+            yield _RegionBatch(
                 visit,
                 str(plan.slide.path),
                 geometry.level,
@@ -100,14 +99,14 @@ class PeerPool:
             )
 
 
-def _serve(peer: Peer, regions: Regions) -> int:
+def _read_regions(peer: Peer, regions: _RegionBatch) -> int:
     slide, shape, span = _open(peer, regions.path, regions.visit), (regions.side, regions.side), regions.span
     if peer.mode == "processes":
         images = (slide.read_region(corner, level=regions.level, size=shape) for corner in regions.corners)
     else:
         device = "cpu" if peer.mode == "threads" else "cuda"
         images = slide.read_region(regions.corners, shape, regions.level, num_workers=core_count(), device=device)
-        if device == "cuda":  # left on the GPU, unsliced and at the stored size
+        if device == "cuda":  # The regions stay on the GPU, and are neither sliced nor resized.
             import cupy
 
             for _ in images:

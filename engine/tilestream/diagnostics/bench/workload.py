@@ -1,4 +1,4 @@
-"""Slides planned once, whose tiles a benchmark goes through as often as it needs."""
+"""The tiles that a benchmark processes, and the timing of each stage on them."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -17,34 +17,40 @@ from ...stream.slide_report import SlideReport
 from ...stream.tile_stream import TileStream
 from ...stream.windows import Windows
 
+_LARGEST_GROWTH = 8
+
 
 class Workload:
-    """Each stage's method takes a number of tiles, includes the stages before it, and returns how many it made."""
+    """Slides that are planned once, and whose tiles can be repeated as often as a benchmark needs.
+
+    Each stage's method takes a number of tiles, includes the stages before it, and returns how many tiles it made.
+    """
 
     def __init__(self, stream: TileStream) -> None:
-        self.given_recipe = stream.config
+        self.given_config = stream.config
         self.config = replace(stream.config, settings=replace(stream.config.settings, stain="vahadane"))
-        start_job(0, stream.slides[0], self.config)  # compiles what planning needs
+        start_job(0, stream.slides[0], self.config)  # This compiles the planning code before it is timed.
         started = time.perf_counter()
         jobs = [start_job(index, source, self.config) for index, source in enumerate(stream.slides)]
         self.plans = [job.plan for job in jobs if job.plan and job.planned_tiles]
         self.failures = [f"{job.report.slide_id}: {job.report.reason}" for job in jobs if job.report.reason]
         if not self.plans:
-            raise InputError(self.failures[0] if self.failures else "these slides hold no tissue; give others")
+            raise InputError(self.failures[0] if self.failures else "these slides have no tissue; give other slides")
         self.plan_seconds = (time.perf_counter() - started) / len(self.plans)
         self.tiles = sum(job.planned_tiles for job in jobs)
         self.decoders = sorted({job.report.decoder for job in jobs if job.planned_tiles})
         self.is_indexed = all(plan.cutting.layer.index for plan in self.plans)
 
     def portions(self, tiles: int) -> Iterator[SlidePlan]:
-        """Plans that hold `tiles` tiles in all, with a fair share from each slide."""
-        share = min(1, tiles / self.tiles)
+        """Yield plans with `tiles` tiles in total, taking the same fraction of each slide."""
+        fraction = min(1, tiles / self.tiles)
         for plan in cycle(self.plans):
             total = len(plan.selection.coords)
-            count = min(tiles, int(np.ceil(share * total)))
+            count = min(tiles, int(np.ceil(fraction * total)))
             first = (total - count) // 2
             yield replace(plan, selection=plan.selection.subset(slice(first, first + count)))
-            if (tiles := tiles - count) == 0:
+            tiles -= count
+            if tiles == 0:
                 return
 
     def read(self, tiles: int) -> int:
@@ -71,3 +77,19 @@ class Workload:
         for _ in prefetch_chunks(on_chunk, pack(self._jobs(tiles, stain=False), self.config), self.config.device):
             pass
         return tiles
+
+
+def tiles_per_second(work: Callable[[int], int], seconds: float, first: int = 64) -> float:
+    """Time `work`, which takes a number of tiles and returns how many it made, with enough tiles for `seconds`.
+
+    The first call warms up. Each call is timed from start to end, so prefetching is included.
+    """
+    work(first)
+    wanted = first
+    while True:
+        started = time.perf_counter()
+        made = work(wanted)
+        elapsed = time.perf_counter() - started
+        if elapsed >= 0.6 * seconds or not made:
+            return made / elapsed
+        wanted = int(wanted * min(_LARGEST_GROWTH, seconds / elapsed))
