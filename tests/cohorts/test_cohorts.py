@@ -46,6 +46,7 @@ EXPECTED = [
         "#Slide,Case,Grade,Size\n#STRING,STRING,STRING,NUMBER\n" + CLEAN.replace("p3,,", "p3,[Not Available],"),
         CLEAN.replace("007,", '="007",').replace("A.1,", "C:\\slides\\A.1.svs,"),
         CLEAN.replace("1.5", "\uff11\uff0e\uff15").replace("1,low,3", "1,\uff4c\uff4f\uff57,3"),
+        CLEAN.replace("high,1.5", "high\0,1.5"),
         CLEAN + CLEAN + "Total,,,10.75\n",
     ],
 )

@@ -236,7 +236,7 @@ def _rows_by_separator(text: str, path: Path) -> Iterator[Rows]:
 
 @lru_cache(_REMEMBERED_CELLS)
 def _text(cell: str) -> str:
-    cell = cell.strip()
+    cell = cell.strip("\0").strip()  # Fixed-width exports pad their text with NUL characters.
     if len(cell) > 3 and cell.startswith('="') and cell.endswith('"'):  # Exports protect leading zeros in this way.
         return cell[2:-1]
     return unescape_formula(cell)
