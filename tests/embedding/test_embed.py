@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.files import openslide_region, resize_tiles, write_tiff
+from tests.support.runs import feature_run
 from tilestream.demo.slides import write_slide
 from tilestream.runs.store import StoreWriter
 
@@ -48,7 +49,7 @@ def table(run):
         return {row["slide_id"]: row for row in csv.DictReader(file)}
 
 
-def stamps(run):
+def write_times(run):
     return {path.parts[-3]: path.stat().st_mtime_ns for path in run.glob("slides/*.zarr/features/c.0.0")}
 
 
@@ -109,14 +110,14 @@ def test_features_do_not_depend_on_the_batch_size(tmp_path, cohort, embed):
         np.testing.assert_allclose(other.features("b.1"), first.features("b.1"), rtol=5e-3, atol=1e-3)
 
 
-def test_a_second_call_redoes_only_what_changed(tmp_path, cohort, embed, tissue):
+def test_a_second_job_redoes_only_what_it_is_asked_to(tmp_path, cohort, embed, tissue):
     embed(cohort)
-    before = stamps(tmp_path / "run")
+    before = write_times(tmp_path / "run")
     assert "2 already in the run" in embed(cohort, "--batch-size", 3).out
-    assert stamps(tmp_path / "run") == before
+    assert write_times(tmp_path / "run") == before
     write_slide(cohort / "007.svs", tissue, 0.5)
-    assert embed(cohort).status == 0
-    assert stamps(tmp_path / "run")["b.1.zarr"] == before["b.1.zarr"]
+    assert embed(cohort / "007.svs", "--redo").status == 0
+    assert write_times(tmp_path / "run")["b.1.zarr"] == before["b.1.zarr"]
     assert ts.open_run(tmp_path / "run").features("007").shape[0] == 6
 
 
@@ -137,12 +138,12 @@ def test_a_store_that_lost_a_file_is_refused_and_redone(tmp_path, cohort, embed)
 )
 def test_changed_settings_are_refused_by_name(tmp_path, cohort, embed, tiny_weights, change, named):
     embed(cohort)
-    before = stamps(tmp_path / "run")
+    before = write_times(tmp_path / "run")
     save_file({name: 2 * value for name, value in load_file(tiny_weights).items()}, tmp_path / "other.safetensors")
     result = embed(cohort, *(change or ["--weights", tmp_path / "other.safetensors"]))
     assert (result.status, result.err.count("\n")) == (2, 1)
     assert named in result.err
-    assert stamps(tmp_path / "run") == before
+    assert write_times(tmp_path / "run") == before
 
 
 def test_every_slide_is_accounted_for(tmp_path, cohort, embed, tissue):
@@ -185,12 +186,12 @@ def test_remedies_work_in_the_same_run(tmp_path, cohort, embed, tissue):
 
 def test_finished_slides_are_not_given_up(tmp_path, cohort, embed, tissue):
     embed(cohort)
-    before, namesake = stamps(tmp_path / "run"), write_slide(tmp_path / "007.svs", tissue, 0.5)
+    before, namesake = write_times(tmp_path / "run"), write_slide(tmp_path / "007.svs", tissue, 0.5)
     assert "the run has this id from" in embed(namesake).err
     assert "same id" in embed(namesake, cohort).err
     (cohort / "b.1.svs").unlink()
     assert embed(cohort / "b.1.svs").status == 1
-    assert stamps(tmp_path / "run") == before
+    assert write_times(tmp_path / "run") == before
     assert set(ts.open_run(tmp_path / "run").slides.status) == {"done"}
 
 
@@ -283,3 +284,10 @@ def test_a_withdrawn_pixel_size_is_undone(tmp_path, slide_file, embed):
 
 def test_a_run_may_live_in_its_slides_folder(cohort, embed):
     assert [embed(cohort, out="cohort").status for _ in range(2)] == [0, 0]
+
+
+def test_a_run_shows_in_a_notebook_with_its_names_as_text(tmp_path):
+    run = feature_run(tmp_path / "<i>run", {"<script>": np.ones((3, 2)), "b": np.ones((0, 2))}, name="<b>x")
+    page = run._repr_html_()
+    assert "1 done, 1 empty, 0 failed; 3 stored tiles; 2 features from &lt;b&gt;x" in page
+    assert "&lt;script&gt;" in page and "<script>" not in page and "<i>" not in page

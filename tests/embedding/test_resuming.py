@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -12,8 +14,10 @@ import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.dicom import write_series
 from tests.support.files import resize_tiles, write_tiff
+from tests.support.outlines import feature, ring, write
 from tilestream.demo.slides import write_slide
 from tilestream.runs.signature import require_same_features, signature
+from tilestream.runs.writer import RunWriter
 from tilestream.slides.fingerprint import Fingerprint
 
 MODEL = """
@@ -52,10 +56,10 @@ def run(embed, folder, tmp_path):
     return ts.open_run(tmp_path / "run")
 
 
-def as_version_0_3_0(run):
+def as_version_0_3_0(run, **changes):
     for record in run.records():
         old = {name: value for name, value in record.items() if name not in (*ADDED_AFTER_0_3_0, "scene")}
-        run.record_path(record["slide_id"]).write_text(json.dumps(old))
+        run.record_path(record["slide_id"]).write_text(json.dumps(old | changes.get(record["slide_id"], {})))
     del run.info["encoder"]["probe"]
     (run.path / "run.json").write_text(json.dumps(run.info))
 
@@ -95,7 +99,6 @@ def test_copied_slides_are_not_embedded_again_and_their_records_follow(run, embe
 def test_digests_change_only_with_the_arrays(run, embed, folder, tissue):
     before = run.slide_digests()
     write_slide(folder / "a.svs", tissue, 0.5)
-    assert "redo   a: its file has changed" in embed(folder).err
     assert "redo   b: --redo was given" in embed(folder, "--redo").err
     assert [run.slide_digests()[name] == before[name] for name in "ab"] == [False, True]
 
@@ -217,3 +220,136 @@ def test_a_dicom_series_is_redone_when_a_level_changes_and_not_when_a_date_does(
     assert "1 already in the run" in embed(folder).out
     (folder / "a4.dcm").unlink()
     assert "its file has changed" in embed(folder).err
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize("is_link", [False, True])
+def test_another_slide_at_the_same_path_is_refused_without_redo(run, embed, folder, scene, tmp_path, is_link, is_old):
+    if is_old:
+        as_version_0_3_0(run)
+    features, other = run.features("a"), write_slide(tmp_path / "other.svs", scene[:, ::-1], 0.5)
+    (folder / "a.svs").unlink()
+    (folder / "a.svs").symlink_to(other) if is_link else shutil.copy(other, folder / "a.svs")
+    result = embed(folder)
+    assert result.status == 1 and "may now be another slide" in result.err
+    np.testing.assert_array_equal(run.features("a"), features)
+
+    assert embed(folder, "--redo").status == 0
+    embed(other, out="alone")
+    np.testing.assert_array_equal(run.features("a"), ts.open_run(tmp_path / "alone").features("other"))
+    np.testing.assert_array_equal(ts.open_run(run.path / "replaced-1").features("a"), features)
+
+
+def test_a_slide_whose_description_was_edited_in_place_is_processed_again(run, embed, folder):
+    edit_description(folder / "a.svs", "Aperio", "Aperio anonymised")
+    result = embed(folder)
+    assert result.status == 0 and "redo   a: its file has changed" in result.err
+    assert not list(run.path.glob("replaced-*"))
+
+
+def test_tiling_an_embedded_run_again_keeps_its_features(run, folder):
+    features = run.features("a")
+    for _ in range(2):
+        assert "replaced-1 keeps" in tilestream("tile", folder, "--out", run.path, "--redo").err
+    np.testing.assert_array_equal(ts.open_run(run.path / "replaced-1").features("a"), features)
+
+
+@pytest.mark.parametrize("change", ["settings", "annotations"])
+def test_a_slide_that_now_ends_empty_keeps_its_features(embed, folder, tmp_path, change):
+    write(tmp_path / "outlines/a.geojson", feature(ring(0, 0, 1600, 1300)))
+    command = folder / "a.svs", "--annotations", tmp_path / "outlines"
+    embed(*command)
+    features = ts.open_run(tmp_path / "run").features("a")
+    if change == "annotations":
+        write(tmp_path / "outlines/a.geojson", feature(ring(0, 0, 5, 5)))
+    embed(*command, "--redo", *(["--size", 2048] if change == "settings" else []))
+    assert len(features) and list(ts.open_run(tmp_path / "run").slides.status) == ["empty"]
+    np.testing.assert_array_equal(ts.open_run(tmp_path / "run/replaced-1").features("a"), features)
+
+
+def give_old_id(run, slide_id, old_id):
+    run.record_path(old_id).write_text(json.dumps(run.record(slide_id) | {"slide_id": old_id}))
+    run.record_path(slide_id).unlink()
+    run.store_path(slide_id).rename(run.store_path(old_id))
+
+
+def test_slides_under_the_ids_of_version_0_3_0_are_not_embedded_twice(embed, tmp_path, scene):
+    (folder := tmp_path / "slides").mkdir()
+    composed, decomposed = "caf\u00e9", "cafe\u0301"
+    write_slide(folder / f"{decomposed}.svs", scene, 0.5)
+    write_series(folder / "case-A", scene[::-1], name="DCM_", factors=[1])
+    embed(folder)
+    run = ts.open_run(tmp_path / "run")
+    give_old_id(run, composed, decomposed)
+    give_old_id(run, "case-A", "DCM_1")
+    as_version_0_3_0(run)
+    digests = run.slide_digests()
+    assert "2 already in the run" in embed(folder).out and run.slide_digests() == digests
+
+    write_series(folder / "case-B", scene[:, ::-1], name="DCM_", factors=[1])
+    assert "3 done, 0 empty, 0 failed (2 already" in embed(folder).out
+    assert set(run.slides.slide_id) == {decomposed, "DCM_1", "case-B"}
+    for flags in ([], ["--size", 128]):
+        copy = shutil.copytree(run.path, tmp_path / f"copy{len(flags)}")
+        assert embed(folder, "--redo", *flags, out=copy.name).status == 0
+        assert set(ts.open_run(copy).slides.slide_id) == {composed, "case-A", "case-B"}
+
+
+def test_the_wrong_results_of_version_0_3_0_are_processed_again_and_no_others(embed, folder, tmp_path, tissue):
+    tiled = {"tile": (256, 256), "compression": "zlib", "resolution": (2e4, 2e4), "resolutionunit": "centimeter"}
+    planes = np.moveaxis(tissue, 2, 0)
+    tifffile.imwrite(folder / "channels.tif", planes, photometric="minisblack", metadata={"axes": "CYX"}, **tiled)
+    for name, software in (("magenta", "OME Bio-Formats 7.3.1"), ("planar", "another writer")):
+        path = folder / f"{name}.tif"
+        tifffile.imwrite(
+            path, planes, photometric="ycbcr", planarconfig="separate", subsampling=(1, 1), software=software, **tiled
+        )
+    embed(folder)
+    run = ts.open_run(tmp_path / "run")
+    # Version 0.3.0 ignored the Orientation tag.
+    turned = write_tiff(folder / "b.svs", tissue, extratags=[(274, "H", 1, 6)])
+    as_version_0_3_0(run, b={"source": asdict(Fingerprint.of(turned))})
+    features = run.features("b")
+
+    result = embed(folder)
+    reasons = dict(re.findall(r"redo   (\w+): version 0.3.0 (.*)", result.err))
+    assert reasons.keys() == {"channels", "magenta", "b"} and "2 already in the run" in result.out
+    assert (
+        "one of its three" in reasons["channels"] and "colours" in reasons["magenta"] and "Orientation" in reasons["b"]
+    )
+    assert list(run.slides.status) == ["done", "failed", "done", "done", "done"]
+    np.testing.assert_array_equal(ts.open_run(run.path / "replaced-1").features("b"), features)
+    assert "4 already in the run" in embed(folder).out
+
+
+def test_a_slide_that_version_0_3_0_left_empty_for_halos_xml_is_processed_again(embed, folder, tmp_path):
+    (outlines := tmp_path / "outlines").mkdir()
+    region = '<Region Type="Rectangle"><Vertices><V X="0" Y="0"/><V X="1600" Y="1300"/></Vertices></Region>'
+    (outlines / "a.xml").write_text(
+        f'<Annotations><Annotation Name="Tumor"><Regions>{region}</Regions></Annotation></Annotations>'
+    )
+    write(outlines / "b.geojson", feature(ring(0, 0, 5, 5)))
+    embed(folder, "--annotations", outlines)
+    run = ts.open_run(tmp_path / "run")
+    features = run.features("a")
+    empty = {"status": "empty", "tiles": 0, "notes": "1 points or lines ignored"}
+    as_version_0_3_0(run, a=empty | {"reason": "a.xml has no polygon to use (it has no classes)"})
+    result = embed(folder, "--annotations", outlines)
+    assert "redo   a: version 0.3.0 found no polygon" in result.err and "1 already in the run" in result.out
+    np.testing.assert_array_equal(run.features("a"), features)
+
+
+@pytest.mark.parametrize(
+    ("scale", "size", "was", "now", "flags"),
+    [
+        ("level-0", 256, None, 224, "--input-size 0"),
+        ("trident", 256, None, 224, "--input-size 0"),
+        ("trident", 224, 224, 224, "--size 256"),
+        ("trident", 224, 224, 248, "--size 256 --input-size 224"),
+    ],
+)
+def test_a_run_of_an_earlier_preset_is_refused_with_the_flags_that_continue_it(tmp_path, scale, size, was, now, flags):
+    writer = RunWriter(tmp_path, {"size": 256, "scale": scale}, {"name": "a", "size": was})
+    writer.run.record_path("a").write_text(json.dumps({"slide_id": "a", "status": "done"}))
+    with pytest.raises(ts.InputError, match=f"; give {flags} to continue it"):
+        RunWriter(tmp_path, {"size": size, "scale": scale}, {"name": "a", "size": now})

@@ -123,3 +123,20 @@ def test_an_import_keeps_finished_slides_and_survives_a_long_id(tmp_path):
     assert result.status == 1 and "from another file" in result.err
     assert list(run.slides.status) == ["done", "done", "failed"]
     np.testing.assert_array_equal(run.features("a"), features)
+
+
+def test_one_shared_file_does_not_let_an_unnamed_encoder_into_a_run(tmp_path):
+    resnet = write_bag(write_bag(tmp_path / "resnet", "a", 0), "b", 1)
+    run_import(resnet, run := tmp_path / "run")
+    shutil.copy(resnet / "a.h5", write_bag(tmp_path / "uni", "c", 2))
+    result = run_import(tmp_path / "uni", run)
+    assert result.status == 2 and "unnamed encoder" in result.err
+    assert list(ts.open_run(run).slides.slide_id) == ["a", "b"]
+
+
+def test_a_changed_feature_file_does_not_destroy_the_imported_features(tmp_path):
+    options = {"out": tmp_path / "run", "slide_mpp": 0.5, "encoder": "uni"}
+    before = ts.import_features(write_bag(tmp_path / "in", "a", 0), **options).features("a")
+    run = ts.import_features(write_bag(tmp_path / "in", "a", 1), **options)
+    assert (run.features("a") != before).any()
+    np.testing.assert_array_equal(ts.open_run(run.path / "replaced-1").features("a"), before)

@@ -2,6 +2,7 @@
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -236,3 +237,34 @@ def test_a_filters_training_slides_are_known_after_export_and_import(tmp_path, e
     assert tilestream("import", tmp_path / tool, "--out", tmp_path / "run", "--slide-mpp", 0.25).status == 0
     run = ts.open_run(tmp_path / "run")
     assert [slide for slide in run.slides.slide_id if run.seen_by_filter(slide)] == ["007"]
+
+
+@pytest.mark.parametrize("is_frame", [False, True])
+def test_coords_from_takes_a_table_in_its_order(tmp_path, scene, is_frame, capsys):
+    slides = [write_slide(tmp_path / f"{name}.svs", scene, 0.25) for name in ("007", "unlisted")]
+    coords = np.array([[700, 611], [3, 5], [1000, 64]])
+    frame = pd.DataFrame({"slide_id": ["007"] * 3 + ["absent"], "x": [*coords[:, 0], 0], "y": [*coords[:, 1], 0]})
+    frame.to_csv(tmp_path / "tiles.csv", index=False)
+    options = {"coords_from": frame if is_frame else str(tmp_path / "tiles.csv"), "images": True, "workers": 0}
+    with pytest.warns(UserWarning, match="1 slides failed"):
+        run = ts.tile(slides, tmp_path / "run", size=64, mpp=0.25, **options)
+    assert "not given (1): absent" in capsys.readouterr().err and "has no row" in run.record("unlisted")["reason"]
+    np.testing.assert_array_equal(run.coords("007"), coords)
+    for x, y in coords.tolist():
+        saved = Image.open(run.path / f"tiles/007/{x}_{y}.png")
+        np.testing.assert_array_equal(saved, openslide_region(slides[0], x, y, 64, 64))
+    assert "1 already" in ts.tile(slides[0], run, size=64, mpp=0.25, **options).summary()
+    with pytest.raises(ts.InputError, match=r"`mpp=0.25` \(now 0.5\)"):
+        ts.tile(slides[0], run, size=64, **options)
+    assert ts.tile(slides[0], tmp_path / "20x", size=64, **options).record("007")["tile_side"] == 128
+
+
+def test_the_jobs_take_runs_and_data_frames_from_python(tmp_path, embedded):
+    keep = pd.DataFrame(embedded.coords("007")[1:3], columns=["x", "y"]).assign(slide_id="007")
+    selected = ts.select(embedded, str(tmp_path / "selected"), keep=keep)
+    np.testing.assert_array_equal(selected.features("007"), embedded.features("007")[1:3])
+    exported = ts.export(embedded, tmp_path / "clam", format="clam", keep=keep)
+    with pytest.raises(ts.InputError, match="`slide_mpp`"):
+        ts.import_features(exported.path, tmp_path / "back")
+    back = ts.import_features(exported.path, tmp_path / "back", slides=embedded.slides[["path"]])
+    np.testing.assert_array_equal(back.features("007"), selected.features("007"))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import make_dataclass
 
 import numpy as np
 import pandas as pd
@@ -65,7 +66,7 @@ def run(analysed, tmp_path):
 def as_version_0_3_0(run):
     for manifest in run.glob(f"*/{MANIFEST}"):
         facts = json.loads(manifest.read_text())
-        new = ("runs", "question", "input_files", "cohort_notes")
+        new = ("runs", "question", "input_files", "cohort_notes", "not_in_question")
         manifest.write_text(json.dumps({name: value for name, value in facts.items() if name not in new}))
 
 
@@ -213,3 +214,24 @@ def test_tiles_of_two_sizes_are_not_clustered_together(run):
     assert "differ in physical size" in refused("cluster", run, *CLUSTER)
     succeeds("report", run)
     assert "at 0.25 to 0.5 µm/px" in (run / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("name", "results"), [("ratings", 2), ("readers", 2), ("by", 2), ("device", 1), ("dpi", 1)])
+def test_every_setting_is_part_of_the_question_unless_the_analysis_says_otherwise(tmp_path, name, results):
+    for value in ("first", "second"):
+        with write_result(tmp_path / "r", "new", make_dataclass("Settings", [name])(value), not_in_question=["dpi"]):
+            pass
+    assert len(list(tmp_path.iterdir())) == results
+
+
+@pytest.mark.parametrize("is_setting", [False, True])
+def test_a_data_frame_is_recorded_by_its_content(tmp_path, is_setting):
+    first = pd.DataFrame({"patient_id": [f"name-{number}" for number in range(200)], "p16": 0})
+    second = first.copy()
+    second.loc[100, "p16"] = 1  # A printed DataFrame leaves this row out.
+    for frame, results in ((first, 1), (first.copy(), 1), (second, 2)):
+        groups = [make_dataclass("Settings", ["keep"])(frame)] if is_setting else []
+        with write_result(tmp_path / "r", "new", *groups, question={} if is_setting else {"tables": [frame]}):
+            pass
+        assert len(list(tmp_path.iterdir())) == results
+    assert "name-" not in (tmp_path / "r" / MANIFEST).read_text()

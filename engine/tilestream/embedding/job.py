@@ -14,7 +14,7 @@ from ..core.threads import core_count
 from ..runs.progress import JobProgress, WrittenRun
 from ..runs.tile_lists import TableTileLists, TileLists, open_tile_lists
 from ..runs.writer import cannot_write
-from ..tiling.regions.regions import Regions
+from ..tiling.regions.regions import RegionSelector
 from ..tiling.settings import TileSettings
 from .presets import resolve_encoder_settings, resolve_tile_settings
 from .resume import ResumeState, compare_with_run, fingerprint_slides
@@ -64,7 +64,7 @@ def _fill_runs(config: EmbedConfig | TileConfig, specs: list[RunSpec]) -> Writte
     # The caller's own module or function cannot be sent to another process.
     if callable(tiles.segmenter) or any(spec.model and spec.model.module is not None for spec in specs):
         workers = replace(workers, workers=0)
-    listed, regions = list_slides(config.slides), Regions(tiles)
+    listed, regions = list_slides(config.slides), RegionSelector(tiles)
     tile_lists = None if config.coords_from is None else open_tile_lists(config.coords_from, tiles)
     redone = frozenset(name for each in listed for name in (each.id, *old_ids(each))) if config.redo else None
     worker_config = WorkerConfig(specs, config.coords_from, str(config.device), config.batch_size, redone=redone)

@@ -17,7 +17,7 @@ from ..slides.fingerprint import Fingerprint, pixel_fingerprint, structure_finge
 from ..slides.slide import MPP_FROM_OPTION, MPP_GIVEN, Slide
 from ..storage.urls import Location, StoreError, locate
 from ..stream.slide_report import SlideReport
-from ..tiling.regions.regions import Regions
+from ..tiling.regions.regions import RegionSelector
 from ..tiling.settings import TileSettings
 from . import version_0_3
 from .timeouts import map_with_timeout
@@ -80,7 +80,7 @@ class _Match(Enum):
 
 
 def fingerprint_slides(
-    sources: list[SlideSource], regions: Regions, tile_lists: TileLists | None, timeout: float
+    sources: list[SlideSource], regions: RegionSelector, tile_lists: TileLists | None, timeout: float
 ) -> list[ResumeState]:
     """Fingerprint each slide's file, masks, annotations and tile list."""
 

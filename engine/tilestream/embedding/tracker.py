@@ -48,7 +48,7 @@ class RunTracker:
                 writer.update_record(state.record, state.updates)
             return False
         if state.redo_reason:
-            moved = f"; the earlier result is moved to {kept_in}" if kept_in else ""
+            moved = f"; the earlier result is kept in {kept_in} until the slide is done" if kept_in else ""
             self.progress.note(f"redo   {self._name(run_index, state.slide_id)}: {state.redo_reason}{moved}")
         self.progress.slides += 1
         return True

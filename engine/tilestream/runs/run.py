@@ -26,7 +26,7 @@ from .store import FeatureFingerprint, chunk_path
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ..tiling.regions.regions import Regions, Tiles
+    from ..tiling.regions.regions import RegionSelector, SlideTiles
 
 FORMAT = 1
 NO_LEVEL0 = "the tiles' own, as the slide's is unknown"
@@ -55,8 +55,8 @@ class Run:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._regions: list[Regions] = []
-        self._last: tuple[Record, Indices, Tiles] | None = None
+        self._regions: list[RegionSelector] = []
+        self._last: tuple[Record, Indices, SlideTiles] | None = None
         if not (path / "run.json").is_file():
             raise InputError(f"{path} is not a run, as it has no run.json; give the --out folder of embed or tile")
         self.info = read_json(path / "run.json")
@@ -92,17 +92,17 @@ class Run:
 
         `options` are the fields of `RegionSettings`: `masks`, `annotations`, `classes`, `keep` and so on.
         """
-        from ..tiling.regions.regions import Regions
+        from ..tiling.regions.regions import RegionSelector
         from ..tiling.settings import RegionSettings
 
         view, settings = copy.copy(self), RegionSettings(**options)
         if settings.masks or settings.annotations or settings.keep is not None:
-            view._regions, view._last = [*self._regions, Regions(settings)], None
+            view._regions, view._last = [*self._regions, RegionSelector(settings)], None
         return view
 
-    def selection(self, slide_id: str) -> tuple[Indices, Tiles]:
+    def selection(self, slide_id: str) -> tuple[Indices, SlideTiles]:
         """Return the numbers of the selected rows, and their tiles with the notes that the selection made."""
-        from ..tiling.regions.regions import Tiles
+        from ..tiling.regions.regions import SlideTiles
 
         # The cache is keyed by the record, because the slide may have been processed again.
         record = self.usable_record(slide_id)
@@ -111,7 +111,7 @@ class Run:
             return last[1:]
         coords = self._array(slide_id, "coords", "<i8", 2)
         size = (record["width"], record["height"]) if record["width"] else None
-        tiles = Tiles(slide_id, coords, record["tile_side"], size, record["bounds"] and tuple(record["bounds"]))
+        tiles = SlideTiles(slide_id, coords, record["tile_side"], size, record["bounds"] and tuple(record["bounds"]))
         rows = np.arange(len(coords))
         for regions in self._regions:
             if regions.has_outlines:

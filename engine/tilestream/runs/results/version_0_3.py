@@ -135,12 +135,11 @@ def _search(result: StoredResult, run: Run) -> bool:
 
 def _filter(result: StoredResult, run: Run) -> bool | None:
     """Only the tiles' places can be compared."""
-    from ...tiling.regions.tile_lists import is_listed
-    from ...tiling.regions.verdicts import StoredVerdicts
+    from ...tiling.regions.tile_lists import StoredTileScores, is_listed
 
-    verdicts, slides = StoredVerdicts(result.path), result.table("slides.csv")
+    scores, slides = StoredTileScores(result.path), result.table("slides.csv")
     scored = slides.slide_id[slides.status == "scored"]
-    return None if all(is_listed(verdicts.of(each).coords, run.coords(each)).all() for each in scored) else False
+    return None if all(is_listed(scores.of(each).coords, run.coords(each)).all() for each in scored) else False
 
 
 _CHECKS: dict[str, Callable[[StoredResult, Run], bool | None]] = {
