@@ -9,23 +9,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from tests.support import outlines
 from tests.support.clam import PlainClam, train_plainly
-from tests.support.command import tilestream
+from tests.support.classify import succeeds
 from tests.support.runs import feature_run
 
 import tilestream as ts
 from benchmarks.lung import MPP, SIDE, needs_images, shuffled_images, write_mosaic
-from tilestream.analyses.classify.settings import ClamSettings, TrainingSettings
-from tilestream.analyses.common.classification_metrics import auc
+from tilestream.analyses.classify.settings import ClamSettings, ClamTrainingSettings
 from tilestream.runs.results.reader import Result
 
 LUNG_EPOCHS, LUNG_TILE = 20, 56
-
-
-def succeeds(*arguments):
-    done = tilestream(*arguments)
-    assert done.status == 0, done.err
 
 
 def write_table(path, labels):
@@ -50,7 +45,7 @@ def plain_seconds(folder, run, split, epochs, device):
     def load(name):
         return torch.load(folder / f"{name}.pt").to(device)
 
-    settings = TrainingSettings(epochs=epochs)
+    settings = ClamTrainingSettings(epochs=epochs)
     train_plainly(model, load, labels, lambda: rng.choice(train, len(train)), split.slides["val"], settings)
     with torch.no_grad():
         for name in split.slides["test"]:
@@ -129,7 +124,8 @@ def test_lung(benchmark, report, lung, setting, tmp_path):
         "--epochs",
         LUNG_EPOCHS,
     )
-    flags += ("--annotations", lung.annotations) * (setting != "whole")
+    if setting != "whole":
+        flags += ("--annotations", lung.annotations)
     flags += ("--precision", "bfloat16" if "bfloat16" in setting else "float32")
     benchmark.pedantic(succeeds, ("classify", lung.run.path, *flags, "--out", tmp_path / "classify"))
     metrics = Result(tmp_path / "classify").json("metrics.json")
@@ -145,7 +141,12 @@ def test_lung(benchmark, report, lung, setting, tmp_path):
         scores = pd.read_csv(tmp_path / f"heatmaps/maps/{slide.slide_id}.csv").attention
         is_tumour = np.isin(scores.index, tumour.selection(slide.slide_id)[0])
         rows.append(
-            (slide.label[:5], auc(scores, is_tumour), is_tumour[scores.nlargest(5).index].mean(), is_tumour.mean())
+            (
+                slide.label[:5],
+                roc_auc_score(is_tumour, scores),
+                is_tumour[scores.nlargest(5).index].mean(),
+                is_tumour.mean(),
+            )
         )
     found = pd.DataFrame(rows, columns=["label", "attention's AUC", "top 5 in tumour", "tiles in tumour"])
     for (label, name), value in found.groupby("label").mean().stack().items():

@@ -1,1 +1,1 @@
-"""`classify`: CLAM and Annot-CLAM over folds of patients, and their predictions for other runs."""
+"""`classify` trains CLAM or Annot-CLAM on folds of patients, and applies the models to other runs."""

@@ -1,6 +1,7 @@
-"""Trained folds predict another run's patients, together."""
+"""Predicts the patients of another run with all the folds' models together."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -11,94 +12,89 @@ from ...cohorts.split_files import load_splits
 from ...cohorts.splits import Split
 from ...core.devices import resolve_device
 from ...core.errors import InputError
-from ...core.settings import flag
-from ...runs.results.reader import MANIFEST, Result, default_output
+from ...core.settings import as_list
+from ...encoders.catalogue import find_named
+from ...encoders.settings import EncoderSettings
+from ...runs.results.reader import default_output
 from ...runs.results.writer import write_result
 from ...runs.run import Run
-from ...runs.signature import region_rule, require_one_tile_size, require_same_features
+from ...runs.signature import UNKNOWN_ENCODER, require_one_tile_size, require_same_features
 from ...tiling.settings import RegionSettings
+from ..common.bags import BagSource, describe_bags
 from ..common.cohort import cohort_of
-from .clam import Clam
-from .labels import labelled_slides, listed_classes
-from .models import clam_checkpoints, read_model, read_models
-from .output import Study, fingerprint, leave_out_bagless, patient_factors, write_outcome
-from .predictions import predict
-from .selection import BagSource, describe_bags
-from .settings import TaskSettings
-from .study import label_column
+from ..common.label_values import parse_class_names
+from ..common.stored_models import find_model, require_same_regions
+from .clam import Clam, read_model
+from .labels import LabelledCohort, exclude_slides_without_bags, label_column, labelled_slides, patient_factors
+from .output import predict, write_files
+from .result import ClassifyResult
+from .settings import ClassifyConfig, ClassifySettings
+
+_CHECKPOINT_NAME = re.compile(r"s_(\d+)_checkpoint\.pt")
 
 
 @dataclass(frozen=True)
-class Trained:
+class _Ensemble:
+    path: Path
     models: dict[int, Clam]
     classes: list[str]
+    is_order_given: bool
     label: str | None
     splits: list[Split]
-    """Of the patients that the models were trained on, where those are known."""
+    """The splits on which the models were trained, where those are known."""
     fingerprints: set[str]
+    """The fingerprints of the slides in those splits."""
     notes: list[str]
-    is_order_given: bool = False
 
 
-def predict_run(
-    path: Path,
-    tables: list[Path],
-    out: Path | None,
-    device_name: str,
-    label: str | None,
-    task: TaskSettings,
-    regions: RegionSettings,
-    cohort_settings: CohortSettings,
-) -> Result:
-    assert task.model
-    run, device, names = Run(path), resolve_device(device_name), listed_classes(task.class_names)
-    source = next(
-        (each for each in (task.model, default_output(task.model, "classify")) if (each / MANIFEST).is_file()), None
-    )
-    trained = (
-        _ours(Result(source, "classify", as_model=True), run, regions) if source else _clams(task.model, run, names)
-    )
-    if names and names != trained.classes:
-        raise InputError(f"the model's classes are {','.join(trained.classes)}; leave out --class-names")
-    if tables:
-        study, selection = _from_tables(run, tables, label, trained, regions, cohort_settings, task.scanner_column)
-    elif label or cohort_settings.where or task.scanner_column:
-        raise InputError("--label, --where and --scanner-column name columns of a table; give --table too")
+def predict_run(config: ClassifyConfig) -> ClassifyResult:
+    assert config.model
+    run, device = Run(as_list(config.runs)[0]), resolve_device(config.device)
+    regions, names = config.part(RegionSettings), parse_class_names(config.class_names)
+    if stored := find_model(Path(config.model), "classify"):
+        config.refuse("a result of `classify` records its own encoder", "model_encoder")
+        ensemble = _load_result(ClassifyResult(stored.path), run, regions)
     else:
-        study, selection = _from_names(run, trained, regions)
-    study = replace(study, is_order_given=trained.is_order_given)
-    _refuse_known(study.slides, selection, trained)
-    if ((out := out or default_output(path, "classify")) / "splits.json").exists():
+        ensemble = _load_checkpoints(Path(config.model), run, names, config.model_encoder)
+    if names and names != ensemble.classes:
+        raise InputError(f"the model's classes are {','.join(ensemble.classes)}; leave out --class-names")
+    tables = as_list(config.table)
+    cohort, source = _from_tables(config, run, ensemble) if tables else _from_slide_ids(run, regions, ensemble)
+    _refuse_training_patients(cohort.slides, source, ensemble)
+    out = Path(config.out or default_output(run.path, "classify"))
+    if (out / "splits.json").exists():
         raise InputError(f"the predictions would replace the models trained in {out}; choose another --out")
 
-    models = {fold: model.to(device.memory) for fold, model in trained.models.items()}
-    question = {"tables": tables, "label": study.label}
-    with write_result(out, "classify", task, regions, cohort_settings, runs=[run], question=question) as draft:
-        draft.used_slides(study.slides.slide_id)
-        draft.facts |= describe_bags(run, regions) | {"trained_in": (source or task.model).resolve()}
-        wanted = pd.concat(study.slides.assign(fold=fold, part="test") for fold in models)
-        wanted = wanted[["slide_id", "patient_id", "fold", "part", "label"]]
-        predictions = predict(draft, selection, wanted, models, study.classes)
-        draft.json("metrics.json", write_outcome(draft, study, selection, models, predictions))
-    return Result(out)
+    models = {fold: model.to(device.memory) for fold, model in ensemble.models.items()}
+    settings = config.part(ClassifySettings), regions, config.part(CohortSettings)
+    question = {"tables": tables, "label": cohort.label}
+    with write_result(out, "classify", *settings, runs=[run], question=question) as draft:
+        rows = pd.concat(cohort.slides.assign(fold=fold, part="test") for fold in models)
+        predictions = predict(draft, source, rows, models, cohort.classes)
+        metrics = write_files(draft, cohort, source, describe_bags(run, regions), models, predictions, ensemble.path)
+        draft.json("metrics.json", metrics)
+    return ClassifyResult(out)
 
 
-def _ours(result: Result, run: Run, regions: RegionSettings) -> Trained:
-    facts, rule = result.facts, region_rule(run, regions)
-    if "trained_in" in facts:
-        raise InputError(f"{result.path} holds predictions; give --model {facts['trained_in']}, which made them")
-    require_same_features(facts["signature"], run)
-    if rule != facts["region_rule"]:
-        cause = f"the model was trained on {_in_words(facts['region_rule'])}, and this is {_in_words(rule)}"
-        raise InputError(f"{cause}; choose the tiles by the model's rule")
-    files = {each for cell in result.table("slides.csv", ["fingerprint"]).fingerprint for each in cell.split()}
-    splits = load_splits(result.path / "splits.json")
-    is_order_given = bool(facts["settings"]["class_names"])
-    return Trained(read_models(result), facts["classes"], facts["label"], splits, files, [], is_order_given)
+def _load_result(result: ClassifyResult, run: Run, regions: RegionSettings) -> _Ensemble:
+    require_same_features(result.info["signature"], run)
+    require_same_regions(result, run, regions)
+    cells = result.table("slides.csv", ["fingerprint"]).fingerprint
+    return _Ensemble(
+        result.path,
+        result.load_models(),
+        result.classes,
+        is_order_given=bool(result.facts["settings"]["class_names"]),
+        label=result.info["label"],
+        splits=load_splits(result.path / "splits.json"),
+        fingerprints={fingerprint for cell in cells for fingerprint in cell.split()},
+        notes=[],
+    )
 
 
-def _clams(path: Path, run: Run, names: list[str] | None) -> Trained:
-    files, width = clam_checkpoints(path), run.encoder["width"]
+def _load_checkpoints(path: Path, run: Run, names: list[str] | None, encoder: str | None) -> _Ensemble:
+    """Loads CLAM's own checkpoints, which hold nothing but weights."""
+    files, width = _find_checkpoints(path), run.encoder["width"]
     models = {fold: read_model(file) for fold, file in files.items()}
     classes = names or [str(number) for number in range(next(iter(models.values())).classes)]
     for fold, model in models.items():
@@ -106,55 +102,90 @@ def _clams(path: Path, run: Run, names: list[str] | None) -> Trained:
             raise InputError(f"{files[fold]} takes {model.width} features, not the run's {width}; use its encoder")
         if model.classes != len(classes):
             raise InputError(f"{files[fold]} has {model.classes} classes, not {len(classes)}; check --class-names")
-    beside = [own for fold, file in files.items() if (own := file.with_name(f"splits_{fold}.csv")).is_file()]
-    unknown = "encoder, pixel size or regions" if beside else "encoder, pixel size, regions or training patients"
-    note = f"The checkpoints do not record their {unknown}, so those could not be checked."
-    return Trained(models, classes, None, [split for file in beside for split in load_splits(file)], set(), [note])
+    notes = []
+    if encoder:
+        _require_encoder(encoder, run)
+    else:
+        notes.append(
+            f"The encoder was not checked, because the checkpoints do not record it. These predictions are valid only "
+            f"if the model was trained on features from the run's encoder ({run.encoder['name']}). Other encoders "
+            f"may also give {width} features. Name the model's encoder with --model-encoder to have it checked."
+        )
+    split_files = [file.with_name(f"splits_{fold}.csv") for fold, file in files.items()]
+    splits = [split for file in split_files if file.is_file() for split in load_splits(file)]
+    unrecorded = "pixel size or regions" if splits else "pixel size, regions or training patients"
+    notes.append(f"The checkpoints do not record their {unrecorded}, so those could not be checked.")
+    return _Ensemble(path, models, classes, False, None, splits, set(), notes)
 
 
-def _from_tables(
-    run: Run,
-    tables: list[Path],
-    label: str | None,
-    trained: Trained,
-    regions: RegionSettings,
-    settings: CohortSettings,
-    scanner_column: str | None,
-) -> tuple[Study, BagSource]:
-    cohort = cohort_of(tables, [run.path], settings)
-    label = label_column(cohort, label or (trained.label if trained.label and cohort.has(trained.label) else None))
-    selection = BagSource.of(run, regions, [member.slide_id for member in cohort.members])
-    leave_out_bagless(cohort, [selection])
-    slides = labelled_slides(cohort, label, trained.classes)[0]
-    factors = patient_factors(cohort, run, slides, scanner_column)
-    notes = list(trained.notes)
-    if label and (unlabelled := set(slides.patient_id) - set(slides.patient_id[slides.label != ""])):
+def _find_checkpoints(path: Path) -> dict[int, Path]:
+    """One file, or the checkpoints in a results folder of CLAM's, by fold."""
+    if path.is_file():
+        match = _CHECKPOINT_NAME.fullmatch(path.name)
+        return {int(match[1]) if match else 0: path}
+    found = {int(match[1]): file for file in path.glob("*.pt") if (match := _CHECKPOINT_NAME.fullmatch(file.name))}
+    if not found:
+        raise InputError(f"{path} holds no models; give a result of `tilestream classify`, or CLAM's s_N_checkpoint.pt")
+    return dict(sorted(found.items()))
+
+
+def _require_encoder(name: str, run: Run) -> None:
+    def canonical(name: str) -> str:
+        named = find_named(EncoderSettings(name))
+        return named.name if named else name.casefold()
+
+    used = run.encoder["name"]
+    if used == UNKNOWN_ENCODER:
+        raise InputError(
+            f"{run.path} does not name its encoder, so --model-encoder cannot be checked; "
+            "import its features again with `tilestream import --encoder NAME`"
+        )
+    if canonical(name) != canonical(used):
+        raise InputError(
+            f"the model was trained on features from {name}, but {run.path} has features from {used}; "
+            "embed its slides with the model's encoder"
+        )
+
+
+def _from_tables(config: ClassifyConfig, run: Run, ensemble: _Ensemble) -> tuple[LabelledCohort, BagSource]:
+    cohort = cohort_of(as_list(config.table), [run.path], config.part(CohortSettings))
+    trained_label = ensemble.label if ensemble.label and cohort.has(ensemble.label) else None
+    label = label_column(cohort, config.label or trained_label)
+    source = BagSource.of(run, config.part(RegionSettings), [member.slide_id for member in cohort.members])
+    exclude_slides_without_bags(cohort, [source])
+    slides, _ = labelled_slides(cohort, label, ensemble.classes)
+    notes = list(ensemble.notes)
+    unlabelled = set(slides.patient_id) - set(slides.patient_id[slides.label != ""])
+    if label and unlabelled:
         notes.append(f"{len(unlabelled)} patients have no known {label}, so they are predicted but not scored.")
-    study = Study(slides, label or trained.label, trained.classes, cohort.excluded, notes, cohort.notes, factors)
-    return study, selection
+    factors = patient_factors(cohort, run, slides, config.scanner_column)
+    label = label or ensemble.label
+    labelled = LabelledCohort(
+        slides, label, ensemble.classes, ensemble.is_order_given, cohort.excluded, notes, cohort.notes, factors
+    )
+    return labelled, source
 
 
-def _from_names(run: Run, trained: Trained, regions: RegionSettings) -> tuple[Study, BagSource]:
-    """Each slide is a patient, unless barcodes say otherwise."""
-    selection = BagSource.of(run, regions, [record["slide_id"] for record in run.records()])
-    require_one_tile_size(run, selection.kept)
-    rows = [(name, patient_from_name(name), "") for name in selection.kept]
+def _from_slide_ids(run: Run, regions: RegionSettings, ensemble: _Ensemble) -> tuple[LabelledCohort, BagSource]:
+    """Without a table, each slide is a patient, unless barcodes say otherwise."""
+    source = BagSource.of(run, regions, [record["slide_id"] for record in run.records()])
+    require_one_tile_size(run, source.kept)
+    rows = [(slide_id, patient_from_name(slide_id), "") for slide_id in source.kept]
     slides = pd.DataFrame(rows, columns=["slide_id", "patient_id", "label"])
-    excluded = pd.DataFrame(list(selection.faults.items()), columns=["slide_id", "reason"])
-    return Study(slides, trained.label, trained.classes, excluded, trained.notes), selection
+    excluded = pd.DataFrame(list(source.faults.items()), columns=["slide_id", "reason"])
+    return LabelledCohort(
+        slides, ensemble.label, ensemble.classes, ensemble.is_order_given, excluded, ensemble.notes
+    ), source
 
 
-def _refuse_known(slides: pd.DataFrame, selection: BagSource, trained: Trained) -> None:
-    def is_known(slide_id: str, patient_id: str) -> bool:
-        is_fitted = any(split.part_of(slide_id, patient_id) in ("train", "val") for split in trained.splits)
-        return is_fitted or not trained.fingerprints.isdisjoint(fingerprint(selection, slide_id).split())
+def _refuse_training_patients(slides: pd.DataFrame, source: BagSource, ensemble: _Ensemble) -> None:
+    def was_in_training(slide_id: str, patient_id: str) -> bool:
+        is_listed = any(split.part_of(slide_id, patient_id) in ("train", "val") for split in ensemble.splits)
+        return is_listed or not ensemble.fingerprints.isdisjoint(source.fingerprints(slide_id))
 
-    if known := [row for row in slides.itertuples() if is_known(row.slide_id, row.patient_id)]:
-        count, first = len({row.patient_id for row in known}), known[0]
-        cause = f"{count} patients were in the model's training, such as {first.patient_id} (slide {first.slide_id})"
-        raise InputError(f"{cause}; leave them out of --table, or give other people ids of their own")
-
-
-def _in_words(rule: dict[str, str]) -> str:
-    flags = [flag(name) if value == "given" else f"{flag(name)} {value}" for name, value in rule.items()]
-    return f"tiles chosen by {' '.join(flags)}" if rule else "the whole tissue"
+    if seen := [row for row in slides.itertuples() if was_in_training(row.slide_id, row.patient_id)]:
+        count, first = len({row.patient_id for row in seen}), seen[0]
+        raise InputError(
+            f"{count} patients were in the model's training, such as {first.patient_id} (slide {first.slide_id}); "
+            "leave them out of --table, or give them other ids if they are other people"
+        )

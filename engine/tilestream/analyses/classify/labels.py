@@ -1,61 +1,76 @@
-"""A column's values as classes, with one for each patient."""
+"""The slides that are classified, with their patients and labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import pandas as pd
 
 from ...cohorts.cohort import Cohort
-from ...cohorts.columns import canonical_value
-from ...core.errors import InputError
-from ..common.label_values import known_values, patient_counts, positive_class, require_clear_classes, with_counts
+from ...runs.run import Run
+from ..common.bags import BagSource
+from ..common.confounders import Strings, batch_factors
+from ..common.label_values import positive_class, read_classes, with_counts
+
+
+@dataclass(frozen=True)
+class LabelledCohort:
+    slides: pd.DataFrame
+    """The columns are slide_id, patient_id and label, which is "" where it is unknown."""
+    label: str | None
+    """The name of the label's column."""
+    classes: list[str]
+    """In the order of the model's outputs."""
+    is_order_given: bool
+    """Whether the user said which class is positive, by the order of --class-names."""
+    excluded: pd.DataFrame
+    notes: list[str]
+    table_notes: list[str] = field(default_factory=list)
+    """How the tables were read."""
+    factors: dict[str, Strings] = field(default_factory=dict)
+    """The site, scanner and so on of each patient, in the order of their ids."""
+
+    @property
+    def has_positive_class(self) -> bool:
+        """False for more than two classes, and for two such as LUAD and LUSC, of which neither is a finding."""
+        return len(self.classes) == 2 and (self.is_order_given or positive_class(self.classes) is not None)
+
+    @property
+    def scored_classes(self) -> list[str]:
+        """The classes with the positive one second. A stored model may have its outputs in the other order."""
+        positive = None if self.is_order_given else positive_class(self.classes)
+        return sorted(self.classes, key=lambda name: name == positive)
+
+    def describe_classes(self) -> str:
+        sizes = self.slides[["patient_id", "label"]].drop_duplicates().label.value_counts()
+        counts = {name: int(sizes.get(name, 0)) for name in self.classes}
+        listed = with_counts(counts) if any(counts.values()) else ", ".join(map(repr, self.classes))
+        text = f"The classes of {self.label or 'the model'} are {listed}."
+        if self.has_positive_class:
+            return f"{text} The positive class is {self.scored_classes[1]!r}."
+        if len(self.classes) == 2:
+            return f"{text} Neither name marks a positive class, so each class has its own recall (see --class-names)."
+        return text
+
+
+def label_column(cohort: Cohort, named: str | None) -> str | None:
+    return named or ("label" if cohort.has("label") else None)
 
 
 def labelled_slides(cohort: Cohort, column: str | None, classes: list[str] | None) -> tuple[pd.DataFrame, list[str]]:
-    """slide_id, patient_id and label ("" if missing) of each member, and the classes in order."""
-    values = known_values(cohort, column, classes or ()) if column else [""] * len(cohort.members)
-    found = {_key(name): name for name in values if name}
-    names = {_key(name): name for name in classes} if classes else found
-    if unknown := sorted(name for key, name in found.items() if key not in names):
-        cause = f"{column} has {unknown[0]!r}, which is not among the classes {', '.join(names.values())}"
-        cause += f" (it has {with_counts(patient_counts(cohort, values))})"
-        raise InputError(f"{cause}; leave it out with --where, or correct the table or --class-names")
-    slides = cohort.slides[["slide_id", "patient_id"]].assign(label=[names.get(_key(each), "") for each in values])
-    for patient, own in slides[slides.label != ""].drop_duplicates(["patient_id", "label"]).groupby("patient_id"):
-        if len(own) > 1:
-            both = " and ".join(f"{row.label} on {row.slide_id}" for row in own.itertuples())
-            remedy = f"correct the table, or give --where 'patient_id!={patient}'"
-            raise InputError(f"patient {patient} has two labels, {both}; {remedy}")
-    slides = slides.sort_values("slide_id", ignore_index=True)
-    if column and not classes:
-        require_clear_classes(column, patient_counts(cohort, values))
-    return slides, classes or ordered_classes(list(names.values()))
+    """Returns the slide_id, patient_id and label of each slide, sorted by id, and the classes in order."""
+    slides = cohort.slides[["slide_id", "patient_id"]].assign(label="")
+    if column:
+        slides["label"], classes = read_classes(cohort, column, classes)
+    return slides.sort_values("slide_id", ignore_index=True), classes or []
 
 
-def ordered_classes(names: list[str]) -> list[str]:
-    """By number or alphabet, except that the positive one of two classes comes second."""
-    positive = positive_class(names)
-    return sorted(names, key=lambda name: (name == positive, isinstance(_key(name), str), _key(name)))
+def patient_factors(cohort: Cohort, run: Run, slides: pd.DataFrame, scanner_column: str | None) -> dict[str, Strings]:
+    return batch_factors(cohort, run, slides.groupby("patient_id").slide_id.agg(list).tolist(), scanner_column)
 
 
-def listed_classes(text: str | None) -> list[str] | None:
-    if text is None:
-        return None
-    names = [name.strip() for name in text.split(",")]
-    if len(names) < 2 or not all(names) or len(set(map(_key, names))) < len(names):
-        raise InputError(f"--class-names must be two or more different names, such as negative,positive, not {text!r}")
-    return names
-
-
-def require_enough(slides: pd.DataFrame, column: str, classes: list[str], folds: int) -> None:
-    patients = slides.drop_duplicates("patient_id").label.value_counts().reindex(classes, fill_value=0)
-    if len(classes) < 2:
-        raise InputError(
-            f"every patient's {column} is {classes[0]!r} or missing; choose a --label with two or more values"
-        )
-    if (fewest := patients.min()) < folds:
-        cause = f"{column} {patients.idxmin()!r} has {fewest} patients, too few for {folds} folds"
-        remedy = f"give --folds {fewest}, or leave" if fewest > 2 else "choose another --label, or leave"
-        raise InputError(f"{cause}; {remedy} that value out with --where")
-
-
-def _key(name: str) -> str | float:
-    """A dash is a class here, as the table's reader has let it stand."""
-    return name if canonical_value(name) == "" else canonical_value(name)
+def exclude_slides_without_bags(cohort: Cohort, sources: Sequence[BagSource]) -> None:
+    """A slide that has no bag in one source is excluded from all, so that they can be compared."""
+    faults: dict[str, str] = {}
+    for source in reversed(sources):
+        faults |= source.faults
+    cohort.exclude([faults.get(member.slide_id, "") for member in cohort.members])

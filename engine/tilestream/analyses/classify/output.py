@@ -1,113 +1,162 @@
-"""The files that every result of `classify` has, whether it trained its models or was given them."""
+"""Predicts the slides and writes the files of a result, whether its models were trained or given."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
+from safetensors.numpy import save
+from sklearn.metrics import roc_auc_score, roc_curve
 
-from ...cohorts.cohort import Cohort
 from ...cohorts.columns import Member
+from ...core.errors import InputError
+from ...core.prefetch import prefetch
+from ...core.tensor_files import write_tensors
 from ...runs.results.writer import Draft
-from ...runs.run import Run
-from ..common.confounders import Strings, batch_factors
-from ..common.folds import pretraining_note
-from ..common.label_values import positive_class, with_counts
-from .baseline import write_baseline
-from .charts import draw_roc
-from .clam import Clam
-from .metrics import summarise
-from .models import write_model
-from .predictions import by_patient
-from .selection import BagSource
+from ...training.early_stopping import EarlyStopping
+from ..common.bags import BagFacts, BagSource
+from ..common.cohort import pretraining_note
+from ..common.figures import chart
+from .clam import Clam, to_clam_layout
+from .evaluation import (
+    by_patient,
+    check_confounding,
+    evaluate,
+    labelled_patients,
+    probability_columns,
+    with_predicted_class,
+)
+from .labels import LabelledCohort
+from .result import ClassifyFacts, ClassifyMetrics, attention_file, model_file, tiles_checksum
 
 _REASONS_SHOWN = 3
 
 
-@dataclass(frozen=True)
-class Study:
-    """Who is classified."""
-
-    slides: pd.DataFrame
-    """slide_id, patient_id and label."""
-    label: str | None
-    classes: list[str]
-    excluded: pd.DataFrame
-    notes: list[str]
-    table_notes: list[str] = field(default_factory=list)
-    """How the tables were read."""
-    factors: dict[str, Strings] = field(default_factory=dict)
-    """Site, scanner and so on, for the patients in the order of their ids."""
-    is_order_given: bool = False
-    """Whether the user said which class is positive, by the order of --class-names."""
-
-    @property
-    def scored_classes(self) -> list[str]:
-        """The classes with the positive one second. A stored model may have its outputs in the other order."""
-        positive = None if self.is_order_given else positive_class(self.classes)
-        return sorted(self.classes, key=lambda name: name == positive)
-
-    def describe_classes(self) -> str:
-        sizes = self.slides[["patient_id", "label"]].drop_duplicates().label.value_counts()
-        counts = {name: int(sizes.get(name, 0)) for name in self.classes}
-        listed = with_counts(counts) if any(counts.values()) else ", ".join(map(repr, self.classes))
-        text = f"The classes of {self.label or 'the model'} are {listed}."
-        if len(self.classes) != 2:
-            return text
-        text += f" The positive class is {self.scored_classes[1]!r}"
-        if self.is_order_given or positive_class(self.classes):
-            return f"{text}."
-        return f"{text}, only because it is listed second: neither name means positive (see --class-names)."
+def predict(
+    draft: Draft, source: BagSource, rows: pd.DataFrame, models: dict[int, Clam], classes: Sequence[str]
+) -> pd.DataFrame:
+    """Adds `predicted` and the probabilities to rows with a slide_id and a fold, and stores their attention."""
+    rows = rows[["slide_id", "patient_id", "fold", "part", "label"]]
+    rows = rows.sort_values(["slide_id", "fold"], ignore_index=True)
+    memory = next(iter(models.values())).scale.device
+    folds_by_slide, all_logits = rows.groupby("slide_id", sort=False).fold.agg(list), []
+    with closing(prefetch(lambda _, slide_id: source.features(slide_id), folds_by_slide.index, 2)) as bags:
+        for features, (slide_id, folds) in zip(bags, folds_by_slide.items(), strict=True):
+            bag = torch.from_numpy(features).to(memory)[None]
+            outputs = [models[fold].predict(bag) for fold in folds]
+            logits = torch.cat([each for each, _ in outputs])
+            scores = torch.cat([each for _, each in outputs])
+            # CLAM-MB has a branch for the predicted class. CLAM-SB has only branch 0.
+            attention = scores[range(len(folds)), logits.argmax(dim=1) % scores.shape[1]].cpu().numpy()
+            stored = {"kept": source.kept[slide_id], "checksum": np.array([tiles_checksum(source.run, slide_id)])}
+            stored |= dict(zip(map(str, folds), attention, strict=True))
+            draft.file(attention_file(slide_id)).write_bytes(save(stored))
+            all_logits.append(logits.cpu())
+    probabilities = torch.cat(all_logits).double().softmax(dim=1).numpy()
+    if not np.isfinite(probabilities).all():
+        raise InputError("a model's predictions are not finite; train it with a lower --learning-rate")
+    rows[probability_columns(classes)] = probabilities
+    return with_predicted_class(rows, classes).sort_values(["fold", "slide_id"], ignore_index=True)
 
 
-def patient_factors(cohort: Cohort, run: Run, slides: pd.DataFrame, scanner_column: str | None) -> dict[str, Strings]:
-    return batch_factors(cohort, run, slides.groupby("patient_id").slide_id.agg(list).tolist(), scanner_column)
+def write_files(
+    draft: Draft,
+    cohort: LabelledCohort,
+    source: BagSource,
+    bag_facts: BagFacts,
+    models: dict[int, Clam],
+    predictions: pd.DataFrame,
+    trained_in: Path | None = None,
+) -> ClassifyMetrics:
+    """The best of the `models` comes first. Returns the metrics, which the caller completes and writes."""
+    tested, classes = predictions[predictions.part == "test"], cohort.scored_classes
+    slides = cohort.slides.assign(
+        tiles=cohort.slides.slide_id.map(source.count),
+        fingerprint=[" ".join(sorted(source.fingerprints(slide_id))) for slide_id in cohort.slides.slide_id],
+        notes=cohort.slides.slide_id.map(source.notes),
+    )
+    metrics, auc_rounds = evaluate(tested, classes, is_external=bool(trained_in))
+    metrics["positive_class"] = classes[1] if len(classes) == 2 else None
+    if classes != cohort.classes and "confusion" in metrics:
+        metrics["confusion"] = np.flip(metrics["confusion"]).tolist()
 
-
-def leave_out_bagless(cohort: Cohort, selections: list[BagSource]) -> None:
-    """So that all selections have the same slides."""
-    ids = [member.slide_id for member in cohort.members]
-    cohort.exclude([next((each.faults[name] for each in selections if name in each.faults), "") for name in ids])
-
-
-def write_outcome(
-    draft: Draft, study: Study, selection: BagSource, models: dict[int, Clam], predictions: pd.DataFrame
-) -> dict[str, Any]:
-    """`models` come best first. Gives the metrics, which are for the caller to complete and write."""
-    tested, slides, classes = predictions[predictions.part == "test"], study.slides, study.classes
-    scored, is_external = study.scored_classes, "trained_in" in draft.facts
-    metrics = summarise(tested, scored, is_external)
-    metrics["positive_class"] = scored[1] if len(scored) == 2 else None
-    if scored != classes and "confusion" in metrics:
-        metrics["confusion"] = np.flip(metrics["confusion"])
-    sizes = slides.assign(tiles=list(map(selection.count, slides.slide_id)))
-    sizes = sizes.groupby("patient_id").agg({"label": "max", "tiles": "sum"})
-    baseline, confounding = write_baseline(draft, sizes, study.factors, predictions, scored, is_external)
-    metrics |= baseline
+    notes = []
+    patients = slides.groupby("patient_id").agg({"label": "max", "tiles": "sum"})
+    if check := check_confounding(patients, cohort.factors, None if trained_in else predictions, classes, auc_rounds):
+        metrics["baseline"], metrics["batch_p"] = check.baseline, check.p_values
+        notes += check.notes
+        draft.table("baseline.csv", check.predictions)
+        if check.p_values:
+            draft.table("batches.csv", check.class_counts)
     members = [Member(*each) for each in tested[["slide_id", "patient_id"]].drop_duplicates().to_numpy()]
-    notes = [*confounding, *study.notes, pretraining_note(selection.run, members)]
-    if len(study.excluded):
-        commonest = study.excluded.reason.value_counts().head(_REASONS_SHOWN)
-        why = "; ".join(f"{reason} ({count})" for reason, count in commonest.items())
-        notes.append(f"Left out: {why}. excluded.csv lists all {len(study.excluded)}.")
-    if lone := [str(each["fold"]) for each in metrics["folds"] if np.isnan(each["auc"])]:
-        notes.append(f"Folds whose test patients are all of one class have no AUC: {', '.join(lone)}.")
-    draft.facts |= {"label": study.label, "classes": classes, "notes": list(filter(None, notes))}
-    draft.facts |= {"table_notes": study.table_notes, "label_notes": [study.describe_classes()]}
-    draft.facts |= {"clam": next(iter(models.values())).settings.clam, "folds_by_validation": list(models)}
+    notes += [*cohort.notes, pretraining_note(source.run, members), _exclusion_note(cohort.excluded)]
+    if without_auc := [str(each["fold"]) for each in metrics["folds"] if pd.isna(each["auc"])]:
+        notes.append(f"Folds whose test patients are all of one class have no AUC: {', '.join(without_auc)}.")
 
+    facts: ClassifyFacts = {
+        **bag_facts,
+        "label": cohort.label,
+        "classes": cohort.classes,
+        "has_positive_class": cohort.has_positive_class,
+        "notes": list(filter(None, notes)),
+        "table_notes": cohort.table_notes,
+        "label_notes": [cohort.describe_classes()],
+        "clam": next(iter(models.values())).settings.clam,
+        "folds_by_validation": list(models),
+    }
+    if trained_in:
+        facts["trained_in"] = str(trained_in.resolve())
+    draft.facts.update(facts)
+    draft.used_slides(slides.slide_id)
     for fold, model in models.items():
-        write_model(draft, fold, model)
-    bags = [(selection.count(name), fingerprint(selection, name), selection.notes[name]) for name in slides.slide_id]
-    draft.table("slides.csv", slides.join(pd.DataFrame(bags, columns=["tiles", "fingerprint", "notes"])))
-    draft.table("excluded.csv", study.excluded)
+        write_tensors(draft.file(model_file(fold)), to_clam_layout(model), {"classes": cohort.classes})
+    draft.table("slides.csv", slides)
+    draft.table("excluded.csv", cohort.excluded)
     draft.table("predictions.csv", predictions)
-    draft.table("patients.csv", patients := by_patient(tested, classes))
-    if patients.label[patients.label != ""].nunique() > 1:
-        draw_roc(draft.file("roc.png"), tested, scored)
+    draft.table("patients.csv", by_patient(tested, cohort.classes))
+    if tested.label[tested.label != ""].nunique() > 1:
+        _draw_roc(draft.file("roc.png"), tested, classes)
     return metrics
 
 
-def fingerprint(selection: BagSource, slide_id: str) -> str:
-    """The hashes of the slide's file, pixels and features, by which it is known under another name."""
-    return " ".join(sorted(selection.run.fingerprints(selection.run.usable_record(slide_id))))
+def draw_losses(path: Path, histories: Sequence[EarlyStopping]) -> None:
+    with chart(path, 4.4, 4) as figure:
+        axes = figure.subplots()
+        for each in histories:
+            axes.plot(np.arange(len(each.losses)) + 1, each.losses, color="C0", linewidth=0.8, alpha=0.6)
+        epochs, losses = [each.best_epoch for each in histories], [each.best_loss for each in histories]
+        axes.plot(epochs, losses, "o", color="C1", markersize=4, label="The model that was kept")
+        axes.set(xlabel="Epoch", ylabel="Loss on validation slides", ylim=(0, None))
+        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        figure.legend(loc="outside upper right")
+
+
+def _draw_roc(path: Path, tested: pd.DataFrame, classes: Sequence[str]) -> None:
+    """Draws the curve of all labelled patients and, for two classes, that of each fold."""
+    patients = labelled_patients(tested, classes)
+    with chart(path, 4, 4) as figure:
+        axes = figure.subplots()
+        axes.plot([0, 1], [0, 1], ":", color="0.5", linewidth=0.8)
+        if len(classes) == 2:
+            folds = [labelled_patients(rows, classes) for _, rows in tested.groupby("fold")]
+            for number, fold in enumerate(each for each in folds if each.label.nunique() == 2):
+                false_rates, true_rates, _ = roc_curve(fold.label == classes[1], fold[f"p_{classes[1]}"])
+                axes.plot(false_rates, true_rates, color="0.8", linewidth=0.8, label="_" if number else "Each fold")
+        for name in classes[1:] if len(classes) == 2 else classes:
+            is_positive, scores = patients.label == name, patients[f"p_{name}"]
+            if is_positive.any():
+                false_rates, true_rates, _ = roc_curve(is_positive, scores)
+                label = f"All patients, {name}: AUC {roc_auc_score(is_positive, scores):.2f}"
+                axes.plot(false_rates, true_rates, linewidth=2, label=label)
+        axes.set(xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        axes.legend(loc="lower right")
+
+
+def _exclusion_note(excluded: pd.DataFrame) -> str:
+    if excluded.empty:
+        return ""
+    commonest = excluded.reason.value_counts().head(_REASONS_SHOWN)
+    reasons = "; ".join(f"{reason} ({count})" for reason, count in commonest.items())
+    return f"Left out: {reasons}. excluded.csv lists all {len(excluded)}."

@@ -1,8 +1,19 @@
-"""How well a label was predicted."""
+"""A result of `classify`: its files and their types, the terminal summary and the report section."""
 
-from typing import Any
+from __future__ import annotations
 
-from ...runs.results.reader import Result
+import zlib
+from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from ...core.arrays import BoolArray
+from ...core.errors import InputError
+from ...runs.run import Run
+from ..common.bags import BagFacts
 from ..common.blocks import (
     Block,
     Caution,
@@ -18,162 +29,298 @@ from ..common.blocks import (
 )
 from ..common.result import AnalysisResult
 
-_MEASURES = {
-    "auc": "AUC",
-    "accuracy": "accuracy",
-    "sensitivity": "sensitivity",
-    "specificity": "specificity",
-    "f1": "F1",
-}
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from .clam import Clam
+
+AttentionScores = NDArray[np.float32]
+"""Each tile's attention before the softmax."""
+
+_Metric = Literal["auc", "accuracy", "sensitivity", "specificity", "f1"]
+
 _TISSUES = {"whole": "whole tissue", "annotated": "annotated tissue", "selected": "selected tiles"}
 _FEW_PATIENTS = 10
+_ROWS_IN_CHECKSUM = 64
 
 
-def setting_name(facts: dict[str, Any]) -> str:
-    model = "Annot-" * (facts["tissue"] == "annotated") + f"CLAM-{facts['clam'].upper()}"
-    scale = "" if facts["magnification"] == "unknown" else f" at {facts['magnification']}"
-    return f"{model} on {_TISSUES[facts['tissue']]}{scale}"
+class ClassifyFacts(BagFacts):
+    """What `classify` records in the result's manifest. Version 0.3.0 did not record the first three optional keys."""
+
+    label: str | None
+    classes: list[str]
+    clam: str
+    folds_by_validation: list[int]
+    notes: list[str]
+    has_positive_class: NotRequired[bool]
+    table_notes: NotRequired[list[str]]
+    label_notes: NotRequired[list[str]]
+    trained_in: NotRequired[str]
+    """Where the models came from, if --model gave them."""
+    is_compared: NotRequired[bool]
+    """Whether this is one of the variants inside another result."""
 
 
-def summary(result: Result) -> str:
-    """For the terminal."""
-    facts, metrics = result.facts, result.json("metrics.json")
-    lines = input_notes(result)
-    lines.append(f"{setting_name(facts)}: {metrics['patients']} test patients, {metrics['slides']} slides")
-    lines += [f"  {name:12}{value}{_class_of(name, facts, metrics)}" for value, name in _figures(metrics)]
-    if baseline := metrics.get("baseline"):
-        lines.append(f"Baseline on {', '.join(baseline['inputs'])}:")
-        lines.append(f"  {'AUC':12}{with_interval(baseline['auc'], baseline['auc_interval'])}")
-        lines.append(f"  {'model gain':12}{with_interval(baseline['model_gain'], baseline['model_gain_interval'])}")
-    lines += [f"{run}, {scale}, {tissue}: AUC {auc}" for run, scale, tissue, auc, *_ in _comparison(result)]
-    return "\n".join([*lines, *(f"note: {note}" for note in facts["notes"]), f"wrote {result.path}"])
+class ClassifyScores(TypedDict):
+    """A metric that is not defined, such as the AUC of patients of one class, is stored as null."""
+
+    auc: float | None
+    accuracy: float | None
+    sensitivity: float | None
+    specificity: float | None
+    f1: float | None
 
 
-def section(result: Result) -> Section:
-    facts, metrics = result.facts, result.json("metrics.json")
-    blocks: list[Block] = [Text(_method(facts, metrics)), *map(Text, input_notes(result))]
-    blocks += map(Caution, facts["notes"])
-    if metrics["labelled_patients"]:
-        blocks += _performance(result, metrics)
-    else:
-        calls = result.table("patients.csv", ["predicted"]).predicted.tolist()
-        rows = [(name, calls.count(name)) for name in facts["classes"]]
-        blocks.append(
-            TableBlock(("Predicted", "Patients"), rows, "No patient has a label. patients.csv holds each call.")
-        )
-    if compared := _comparison(result):
-        header = "Run", "Magnification", "Tissue", "Mean AUC (95% interval)", "SD", "Best fold"
-        caption = "The same patients and folds throughout. The best fold is luck as much as skill: go by the mean."
-        blocks += [
-            Heading("Settings compared"),
-            TableBlock((*header, "Mean accuracy", "SD", "Best fold"), compared, caption),
-        ]
-    title = f"Predicting {facts['label'] or 'a label'}" + " in another cohort" * ("trained_in" in facts)
-    if facts.get("is_compared"):
-        return Section(f"{title}: {setting_name(facts)}", [blocks[0], Collapsed("Its results", blocks[1:])])
-    return Section(title, blocks)
+class ClassifyFoldMetrics(ClassifyScores):
+    """The optional keys exist for folds that were trained in this result."""
+
+    fold: int
+    patients: int
+    val_auc: NotRequired[float | None]
+    val_loss: NotRequired[float | None]
+    best_epoch: NotRequired[int]
+    epochs: NotRequired[int]
 
 
-def _method(facts: dict[str, Any], metrics: dict[str, Any]) -> str:
-    models, classes = len(facts["folds_by_validation"]), facts["classes"]
-    if "trained_in" in facts:
-        how = f"The call is the mean of the models that were trained elsewhere ({models})."
-    else:
-        how = f"In each of {models} folds a model was trained, and then tested on patients that it had not seen."
-    positive = f"Sensitivity is the fraction of {_positive(facts, metrics)} patients that it found."
-    if len(classes) > 2:
-        positive = "Figures are means over the classes."
-    return (
-        f"{setting_name(facts)} predicts {' or '.join(classes)} for {metrics['patients']} patients "
-        f"({metrics['slides']} slides). {how} A patient's slides are averaged. {positive}"
-    )
+class ClassifyBaseline(TypedDict):
+    inputs: list[str]
+    auc: float | None
+    auc_interval: list[float]
+    model_gain: float | None
+    model_gain_interval: list[float]
 
 
-def _positive(facts: dict[str, Any], metrics: dict[str, Any]) -> str:
-    return metrics.get("positive_class") or facts["classes"][1]
+class ClassifyMetrics(TypedDict):
+    """metrics.json. Most optional keys are missing if no test patient has a label."""
 
-
-def _class_of(measure: str, facts: dict[str, Any], metrics: dict[str, Any]) -> str:
-    """Names the class that a measure is about, if it is about one."""
-    if len(facts["classes"]) != 2 or measure not in ("sensitivity", "specificity"):
-        return ""
-    negative, positive = sorted(facts["classes"], key=lambda name: name == _positive(facts, metrics))
-    return f" among {positive if measure == 'sensitivity' else negative} patients"
-
-
-def _baseline(result: Result, metrics: dict[str, Any]) -> list[Block]:
-    if not (baseline := metrics.get("baseline")):
-        return []
-    rows = [
-        (setting_name(result.facts), with_interval(metrics["auc"], metrics["intervals"]["auc"])),
-        (f"Baseline on {', '.join(baseline['inputs'])}", with_interval(baseline["auc"], baseline["auc_interval"])),
-        ("Model minus baseline", with_interval(baseline["model_gain"], baseline["model_gain_interval"])),
-    ]
-    caption = (
-        "The baseline is a logistic regression that sees no tissue, tested on the same patients. If it beats chance, "
-        "the model may have learnt where or how the slides were made."
-    )
-    blocks: list[Block] = [TableBlock(("Model", "AUC (95% interval)"), rows, caption)]
-    if "batches.csv" in result.facts["files"]:
-        counts = result.table("batches.csv", ["group"])
-        names = [f"Patients: {name.removeprefix('n_')}" for name in counts.columns[2:-1]]
-        table = TableBlock(("Factor", "Group", *names, "Chi-squared p of the factor"), counts.to_numpy().tolist())
-        blocks.append(Collapsed("Classes by site, scanner and preparation", [table]))
-    return blocks
-
-
-def _figures(metrics: dict[str, Any]) -> list[tuple[str, str]]:
-    measures = _MEASURES if metrics["labelled_patients"] else {}
-    return [(with_interval(metrics[key], metrics["intervals"][key]), name) for key, name in measures.items()]
-
-
-def _performance(result: Result, metrics: dict[str, Any]) -> list[Block]:
-    classes, is_external = result.facts["classes"], "trained_in" in result.facts
-    meaning = "An AUC of 0.5 is chance, and 1 is perfect. In brackets are 95% intervals from resampling patients."
-    meaning += " The AUC is the mean over the folds; the other figures count each patient once." * (not is_external)
-    blocks: list[Block] = [Headline(_figures(metrics)), Text(meaning), *_baseline(result, metrics)]
-    if (low := metrics["intervals"]["auc"][0]) is not None and low <= 0.5:
-        blocks.append(Caution("The AUC's interval reaches down to chance, so the models may have learnt nothing."))
-    if (fewest := min(map(sum, metrics["confusion"]))) < _FEW_PATIENTS:
-        blocks.append(Caution(f"The smallest class has {fewest} test patients, so even the intervals are uncertain."))
-    pictures = {
-        "roc.png": "ROC curves of test patients. The closer to the top left, the better.",
-        "validation.png": "Each fold kept the model that did best on its validation patients.",
-    }
-    blocks += [
-        Picture(result.path / name, text, 420) for name, text in pictures.items() if name in result.facts["files"]
-    ]
-    calls = [(name, *row) for name, row in zip(classes, metrics["confusion"], strict=True)]
-    blocks.append(
-        TableBlock(
-            ("Label", *(f"Predicted {name}" for name in classes)), calls, "Test patients, by their label and the call."
-        )
-    )
-    columns = {"fold": "Fold", "patients": "Test patients"} | {
-        key: name[0].upper() + name[1:] for key, name in _MEASURES.items()
-    }
-    if not is_external:
-        columns |= {"val_auc": "Validation AUC", "best_epoch": "Epoch kept", "epochs": "Epochs"}
-    rows = [[fold[key] for key in columns] for fold in metrics["folds"]]
-    return [*blocks, Collapsed("Fold by fold", [TableBlock(list(columns.values()), rows)])]
-
-
-def _comparison(result: Result) -> list[tuple[Any, ...]]:
-    if "comparison.csv" not in result.facts["files"]:
-        return []
-    return [
-        (
-            *(row.run, row.magnification, _TISSUES[row.tissue]),
-            with_interval(row.auc_mean, (row.auc_low, row.auc_high)),
-            *(row.auc_sd, row.auc_best, row.accuracy_mean, row.accuracy_sd, row.accuracy_best),
-        )
-        for row in result.table("comparison.csv", ["run"]).itertuples()
-    ]
+    patients: int
+    slides: int
+    labelled_patients: int
+    folds: list[ClassifyFoldMetrics]
+    auc: float | None
+    pooled_auc: NotRequired[float | None]
+    accuracy: NotRequired[float | None]
+    sensitivity: NotRequired[float | None]
+    specificity: NotRequired[float | None]
+    f1: NotRequired[float | None]
+    positive_class: NotRequired[str | None]
+    """Of two classes, the one that `sensitivity` and `f1` refer to."""
+    intervals: NotRequired[dict[str, list[float]]]
+    confusion: NotRequired[list[list[int]]]
+    over_folds: NotRequired[dict[str, dict[str, float]]]
+    baseline: NotRequired[ClassifyBaseline]
+    batch_p: NotRequired[dict[str, float]]
 
 
 class ClassifyResult(AnalysisResult):
+    """The models, predictions and metrics that `classify` wrote to the folder `path`."""
+
+    @property
+    def info(self) -> ClassifyFacts:
+        """The label, the classes, the notes and the other facts in the manifest."""
+        return cast(ClassifyFacts, self.facts)
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes, in the order of the models' outputs."""
+        return self.info["classes"]
+
+    @property
+    def metrics(self) -> ClassifyMetrics:
+        """The AUC and the other metrics of the test patients, with their 95% intervals."""
+        return cast(ClassifyMetrics, self.json("metrics.json"))
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """A row for each tested patient, with the label, the predicted class and each class's probability."""
+        return self.table("patients.csv", ["label", "predicted"]).fillna({"label": ""})
+
+    @property
+    def slide_predictions(self) -> pd.DataFrame:
+        """A row for each slide in each fold. Only rows whose `part` is "test" are held-out predictions."""
+        return self.table("predictions.csv", ["label", "predicted"]).fillna({"label": ""})
+
+    @property
+    def excluded(self) -> pd.DataFrame:
+        """The slides and table rows that were left out, each with its reason."""
+        return self.table("excluded.csv")
+
+    def load_models(self) -> dict[int, Clam]:
+        """Each fold's model. The best on validation patients comes first."""
+        from .clam import read_model
+
+        return {fold: read_model(self.path / model_file(fold)) for fold in self.info["folds_by_validation"]}
+
+    def attention(self, run: Run, slide_id: str) -> tuple[BoolArray, dict[int, AttentionScores]]:
+        """Returns which of the run's tiles were in the slide's bag, and their attention in each fold."""
+        file = self.path / attention_file(slide_id)
+        try:
+            stored = load_file(file)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file} is missing or damaged; run `tilestream classify` again") from error
+        if not (run.record(slide_id) or {}).get("tiles") or tiles_checksum(run, slide_id) != stored.pop("checksum")[0]:
+            remedy = "run `tilestream classify` again"
+            if self.info["run"] != str(run.path.resolve()):
+                remedy += f", or give their run, {self.info['run']}"
+            raise InputError(f"{run.path} lacks the tiles of {slide_id} that {self.path} classified; {remedy}")
+        return stored.pop("kept"), {int(fold): scores for fold, scores in stored.items()}
+
     def summary(self) -> str:
-        return summary(self)
+        metrics, lines = self.metrics, input_notes(self)
+        lines.append(f"{self._model_name}: {metrics['patients']} test patients, {metrics['slides']} slides")
+        headline = self._headline(metrics)
+        width = max([12, *(len(name) + 2 for _, name in headline)])
+        lines += [f"  {name:{width}}{value}" for value, name in headline]
+        if baseline := metrics.get("baseline"):
+            gain = with_interval(baseline["model_gain"], baseline["model_gain_interval"])
+            lines.append(f"Baseline on {', '.join(baseline['inputs'])}:")
+            lines.append(f"  {'AUC':{width}}{with_interval(baseline['auc'], baseline['auc_interval'])}")
+            lines.append(f"  {'model gain':{width}}{gain}")
+        lines += [f"{run}, {scale}, {tissue}: AUC {auc}" for run, scale, tissue, auc, *_ in self._comparison_rows()]
+        lines += [f"note: {note}" for note in self.info["notes"]]
+        return "\n".join([*lines, f"wrote {self.path}"])
 
     def section(self) -> Section:
-        return section(self)
+        metrics = self.metrics
+        blocks: list[Block] = [*map(Text, input_notes(self)), *map(Caution, self.info["notes"])]
+        if metrics["labelled_patients"]:
+            blocks += self._performance_blocks(metrics)
+        else:
+            predicted = self.predictions.predicted.tolist()
+            rows = [(name, predicted.count(name)) for name in self.classes]
+            caption = "No patient has a label. Each patient's prediction is in patients.csv."
+            blocks.append(TableBlock(("Predicted", "Patients"), rows, caption))
+        if compared := self._comparison_rows():
+            header = ["Run", "Magnification", "Tissue", "Mean AUC (95% interval)", "SD", "Best fold"]
+            header += ["Mean accuracy", "SD", "Best fold"]
+            caption = (
+                "All settings have the same patients and folds. Compare their means, since the score of the best fold "
+                "depends heavily on chance."
+            )
+            blocks += [Heading("Settings compared"), TableBlock(header, compared, caption)]
+        title, method = f"Predicting {self.info['label'] or 'a label'}", Text(self._method(metrics))
+        if "trained_in" in self.info:
+            title += " in another cohort"
+        if self.info.get("is_compared"):
+            return Section(f"{title}: {self._model_name}", [method, Collapsed("Results", blocks)])
+        return Section(title, [method, *blocks])
+
+    @property
+    def _model_name(self) -> str:
+        return describe_model(self.info["clam"], self.info["tissue"], self.info["magnification"])
+
+    def _metric_names(self, metrics: ClassifyMetrics) -> dict[_Metric, str]:
+        """With two classes, each name says which class the metric refers to."""
+        sensitivity, specificity, f1 = "sensitivity", "specificity", "F1"
+        if len(self.classes) == 2:
+            positive = metrics.get("positive_class") or self.classes[1]
+            (negative,) = (name for name in self.classes if name != positive)
+            if not self.info.get("has_positive_class", True):
+                sensitivity = specificity = "recall"
+            sensitivity, specificity = f"{sensitivity} ({positive})", f"{specificity} ({negative})"
+            f1 = f"F1 ({positive})"
+        return {"auc": "AUC", "accuracy": "accuracy", "sensitivity": sensitivity, "specificity": specificity, "f1": f1}
+
+    def _headline(self, metrics: ClassifyMetrics) -> list[tuple[str, str]]:
+        if not metrics["labelled_patients"]:
+            return []
+        names = self._metric_names(metrics)
+        return [(with_interval(metrics[key], metrics["intervals"][key]), name) for key, name in names.items()]
+
+    def _method(self, metrics: ClassifyMetrics) -> str:
+        models = len(self.info["folds_by_validation"])
+        if "trained_in" in self.info:
+            method = f"Each prediction is the mean of the models that were trained on another cohort ({models})."
+        else:
+            method = f"In each of {models} folds a model was trained, and then tested on patients that it had not seen."
+        text = (
+            f"{self._model_name} predicts {' or '.join(self.classes)} for {metrics['patients']} patients "
+            f"({metrics['slides']} slides). {method} The probabilities of a patient's slides are averaged."
+        )
+        return text if len(self.classes) == 2 else f"{text} The metrics are means over the classes."
+
+    def _performance_blocks(self, metrics: ClassifyMetrics) -> list[Block]:
+        meaning = "An AUC of 0.5 is chance, and 1 is perfect. The ranges are 95% bootstrap intervals over patients."
+        if "trained_in" not in self.info:
+            meaning += " The AUC is the mean over the folds. The other metrics count each patient once."
+        blocks: list[Block] = [Headline(self._headline(metrics)), Text(meaning), *self._baseline_blocks(metrics)]
+        if (low := metrics["intervals"]["auc"][0]) is not None and low <= 0.5:
+            blocks.append(Caution("The AUC's interval reaches down to chance, so the models may have learnt nothing."))
+        if (fewest := min(map(sum, metrics["confusion"]))) < _FEW_PATIENTS:
+            blocks.append(Caution(f"The smallest class has only {fewest} test patients, so the intervals are rough."))
+        pictures = {
+            "roc.png": "ROC curves of the test patients. A better model has its curve nearer to the top left corner.",
+            "validation.png": "Each fold kept the model with the lowest loss on its validation patients.",
+        }
+        blocks += [Picture(self.path / name, text, 420) for name, text in pictures.items() if self._has(name)]
+        header = ["Label", *(f"Predicted {name}" for name in self.classes)]
+        rows = [[name, *counts] for name, counts in zip(self.classes, metrics["confusion"], strict=True)]
+        blocks.append(TableBlock(header, rows, "The number of test patients with each label and predicted class."))
+        return [*blocks, Collapsed("Metrics of each fold", [self._fold_table(metrics)])]
+
+    def _fold_table(self, metrics: ClassifyMetrics) -> TableBlock:
+        names, rows = self._metric_names(metrics), []
+        header = ["Fold", "Test patients", *(name[0].upper() + name[1:] for name in names.values())]
+        if is_trained_here := "trained_in" not in self.info:
+            header += ["Validation AUC", "Best epoch", "Epochs"]
+        for fold in metrics["folds"]:
+            row = [fold["fold"], fold["patients"], *(fold[key] for key in names)]
+            if is_trained_here:
+                row += [fold["val_auc"], fold["best_epoch"], fold["epochs"]]
+            rows.append(row)
+        return TableBlock(header, rows)
+
+    def _baseline_blocks(self, metrics: ClassifyMetrics) -> list[Block]:
+        if not (baseline := metrics.get("baseline")):
+            return []
+        rows = [
+            (self._model_name, with_interval(metrics["auc"], metrics["intervals"]["auc"])),
+            (f"Baseline on {', '.join(baseline['inputs'])}", with_interval(baseline["auc"], baseline["auc_interval"])),
+            ("Model minus baseline", with_interval(baseline["model_gain"], baseline["model_gain_interval"])),
+        ]
+        caption = (
+            "The baseline is a logistic regression that sees no tissue, and is tested on the same patients. If it is "
+            "better than chance, the model may have learnt where or how the slides were made."
+        )
+        blocks: list[Block] = [TableBlock(("Model", "AUC (95% interval)"), rows, caption)]
+        if self._has("batches.csv"):
+            counts = self.table("batches.csv", ["group"])
+            names = [f"Patients: {name.removeprefix('n_')}" for name in counts.columns[2:-1]]
+            table = TableBlock(("Factor", "Group", *names, "Chi-squared p of the factor"), counts.to_numpy().tolist())
+            blocks.append(Collapsed("Classes by site, scanner and preparation", [table]))
+        return blocks
+
+    def _comparison_rows(self) -> list[list[object]]:
+        if not self._has("comparison.csv"):
+            return []
+        rows = []
+        for row in self.table("comparison.csv", ["run"]).itertuples():
+            auc = [with_interval(row.auc_mean, (row.auc_low, row.auc_high)), row.auc_sd, row.auc_best]
+            accuracy = [row.accuracy_mean, row.accuracy_sd, row.accuracy_best]
+            rows.append([row.run, row.magnification, _TISSUES[row.tissue], *auc, *accuracy])
+        return rows
+
+    def _has(self, file: str) -> bool:
+        return file in self.facts["files"]
+
+
+def describe_model(clam: str, tissue: str, magnification: str) -> str:
+    """For example "Annot-CLAM-SB on annotated tissue at 20x"."""
+    model = "Annot-CLAM" if tissue == "annotated" else "CLAM"
+    text = f"{model}-{clam.upper()} on {_TISSUES[tissue]}"
+    return text if magnification == "unknown" else f"{text} at {magnification}"
+
+
+def model_file(fold: int) -> str:
+    return f"models/fold-{fold}.safetensors"
+
+
+def attention_file(slide_id: str) -> str:
+    return f"attention/{slide_id}.safetensors"
+
+
+def tiles_checksum(run: Run, slide_id: str) -> int:
+    """A checksum of the size and coordinates of a slide's tiles, and of a sample of their features."""
+    side, coords = run.usable_record(slide_id)["tile_side"], run.coords(slide_id)
+    features = run.features(slide_id, slice(None, None, 1 + len(coords) // _ROWS_IN_CHECKSUM))
+    return zlib.crc32(np.float64(side).tobytes() + coords.tobytes() + features.tobytes())

@@ -1,4 +1,4 @@
-"""Intervals from resampling patients. A statistic takes weights, so that all rounds are worked out at once."""
+"""Bootstrap intervals over patients. Statistics take weights, so that all rounds are computed at once."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -7,7 +7,7 @@ ROUNDS = 2000
 
 
 def resampled_counts(strata: ArrayLike, rounds: int = ROUNDS, seed: int = 0) -> NDArray[np.float64]:
-    """[rounds, patients] how often each is drawn. `strata` has one value a patient, and each keeps its size."""
+    """How often each patient is drawn, as [rounds, patients]. Each of the patients' `strata` keeps its size."""
     groups, rng = np.unique(strata, return_inverse=True)[1], np.random.default_rng(seed)
     counts = np.empty((rounds, len(groups)))
     for group in range(groups.max() + 1):
@@ -17,7 +17,7 @@ def resampled_counts(strata: ArrayLike, rounds: int = ROUNDS, seed: int = 0) -> 
 
 
 def interval(rounds: ArrayLike) -> tuple[float, float]:
-    """The middle 95% of the rounds in which the statistic exists."""
+    """The 95% percentile interval, over the rounds in which the statistic is defined."""
     values = np.asarray(rounds, float)
     values = values[np.isfinite(values)]
     low, high = np.quantile(values, (0.025, 0.975)) if len(values) else (np.nan, np.nan)

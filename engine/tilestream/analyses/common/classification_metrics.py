@@ -1,4 +1,8 @@
-"""How well scores and calls match labels. `weights` [..., N] give a figure for each of their rows."""
+"""Classification metrics for many weightings of the same patients at once.
+
+`weights` [..., N] give one value for each of their rows. scikit-learn takes one row at a time, which is too slow for
+the bootstrap. Use scikit-learn where there are no weights.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -7,7 +11,7 @@ _FEWEST_EXPECTED = 3
 
 
 def auc(scores: ArrayLike, is_positive: ArrayLike, weights: ArrayLike | None = None) -> NDArray[np.float64]:
-    """The area under the ROC curve, with ties counted half. NaN where a class has no weight."""
+    """The area under the ROC curve, with ties counted half. It is NaN where a class has no weight."""
     order = np.argsort(scores, kind="stable")
     ranked, positive = np.asarray(scores)[order], np.asarray(is_positive, bool)[order]
     weighted = np.ones(len(order)) if weights is None else np.asarray(weights, float)[..., order]
@@ -20,41 +24,34 @@ def auc(scores: ArrayLike, is_positive: ArrayLike, weights: ArrayLike | None = N
         return wins / (positives.sum(axis=-1) * negatives.sum(axis=-1))
 
 
-def roc(scores: ArrayLike, is_positive: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The rates of false and of true positives, from (0, 0) on, as the threshold falls. It needs both classes."""
-    ranks, positive = np.unique(-np.asarray(scores), return_inverse=True)[1], np.asarray(is_positive, bool)
-    false, true = (np.r_[0, np.bincount(ranks, side).cumsum()] / side.sum() for side in (~positive, positive))
-    return false, true
-
-
 def performance(
     probabilities: NDArray[np.floating], labels: NDArray[np.integer], weights: ArrayLike | None = None
 ) -> dict[str, NDArray[np.float64]]:
-    """AUC, accuracy, sensitivity, specificity and F1 of probabilities [N, classes] that call their largest.
+    """AUC, accuracy, sensitivity, specificity and F1 of probabilities [N, classes], of which the largest is predicted.
 
-    Of two classes the second is the positive one. More give the mean over the classes present, each against the rest.
+    Of two classes, the second is positive. With more, each metric is the one-vs-rest mean over the classes present.
     """
     weighted = np.ones(len(labels)) if weights is None else np.asarray(weights, float)
-    calls, classes = probabilities.argmax(axis=1), probabilities.shape[1]
+    predicted, classes = probabilities.argmax(axis=1), probabilities.shape[1]
     each_class = []
     with np.errstate(invalid="ignore"):
-        for own in np.unique(labels) if classes > 2 else [1]:
-            has, called = labels == own, calls == own
-            hits = weighted @ (has & called)
+        for positive in np.unique(labels) if classes > 2 else [1]:
+            is_positive, is_predicted = labels == positive, predicted == positive
+            true_positives = weighted @ (is_positive & is_predicted)
             each_class.append(
                 {
-                    "auc": auc(probabilities[:, own], has, weighted),
-                    "accuracy": weighted @ (calls == labels) / weighted.sum(axis=-1),
-                    "sensitivity": hits / (weighted @ has),
-                    "specificity": weighted @ (~has & ~called) / (weighted @ ~has),
-                    "f1": 2 * hits / (weighted @ has + weighted @ called),
+                    "auc": auc(probabilities[:, positive], is_positive, weighted),
+                    "accuracy": weighted @ (predicted == labels) / weighted.sum(axis=-1),
+                    "sensitivity": true_positives / (weighted @ is_positive),
+                    "specificity": weighted @ (~is_positive & ~is_predicted) / (weighted @ ~is_positive),
+                    "f1": 2 * true_positives / (weighted @ is_positive + weighted @ is_predicted),
                 }
             )
     return {name: nan_mean([each[name] for each in each_class]) for name in each_class[0]}
 
 
 def association_p(groups: NDArray[np.str_], labels: NDArray[np.str_]) -> float:
-    """The p of a chi-squared test that labels do not depend on groups. Groups too small to test count as one."""
+    """The p-value of a chi-squared test of independence. Groups that are too small for the test are pooled."""
     from scipy.stats.contingency import chi2_contingency, crosstab, expected_freq
 
     counts = crosstab(groups, labels).count
@@ -64,6 +61,6 @@ def association_p(groups: NDArray[np.str_], labels: NDArray[np.str_]) -> float:
 
 
 def nan_mean(values: ArrayLike) -> NDArray[np.float64]:
-    """Over the first axis, leaving out NaN, and without a warning where all are."""
+    """The mean over the first axis, ignoring NaN. Unlike `np.nanmean`, it does not warn where all values are NaN."""
     with np.errstate(invalid="ignore"):
         return np.nansum(values, axis=0) / np.isfinite(values).sum(axis=0)

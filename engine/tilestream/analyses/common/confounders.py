@@ -1,4 +1,4 @@
-"""Where and how slides were made. `classify` and `survival` both test how well that alone predicts the outcome."""
+"""Batch factors say where and how slides were made. Analyses test how well they alone predict the outcome."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -41,12 +41,12 @@ def batch_factors(
 
 
 def batch_matrix(factors: Mapping[str, Strings], tile_counts: NDArray[np.number]) -> NDArray[np.float64]:
-    """[patients, columns] the inputs of the baseline: the log of the tile count, and each factor's indicators."""
+    """The baseline's inputs, with a row for each patient: the log of the tile count, and each factor's indicators."""
     return np.column_stack([np.log(tile_counts), *map(indicators, factors.values())])
 
 
 def indicators(groups: Strings) -> NDArray[np.float64]:
-    """One column for each group, as penalised models need no reference group. An unknown group is NaN in all."""
+    """One column for each group, since penalised models need no reference group. An unknown group gives NaN."""
     return np.where((groups == "")[:, None], np.nan, groups[:, None] == np.unique(groups[groups != ""]))
 
 

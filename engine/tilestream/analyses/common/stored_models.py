@@ -24,7 +24,9 @@ def find_model(path: Path, kind: str) -> Result | None:
 def open_model(path: Path, kind: str) -> Result:
     """As `find_model`, but a missing result is an error."""
     if not (model := find_model(path, kind)):
-        raise InputError(f"{path} holds no model; give --model a result of `tilestream {kind}`, or the run that has one")
+        raise InputError(
+            f"{path} holds no model; give --model a result of `tilestream {kind}`, or the run that has one"
+        )
     return model
 
 

@@ -1,1 +1,1 @@
-"""`expression`: do the patients' genes group them as the label and the model do?"""
+"""`expression` tests whether gene expression groups the patients as their labels and predictions do."""

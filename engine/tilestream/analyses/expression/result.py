@@ -1,67 +1,117 @@
-"""How gene expression groups the patients, beside their labels and the model's calls."""
+"""A result of `expression`: its files and their types, the terminal summary and the report section."""
 
-from ...runs.results.reader import Result
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
+
 from ..common.blocks import Block, Caution, Collapsed, Headline, Picture, Section, TableBlock, Text, input_notes
 from ..common.result import AnalysisResult
+from .settings import ExpressionSettings
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_ROWS = 200
 
 
-def summary(result: Result) -> str:
-    """For the terminal."""
-    lines = input_notes(result)
-    lines.append("{patients:,} patients; {expressed_genes:,} of {genes:,} genes are expressed".format(**result.facts))
-    if left_out := result.facts["columns_left_out"]:
-        lines.append(f"{left_out:,} columns were left out; see left_out.csv")
-    return "\n".join([*lines, f"heatmap and PCA in {result.path}"])
+class ExpressionFacts(TypedDict):
+    """What `expression` records in the result's manifest. Version 0.3.0 did not record the optional keys."""
 
-
-def section(result: Result) -> Section:
-    facts, settings = result.facts, result.facts["settings"]
-    samples = result.table("samples.csv", ("sample", "label", "predicted")).fillna({"predicted": ""})
-    genes, left_out = result.table("genes.csv"), result.table("left_out.csv", ("column",))
-    predicted = samples[samples.predicted != ""]
-    wrong = predicted[predicted.predicted != predicted.label]
-    headline = [(f"{len(samples):,}", "patients with RNA"), (f"{facts['expressed_genes']:,}", "genes expressed")]
-    blocks: list[Block] = [
-        Headline(headline + [(f"{len(wrong):,}", "patients that the model got wrong")] * bool(len(predicted))),
-        Text(
-            f"Neither {facts['label']} nor the slides had any part in arranging these patients. Genes with at least "
-            f"{settings['min_cpm']:g} counts per million in {settings['min_samples']} samples were kept, of "
-            f"{facts['genes']:,}, and corrected for each sample's depth."
-        ),
-        *map(Text, input_notes(result)),
-        Picture(
-            result.path / "heatmap.png",
-            f"The {len(genes):,} most variable genes. Patients are columns, and alike ones are neighbours.",
-        ),
-        Picture(
-            result.path / "pca.png",
-            "Principal components of all expressed genes."
-            + " Rings mark wrong predictions: one among the other class suggests a tumour that is unlike its label."
-            * bool(len(wrong)),
-        ),
-    ]
-    if missing := facts["patients_without_counts"]:
-        labelled = missing + len(samples)
-        blocks.append(Caution(f"There are no usable counts for {missing:,} of the {labelled:,} patients with a label."))
-    if facts["missing_values"] or facts["duplicate_genes"]:
-        repairs = "{missing_values:,} missing counts got their gene's median; {duplicate_genes:,} rows repeated a gene."
-        blocks.append(Text(repairs.format(**facts)))
-    if len(wrong):
-        rows = wrong[["patient_id", "label", "predicted", "pc1", "pc2"]].head(_MOST_ROWS).to_numpy().tolist()
-        blocks.append(
-            Collapsed("Wrong predictions", [TableBlock(("Patient", "Label", "Predicted", "PC 1", "PC 2"), rows)])
-        )
-    if len(left_out):
-        table = TableBlock(("Column", "Reason"), left_out.head(_MOST_ROWS).to_numpy().tolist())
-        blocks.append(Collapsed(f"{len(left_out):,} columns left out", [table]))
-    return Section("Gene expression", blocks)
+    label: str
+    classes: list[str]
+    counts: str
+    """The name of the file of counts."""
+    patients: int
+    patients_without_counts: int
+    genes: int
+    expressed_genes: int
+    duplicate_genes: int
+    missing_values: int
+    columns_left_out: int
+    explained_variance: list[float]
+    table_notes: NotRequired[list[str]]
+    label_notes: NotRequired[list[str]]
 
 
 class ExpressionResult(AnalysisResult):
+    """The tables and pictures that `expression` wrote to the folder `path`."""
+
+    @property
+    def info(self) -> ExpressionFacts:
+        """The label, the numbers of patients and genes, and the other facts in the manifest."""
+        return cast(ExpressionFacts, self.facts)
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """A row for each patient, with the label, the prediction, the reads and the principal components."""
+        return self.table("samples.csv", ("sample", "label", "predicted")).fillna({"label": "", "predicted": ""})
+
+    @property
+    def genes(self) -> pd.DataFrame:
+        """The genes in the heatmap, in order of decreasing variance."""
+        return self.table("genes.csv", ("gene", "name"))
+
+    @property
+    def left_out(self) -> pd.DataFrame:
+        """The columns of the counts that were not used, each with its reason."""
+        return self.table("left_out.csv", ("column",))
+
     def summary(self) -> str:
-        return summary(self)
+        info, lines = self.info, input_notes(self)
+        lines.append(
+            f"{info['patients']:,} patients; {info['expressed_genes']:,} of {info['genes']:,} genes are expressed"
+        )
+        if info["columns_left_out"]:
+            lines.append(f"{info['columns_left_out']:,} columns were left out; see left_out.csv")
+        return "\n".join([*lines, f"wrote the heatmap and the PCA to {self.path}"])
 
     def section(self) -> Section:
-        return section(self)
+        info, samples, left_out = self.info, self.samples, self.left_out
+        settings = ExpressionSettings(**{name: self.facts["settings"][name] for name in ("min_cpm", "min_samples")})
+        wrong = samples[is_mispredicted(samples)]
+        headline = [(f"{len(samples):,}", "patients with RNA"), (f"{info['expressed_genes']:,}", "genes expressed")]
+        if ((samples.label != "") & (samples.predicted != "")).any():
+            headline.append((f"{len(wrong):,}", "patients that the model got wrong"))
+        components = "The first two principal components of all expressed genes."
+        if len(wrong):
+            components += (
+                " Rings mark wrong predictions. A ring among the patients of another class suggests that the tumour "
+                "resembles that class."
+            )
+        blocks: list[Block] = [
+            Headline(headline),
+            Text(
+                f"The patients are arranged by their RNA counts alone, without using {info['label']} or the slides. "
+                f"Of {info['genes']:,} genes, those with at least {settings.min_cpm:g} counts per million in "
+                f"{settings.min_samples} samples were kept, and were corrected for each sample's sequencing depth."
+            ),
+            *map(Text, input_notes(self)),
+            Picture(
+                self.path / "heatmap.png",
+                f"The {len(self.genes):,} most variable genes. Each column is a patient, and similar patients are "
+                "next to each other.",
+            ),
+            Picture(self.path / "pca.png", components),
+        ]
+        if missing := info["patients_without_counts"]:
+            total = missing + len(samples)
+            blocks.append(
+                Caution(f"There are no usable counts for {missing:,} of the {total:,} patients with a label.")
+            )
+        if info["missing_values"]:
+            blocks.append(Text(f"{info['missing_values']:,} missing counts were replaced by their gene's median."))
+        if info["duplicate_genes"]:
+            blocks.append(Text(f"{info['duplicate_genes']:,} rows were left out because they repeat a gene."))
+        if len(wrong):
+            rows = wrong[["patient_id", "label", "predicted", "pc1", "pc2"]].head(_MOST_ROWS).to_numpy().tolist()
+            table = TableBlock(("Patient", "Label", "Predicted", "PC 1", "PC 2"), rows)
+            blocks.append(Collapsed("Wrong predictions", [table]))
+        if len(left_out):
+            table = TableBlock(("Column", "Reason"), left_out.head(_MOST_ROWS).to_numpy().tolist())
+            blocks.append(Collapsed(f"{len(left_out):,} columns left out", [table]))
+        return Section("Gene expression", blocks)
+
+
+def is_mispredicted(samples: pd.DataFrame) -> pd.Series:
+    """A prediction can be wrong only for a patient who has a label."""
+    return (samples.label != "") & (samples.predicted != "") & (samples.predicted != samples.label)

@@ -2,8 +2,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from ...cohorts.settings import CohortSettings, TableLike, Tables
+from ...core.errors import InputError
 from ...core.jobs import JobConfig
-from ...core.settings import StrPath, argument, check_choices, option, require, required_option
+from ...core.settings import StrPath, argument, as_list, check_choices, option, require, required_option
 from ..common.settings import OUT_HELP, RUN_HELP, TABLE_HELP
 
 SampleIds = Literal["auto", "patient", "slide"]
@@ -13,11 +14,12 @@ SampleIds = Literal["auto", "patient", "slide"]
 class ExpressionSettings:
     """The defaults are those of Adachi et al. 2024."""
 
-    label: str | None = option(None, "The column of --table to colour by. By default the one that was classified.")
-    sample_ids: SampleIds = option("auto", "Whose ids name the samples, where patients and slides share some.")
-    estimated: bool = option(False, "The counts are estimates, as from RSEM or Salmon: round them.")
-    min_cpm: float = option(0.5, "A gene needs this many counts per million...")
-    min_samples: int = option(3, "...in this many samples.")
+    label: str | None = option(None, "The column of --table to colour by. By default, the one that was classified.")
+    class_names: str | None = option(None, "That column's classes, as A,B,C, if one could be a missing result.")
+    sample_ids: SampleIds = option("auto", "Whether the samples are named by patient ids or by slide ids.")
+    estimated: bool = option(False, "Round the counts, because they are estimates from RSEM or Salmon.")
+    min_cpm: float = option(0.5, "Keep genes with this many counts per million in --min-samples samples.")
+    min_samples: int = option(3, "The number of samples in which a gene must reach --min-cpm.")
     genes: int = option(100, "How many of the most variable genes the heatmap shows.")
 
     def __post_init__(self) -> None:
@@ -35,6 +37,10 @@ class ExpressionConfig(JobConfig, ExpressionSettings, CohortSettings):
         "A table of raw RNA counts, with a row for each gene and a column for each sample."
     )
     table: Tables | None = option(None, TABLE_HELP)
-    classification: StrPath | None = option(None, "A result of classify. By default RUN/classify.")
+    classification: StrPath | None = option(None, "A result of classify. By default, RUN/classify.")
     out: StrPath | None = option(None, OUT_HELP)
     reads = ("classify",)
+
+    def validate(self) -> None:
+        if self.where and not as_list(self.table):
+            raise InputError("--where picks rows of a table; give --table too")

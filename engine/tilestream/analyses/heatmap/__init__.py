@@ -1,1 +1,1 @@
-"""`heatmap`: where a classifier looked, and the tiles it weighed most."""
+"""`heatmap` draws a classifier's attention on the slides, and lists the tiles with the most attention."""

@@ -1,7 +1,8 @@
-"""Every tested slide's map, by the best model that held it out, and the top tiles of the best models."""
+"""Draws each tested slide's map with the best model that held it out, and saves the top tiles of the best models."""
 
+import zlib
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,155 +11,211 @@ import pandas as pd
 from rich.progress import track
 
 from ...cohorts.ids import SlideIndex
-from ...cohorts.slide_list import Slides
+from ...core.arrays import Indices, Pixels
 from ...core.devices import resolve_device
 from ...core.errors import InputError
+from ...core.prefetch import prefetch
 from ...core.threads import core_count
 from ...runs.pixels import RunPixels
 from ...runs.progress import plain_console
-from ...runs.results.reader import Result, default_output
+from ...runs.results.reader import default_output
 from ...runs.results.writer import Draft, write_result
 from ...runs.run import NO_LEVEL0, Run
 from ...runs.signature import region_rule
 from ...tiling.settings import RegionSettings
-from ..classify.scores import read_scores
-from ..classify.selection import BagSource
-from ..common.figures import save_picture
-from .attention import Attention
-from .maps import geojson, overlay, reduced, score_table, with_legend
-from .result import HeatmapResult
+from ..classify.result import ClassifyResult
+from ..common.bags import BagSource
+from ..common.figures import save_picture, tile_sheet
+from .maps import SlideAttention, geojson, overlay, score_table, shrink_backdrop, with_legend
+from .result import TOP_TILES, HeatmapFacts, HeatmapResult, TopTileSheet
 from .settings import HeatmapConfig, HeatmapSettings
-from .top_tiles import random_rows, save_tiles, top_rows
+
+Row = dict[str, Any]
 
 _MOST_SLIDES_AT_ONCE, _BEST_FOLDS = 3, 3
+_ROWS_ON_A_SHEET, _COLUMNS_ON_A_SHEET = 6, 8
 
 
-def _heatmap(
-    path: Path, out: Path | None, slides: Slides | None, device: str, settings: HeatmapSettings, regions: RegionSettings
-) -> Result:
-    run = Run(path)
-    classifier = Result(settings.classifier or default_output(path, "classify"), "classify", run=run)
-    job, out = (
-        _Job(classifier, RunPixels(run, slides), settings, regions, device),
-        out or default_output(path, "heatmap"),
-    )
-    question = {"label": classifier.facts["label"]}
-    with write_result(out, "heatmap", settings, regions, runs=[run], question=question) as draft:
-        draft.used_slides(job.wanted.slide_id)
-        job.write(draft)
-    return Result(out)
+def run(config: HeatmapConfig) -> HeatmapResult:
+    source = Run(Path(config.run))
+    folder = Path(config.classifier or default_output(source.path, "classify"))
+    classifier = ClassifyResult(folder, "classify", run=source)
+    writer = _HeatmapWriter(config, classifier, RunPixels(source, config.slides))
+    out = Path(config.out or default_output(source.path, "heatmap"))
+    settings = config.part(HeatmapSettings), config.part(RegionSettings)
+    with write_result(out, "heatmap", *settings, runs=[source], question={"label": classifier.info["label"]}) as draft:
+        writer.write(draft)
+    return HeatmapResult(out)
 
 
-class _Job:
-    def __init__(
-        self, classifier: Result, pixels: RunPixels, settings: HeatmapSettings, regions: RegionSettings, device: str
-    ) -> None:
-        self.classifier, self.pixels, self.settings, self.run = classifier, pixels, settings, pixels.run
-        rows, patients = (
-            classifier.table(name, ["label", "predicted"]).fillna({"label": ""})
-            for name in ("predictions.csv", "patients.csv")
+class _HeatmapWriter:
+    def __init__(self, config: HeatmapConfig, classifier: ClassifyResult, pixels: RunPixels) -> None:
+        self.config, self.classifier, self.pixels, self.run = config, classifier, pixels, pixels.run
+        ranking = classifier.info["folds_by_validation"]
+        # By default at most half of the folds are used, so that patients remain to give training tiles.
+        self.best_folds = ranking[: config.best or max(1, min(_BEST_FOLDS, len(ranking) // 2))]
+        rows = classifier.slide_predictions.sort_values(
+            "fold", key=lambda folds: folds.map(ranking.index), kind="stable"
         )
-        ranking = classifier.facts["folds_by_validation"]
-        # At most half, so that patients remain to give training tiles.
-        self.chosen = ranking[: settings.best or max(1, min(_BEST_FOLDS, len(ranking) // 2))]
-        rows = rows.sort_values("fold", key=lambda folds: folds.map(ranking.index), kind="stable")
         tested = rows[rows.part == "test"]
-        held_out = tested[tested.fold.isin(self.chosen)]
+        held_out = tested[tested.fold.isin(self.best_folds)]
         training = rows[(rows.fold == ranking[0]) & ~rows.patient_id.isin(held_out.patient_id)]
         mapped = tested.drop_duplicates("slide_id")
         roles = {"held-out": held_out, "training": training, "map": mapped}
-        self.wanted = pd.concat(each.assign(role=role) for role, each in roles.items())
-        self.patients = patients.set_index("patient_id").to_dict("index")
-        self.drawn = _named(settings.only, mapped.slide_id) if settings.only else set(mapped.slide_id)
-        for slide_id in self.wanted.slide_id.unique():
-            read_scores(classifier, self.run, slide_id)  # to refuse a changed run before any work
-        self.restricted = BagSource.of(self.run, regions, mapped.slide_id)
-        self.is_restricted = bool(classifier.facts["region_rule"] or region_rule(self.run, regions))
-        self.unseen = pixels.faults(mapped.slide_id)
-        self.finer = None
-        if settings.overlap:
-            from .finer import Finer
+        self.predictions = pd.concat(each.assign(role=role) for role, each in roles.items())
+        self.patients = classifier.predictions.set_index("patient_id").to_dict("index")
+        self.drawn = _find_slides(config.only, mapped.slide_id) if config.only else set(mapped.slide_id)
+        for slide_id in self.predictions.slide_id.unique():
+            classifier.attention(self.run, slide_id)  # This refuses a changed run before any work is done.
 
-            if fault := next((self.unseen[each] for each in sorted(self.drawn) if each in self.unseen), ""):
-                raise InputError(f"--overlap reads the slides, but {fault}")
-            self.finer = Finer(classifier, pixels, settings, resolve_device(device))
+        regions = config.part(RegionSettings)
+        self.random_source = BagSource.of(self.run, regions, mapped.slide_id)
+        self.has_regions = bool(classifier.info["region_rule"] or region_rule(self.run, regions))
+        self.unreadable = pixels.faults(mapped.slide_id)
+        self.overlap_scorer = None
+        if config.overlap:
+            from .overlap import OverlapScorer
+
+            if missing := sorted(self.drawn & self.unreadable.keys()):
+                raise InputError(f"--overlap reads the slides, but {self.unreadable[missing[0]]}")
+            self.overlap_scorer = OverlapScorer(config, classifier, pixels, resolve_device(config.device))
 
     def write(self, draft: Draft) -> None:
-        slides, console = self.wanted.groupby("slide_id", sort=False), plain_console(quiet=False)
-        pool = ThreadPoolExecutor(1 if self.finer else min(_MOST_SLIDES_AT_ONCE, core_count()))
-        try:
-            done = pool.map(lambda slide: self._explain(draft, *slide), slides)
-            shown = track(done, "maps", len(slides), console=console, transient=True, disable=not console.is_terminal)
-            tile_rows, map_rows = zip(*shown, strict=True)
-        finally:
-            pool.shutdown(cancel_futures=True)
-        tiles = pd.concat(each for own in tile_rows for each in own).sort_values("role", kind="stable")
-        draft.table("top_tiles.csv", tiles)
-        draft.table("maps.csv", pd.DataFrame([each for own in map_rows for each in own]))
+        draft.used_slides(self.predictions.slide_id)
         draft.made_from(self.classifier, "predictions.csv")
-        facts = self.classifier.facts
-        draft.facts |= {name: facts[name] for name in ("classes", "label", "clam", "tissue", "magnification")}
-        draft.facts |= {
-            "folds": self.chosen,
-            "random_from": "annotations" if self.is_restricted else "whole tissue",
-            "sheets": save_tiles(draft, tiles[~tiles.slide_id.isin(self.unseen)], self.pixels, facts["classes"]),
+        tile_rows, map_rows = self._process_slides(draft)
+        tiles = pd.concat(tile_rows).sort_values("role", kind="stable")
+        draft.table(TOP_TILES, tiles)
+        draft.table("maps.csv", pd.DataFrame(map_rows))
+        model = self.classifier.info
+        facts: HeatmapFacts = {
+            "classes": model["classes"],
+            "label": model["label"],
+            "clam": model["clam"],
+            "tissue": model["tissue"],
+            "magnification": model["magnification"],
+            "folds": self.best_folds,
+            "random_from": "annotations" if self.has_regions else "whole tissue",
+            "sheets": self._save_top_tiles(draft, tiles),
             "notes": self._notes(tiles),
         }
+        draft.facts.update(facts)
 
-    def _explain(self, draft: Draft, slide_id: str, rows: pd.DataFrame) -> tuple[list[pd.DataFrame], list[Any]]:
-        """One slide's rows of top_tiles.csv and of maps.csv."""
-        kept, by_fold = read_scores(self.classifier, self.run, slide_id)
-        tiles, maps, top, coords = [], [], self.settings.top, self.run.coords(slide_id)[kept]
+    def _process_slides(self, draft: Draft) -> tuple[list[pd.DataFrame], list[Row]]:
+        """Returns the rows of top_tiles.csv and of maps.csv."""
+        slides, console = list(self.predictions.groupby("slide_id", sort=False)), plain_console(quiet=False)
+        threads = 1 if self.overlap_scorer else min(_MOST_SLIDES_AT_ONCE, core_count())
+        tile_rows, map_rows = [], []
+        # Only this thread writes files, because the others may still be running after an error has removed the draft.
+        with closing(prefetch(lambda _, slide: self._process_slide(*slide), slides, threads)) as results:
+            shown = track(
+                results, "maps", len(slides), console=console, transient=True, disable=not console.is_terminal
+            )
+            for tiles, maps in shown:
+                tile_rows += tiles
+                map_rows += [self._save_map(draft, attention, picture) for attention, picture in maps]
+        return tile_rows, map_rows
+
+    def _process_slide(
+        self, slide_id: str, rows: pd.DataFrame
+    ) -> tuple[list[pd.DataFrame], list[tuple[SlideAttention, Pixels]]]:
+        """Returns the slide's rows of top_tiles.csv, and its map if one is wanted."""
+        kept, scores_by_fold = self.classifier.attention(self.run, slide_id)
+        coords, count = self.run.coords(slide_id)[kept], self.config.top
+        tiles, maps = [], []
         for row in rows.to_dict("records"):
-            attention, role = Attention(row, np.flatnonzero(kept), coords, by_fold[row["fold"]]), row["role"]
-            if role != "map":
-                tiles.append(top_rows(attention, role, top))
+            attention = SlideAttention(row, np.flatnonzero(kept), coords, scores_by_fold[row["fold"]])
+            if row["role"] != "map":
+                top = np.argsort(-attention.scores, kind="stable")[:count]
+                tiles.append(_tile_rows(attention, row["role"], top, row))
                 continue
-            if slide_id in self.restricted.kept:
-                allowed = self.restricted.kept[slide_id][kept]
-                patient = self.patients[row["patient_id"]]
-                tiles.append(random_rows(attention, allowed, patient, top, self.settings.seed))
+            if slide_id in self.random_source.kept:
+                # Each slide has its own seed, so its random tiles do not depend on the other slides.
+                rng = np.random.default_rng([self.config.seed, zlib.crc32(slide_id.encode(errors="replace"))])
+                sample = rng.permutation(np.flatnonzero(self.random_source.kept[slide_id][kept]))[:count]
+                tiles.append(_tile_rows(attention, "random", sample, self.patients[row["patient_id"]]))
             if slide_id in self.drawn:
-                maps.append(self._draw(draft, slide_id, attention))
+                maps.append((attention, self._draw(slide_id, attention)))
         return tiles, maps
 
-    def _draw(self, draft: Draft, slide_id: str, attention: Attention) -> dict[str, Any]:
+    def _draw(self, slide_id: str, attention: SlideAttention) -> Pixels:
         record, row = self.run.usable_record(slide_id), attention.prediction
         coords, percentiles = attention.coords, attention.percentiles
-        if self.finer:
-            coords, scores = self.finer.scores(slide_id, attention)
+        if self.overlap_scorer:
+            coords, scores = self.overlap_scorer.scores(slide_id, attention)
             percentiles = attention.percentiles_of(scores)
-        backdrop, downsample = reduced(*self.pixels.backdrop(slide_id))
+        backdrop, downsample = shrink_backdrop(*self.pixels.backdrop(slide_id))
         picture = overlay(backdrop, downsample, record["tile_side"], attention.coords, coords, percentiles)
-        probability, weights = row[f"p_{row['predicted']}"], np.sort(attention.weights)
-        share = np.interp(len(weights) / 10, np.arange(len(weights) + 1), np.r_[0, weights[::-1].cumsum()])
-        towards = f"for {row['predicted']}" if self.classifier.facts["clam"] == "mb" else "for any class"
+        attended_class = row["predicted"] if self.classifier.info["clam"] == "mb" else "any class"
         lines = [
-            slide_id + f", labelled {row['label']}" * bool(row["label"]),
-            f"Fold {row['fold']} predicts {row['predicted']} (p = {probability:.2f})",
-            f"Attention {towards}: a rank within this slide, not a probability",
-            f"The top tenth of its {len(weights):,} tiles holds {share:.0%} of the attention",
+            f"{slide_id}, labelled {row['label']}" if row["label"] else slide_id,
+            f"Fold {row['fold']} predicts {row['predicted']} (p = {attention.probability:.2f})",
+            f"Attention for {attended_class}: a rank within this slide, not a probability",
+            f"The top tenth of its {len(attention.scores):,} tiles holds {attention.top_tenth:.0%} of the attention",
         ]
-        mpp = record["slide_mpp"] and record["slide_mpp"] * downsample
-        save_picture(draft.file(f"maps/{slide_id}.jpg"), with_legend(picture, lines, mpp))
+        mpp = record["slide_mpp"] * downsample if record["slide_mpp"] else None
+        return with_legend(picture, lines, mpp)
+
+    def _save_map(self, draft: Draft, attention: SlideAttention, picture: Pixels) -> Row:
+        """Returns the slide's row of maps.csv."""
+        row = {name: attention.prediction[name] for name in ("slide_id", "patient_id", "fold", "label", "predicted")}
+        slide_id = row["slide_id"]
+        record = self.run.usable_record(slide_id)
+        save_picture(draft.file(f"maps/{slide_id}.jpg"), picture)
         _write_text(draft.file(f"maps/{slide_id}.csv"), score_table(attention))
-        if not self.settings.no_geojson and record["mpp_source"] != NO_LEVEL0:
+        if not self.config.no_geojson and record["mpp_source"] != NO_LEVEL0:
             _write_text(draft.file(f"maps/{slide_id}.geojson"), geojson(attention, record))
-        named = {name: row[name] for name in ("slide_id", "patient_id", "fold", "label", "predicted")}
-        return named | {"probability": probability, "tiles": len(weights), "top_tenth_share": share}
+        row |= {"probability": attention.probability, "tiles": len(attention.scores)}
+        return row | {"top_tenth_share": attention.top_tenth}
+
+    def _save_top_tiles(self, draft: Draft, tiles: pd.DataFrame) -> list[TopTileSheet]:
+        """Saves the held-out tiles of the slides that were not predicted wrongly, and a sheet for each class."""
+        shown = tiles[(tiles.role == "held-out") & (tiles.correct != 0) & ~tiles.slide_id.isin(self.unreadable)]
+        sheets: list[TopTileSheet] = []
+        for number, name in enumerate(self.classifier.classes):
+            sheet_rows: list[Pixels] = []
+            slide_by_patient: dict[str, str] = {}
+            for (slide_id, fold), rows in shown[shown.predicted == name].groupby(["slide_id", "fold"], sort=False):
+                images = self.pixels.tiles(list(rows.slide_id), rows[["x", "y"]].to_numpy())
+                for rank, image in enumerate(images, 1):
+                    save_picture(draft.file(f"top_tiles/{slide_id}.fold-{fold}.rank-{rank}.jpg"), image)
+                patient = rows.patient_id.iloc[0]
+                if len(sheet_rows) < _ROWS_ON_A_SHEET and patient not in slide_by_patient:
+                    slide_by_patient[patient] = slide_id
+                    sheet_rows.append(images[:_COLUMNS_ON_A_SHEET])
+            if sheet_rows:
+                file = f"top_tiles_{number}.jpg"
+                save_picture(draft.file(file), tile_sheet(sheet_rows))
+                sheets.append({"class": name, "file": file, "slides": list(slide_by_patient.values())})
+        return sheets
 
     def _notes(self, tiles: pd.DataFrame) -> list[str]:
         problems = {
-            "Slides that cannot be read have a blank backdrop and no pictures of tiles": self.unseen,
-            "Slides with no tile in the regions give no random tiles": self.restricted.faults,
+            "Slides that cannot be read have a blank backdrop and no pictures of tiles": self.unreadable,
+            "Slides with no tile in the regions give no random tiles": self.random_source.faults,
         }
         notes = [f"{what} ({len(why)}): {next(iter(why.values()))}." for what, why in problems.items() if why]
-        if "trained_in" not in self.classifier.facts and not (tiles.role == "training").any():
+        if "trained_in" not in self.classifier.info and not (tiles.role == "training").any():
             notes.append("The chosen folds test every patient, so there are no training tiles; lower --best.")
         return notes
 
 
-def _named(names: list[str], tested: Iterable[str]) -> set[str]:
+def _tile_rows(attention: SlideAttention, role: str, tiles: Indices, prediction: Row) -> pd.DataFrame:
+    """Rows of top_tiles.csv. `prediction` is that of the slide or of its patient."""
+    label, predicted = prediction["label"], prediction["predicted"]
+    columns = {name: attention.prediction[name] for name in ("slide_id", "patient_id", "fold")}
+    columns |= {
+        "role": role,
+        "label": label,
+        "predicted": predicted,
+        "correct": int(label == predicted) if label else "",
+    }
+    columns |= {"rank": np.arange(len(tiles)) + 1, "x": attention.coords[tiles, 0], "y": attention.coords[tiles, 1]}
+    columns |= {"attention": attention.scores[tiles], "percentile": attention.percentiles[tiles].round(3)}
+    return pd.DataFrame(columns)
+
+
+def _find_slides(names: list[str], tested: Iterable[str]) -> set[str]:
     index = SlideIndex(tested)
     if unknown := [name for name in names if not index.find(name)]:
         raise InputError(f"--only {unknown[0]} is not a tested slide; the classifier's predictions.csv lists those")
@@ -168,16 +225,3 @@ def _named(names: list[str], tested: Iterable[str]) -> set[str]:
 def _write_text(path: Path, parts: Iterable[str]) -> None:
     with path.open("w") as file:
         file.writelines(parts)
-
-
-def run(config: HeatmapConfig) -> HeatmapResult:
-    return HeatmapResult(
-        _heatmap(
-            config.run,
-            config.out,
-            config.slides,
-            config.device,
-            config.part(HeatmapSettings),
-            config.part(RegionSettings),
-        ).path
-    )

@@ -1,18 +1,21 @@
-"""A slide's attention as a picture with its legend, as a table, and as tiles for QuPath."""
+"""A slide's attention as a picture with a legend, as a table, and as GeoJSON for QuPath."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import distribution
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from ...core.arrays import Indices, Pixels
+from ...core.arrays import Floats, Indices, Pixels
 from ...runs.run import Record
 from ...slides.reader import WHITE
+from ..classify.result import AttentionScores
 from ..common.figures import blend, rasterise_tiles
-from .attention import Attention
 
 _LEAST_WIDTH, _MARGIN, _LINE, _FONT_SIZE, _BAR_WIDTH = 1200, 20, 42, 30, 400
 _PANEL_SIDE = 1000
@@ -28,6 +31,44 @@ _TILE = (
 _CORNERS = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)])
 
 
+@dataclass(frozen=True)
+class SlideAttention:
+    """The attention that a model gave to each tile of a slide when it made its prediction."""
+
+    prediction: dict[str, Any]
+    """A row of the classifier's predictions.csv."""
+    rows: Indices
+    """The positions of the bag's tiles among the run's tiles of the slide."""
+    coords: Indices
+    scores: AttentionScores
+
+    @property
+    def probability(self) -> float:
+        """The probability of the predicted class."""
+        return float(self.prediction[f"p_{self.prediction['predicted']}"])
+
+    @cached_property
+    def weights(self) -> Floats:
+        """The softmax of the scores, which is each tile's fraction of the slide's attention."""
+        powers: Floats = np.exp(self.scores.astype(np.float64) - self.scores.max())
+        return powers / powers.sum()
+
+    @property
+    def top_tenth(self) -> float:
+        """The fraction of the attention that goes to the top tenth of the tiles."""
+        cumulative = np.concatenate([[0], np.sort(self.weights)[::-1].cumsum()])
+        return float(np.interp(len(self.weights) / 10, np.arange(len(cumulative)), cumulative))
+
+    @cached_property
+    def percentiles(self) -> Floats:
+        return self.percentiles_of(self.scores)
+
+    def percentiles_of(self, scores: AttentionScores) -> Floats:
+        """Ranks scores among those of the bag. Ties count half, so a bag of equal scores is at 50 everywhere."""
+        ordered = np.sort(self.scores)
+        return 50 * (ordered.searchsorted(scores, "left") + ordered.searchsorted(scores, "right")) / len(ordered)
+
+
 def colours(percentiles: NDArray[np.floating]) -> Pixels:
     stops = np.linspace(0, 100, len(_BLUE_TO_RED))
     return np.stack([np.interp(percentiles, stops, each) for each in np.transpose(_BLUE_TO_RED)], -1).astype(np.uint8)
@@ -36,12 +77,12 @@ def colours(percentiles: NDArray[np.floating]) -> Pixels:
 def overlay(
     backdrop: Pixels, downsample: float, side: float, bag: Indices, coords: Indices, percentiles: NDArray[np.floating]
 ) -> Pixels:
-    """The slide beside its map: the mean of the tiles at `coords` over each pixel, within the `bag`'s area."""
+    """Draws the slide beside its map. Within the `bag`'s area, a pixel has the mean of the tiles that cover it."""
     shape = backdrop.shape[0], backdrop.shape[1]
     values, covered = rasterise_tiles(shape, downsample, coords, side, percentiles[:, None])
     if coords is not bag:
         covered = rasterise_tiles(shape, downsample, bag, side, np.ones((len(bag), 1)))[1]
-    # On grey, as eosin would pass for red.
+    # The map is drawn on grey, because eosin could be mistaken for high attention.
     grey = np.asarray(cv2.cvtColor(backdrop, cv2.COLOR_RGB2GRAY), np.uint8)[..., None]
     scale = colours(np.linspace(0, 100, 256))[:, None]
     drawn = blend(grey, cv2.applyColorMap(cv2.convertScaleAbs(values, alpha=2.55), scale), covered, opacity=0.65)
@@ -49,7 +90,7 @@ def overlay(
     return drawn if is_blank else np.concatenate([backdrop, drawn], axis=0 if shape[1] > 2 * shape[0] else 1)
 
 
-def reduced(backdrop: Pixels, downsample: float) -> tuple[Pixels, float]:
+def shrink_backdrop(backdrop: Pixels, downsample: float) -> tuple[Pixels, float]:
     factor = max(1, max(backdrop.shape) / _PANEL_SIDE)
     width, height = (max(1, round(side / factor)) for side in backdrop.shape[1::-1])
     smaller = cv2.resize(backdrop, (width, height), interpolation=cv2.INTER_AREA)
@@ -57,7 +98,7 @@ def reduced(backdrop: Pixels, downsample: float) -> tuple[Pixels, float]:
 
 
 def with_legend(picture: Pixels, lines: Sequence[str], mpp: float | None) -> Pixels:
-    """`mpp` is the picture's."""
+    """`mpp` is the size of the picture's pixels, for the scale bar."""
     height, width = picture.shape[:2]
     sheet = Image.new("RGB", (max(width, _LEAST_WIDTH), height + 2 * _MARGIN + (len(lines) + 1) * _LINE), (WHITE,) * 3)
     sheet.paste(Image.fromarray(picture), ((sheet.width - width) // 2, 0))
@@ -78,25 +119,27 @@ def with_legend(picture: Pixels, lines: Sequence[str], mpp: float | None) -> Pix
     return np.asarray(sheet)
 
 
-def score_table(attention: Attention) -> Iterator[str]:
+def score_table(attention: SlideAttention) -> Iterator[str]:
     yield "x,y,attention,share,percentile\n"
     columns = attention.coords, attention.scores, attention.weights, attention.percentiles
-    yield from _formatted("%d,%d,%.7g,%.6g,%.3f\n", "", columns)
+    yield from _format_rows("%d,%d,%.7g,%.6g,%.3f\n", "", columns)
 
 
-def geojson(attention: Attention, record: Record) -> Iterator[str]:
-    """QuPath counts from the corner of the scanned area."""
+def geojson(attention: SlideAttention, record: Record) -> Iterator[str]:
+    """Coordinates start at the corner of the scanned area, as they do in QuPath."""
     corners = attention.coords[:, None] - (record["bounds"] or (0, 0))[:2] + _CORNERS * round(record["tile_side"])
     ranks = attention.percentiles
     yield '{"type":"FeatureCollection","features":[\n'
-    yield from _formatted(
+    yield from _format_rows(
         _TILE, ",\n", (corners.reshape(-1, 10), colours(ranks), attention.scores, attention.weights, ranks)
     )
     yield "\n]}\n"
 
 
-def _formatted(row: str, between: str, columns: Sequence[NDArray[np.number]]) -> Iterator[str]:
-    """Many rows in one formatting, which is several times as fast as an encoder that takes an object for each."""
+def _format_rows(template: str, separator: str, columns: Sequence[NDArray[np.number]]) -> Iterator[str]:
+    """Formats many rows with one `%`, which is several times as fast as encoding an object for each row."""
     for start in range(0, len(columns[0]), _TILES_AT_ONCE):
         cells = np.column_stack([each[start : start + _TILES_AT_ONCE].astype(object) for each in columns])
-        yield between * bool(start) + between.join([row] * len(cells)) % tuple(cells.ravel())
+        if start:
+            yield separator
+        yield separator.join([template] * len(cells)) % tuple(cells.ravel())

@@ -1,75 +1,132 @@
-"""Where the classifier looked."""
+"""A result of `heatmap`: its files and their types, the terminal summary and the report section."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict, cast
 
-from ...runs.results.reader import Result
-from ..classify.result import setting_name
+from ...core.errors import InputError
+from ...core.settings import StrPath
+from ...runs.results.reader import Result, default_output
+from ...runs.run import Run
+from ...tiling.settings import RegionSettings
+from ..classify.result import describe_model
+from ..common.bags import describe_bags
 from ..common.blocks import Block, Caution, Collapsed, Heading, Picture, Section, Text
 from ..common.result import AnalysisResult
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MAPS_A_CLASS, _MOST_MAPS, _MAP_WIDTH, _SHEET_WIDTH = 2, 6, 520, 420
+TOP_TILES = "top_tiles.csv"
+
+_MAPS_PER_CLASS, _MOST_MAPS, _MAP_WIDTH, _SHEET_WIDTH = 2, 6, 520, 420
+
+TopTileSheet = TypedDict("TopTileSheet", {"class": str, "file": str, "slides": list[str]})
+"""A picture of one class's top tiles, with a row for each of the slides."""
 
 
-def summary(result: Result) -> str:
-    """For the terminal."""
-    roles = result.table("top_tiles.csv").role.value_counts()
-    tiles = ", ".join(f"{count} {role}" for role, count in sorted(roles.items()))
-    lines = [f"maps: {len(result.table('maps.csv'))}", f"top tiles, by {_folds(result)}: {tiles}"]
-    return "\n".join([*lines, *(f"note: {note}" for note in result.facts["notes"]), f"wrote {result.path}"])
+class HeatmapFacts(TypedDict):
+    """What `heatmap` records in the result's manifest. The first five keys are the classifier's."""
 
-
-def section(result: Result) -> Section:
-    facts, maps = result.facts, result.table("maps.csv", ["label", "predicted"]).fillna({"label": ""})
-    is_wrong = (maps.label != "") & (maps.label != maps.predicted)
-    branch = (
-        "They are for the class that was predicted." if facts["clam"] == "mb" else "Nor do they say for which class."
-    )
-    blocks: list[Block] = [
-        Text(
-            f"{setting_name(facts)} weighs each tile before it makes a call. Red tiles weighed most, and blue ones "
-            f"least; those without colour were not used. No map comes from a model that was trained on its patient. "
-            f"Here are a few of the {len(maps)} in {result.path.name}/maps."
-        ),
-        Caution(
-            f"Colours rank the tiles of one slide, so every slide has red areas. They are not probabilities. {branch}"
-        ),
-        *map(Caution, facts["notes"]),
-        *_maps(result, maps[~is_wrong]),
-    ]
-    if is_wrong.any():
-        blocks.append(
-            Collapsed(f"Slides that were predicted wrongly ({is_wrong.sum()})", _maps(result, maps[is_wrong]))
-        )
-    if facts["sheets"]:
-        which = "correctly predicted test slides" if (maps.label != "").all() else "test slides"
-        blocks += [Heading("Top tiles"), Text(f"The tiles that weighed most in {which}, by {_folds(result)}.")]
-    for sheet in facts["sheets"]:
-        caption = f"{sheet['class']}. A row for each of {', '.join(sheet['slides'])}, with the top tile at the left."
-        blocks.append(Picture(result.path / sheet["file"], caption, _SHEET_WIDTH))
-    return Section("Where the model looked", blocks)
-
-
-def _folds(result: Result) -> str:
-    folds = result.facts["folds"]
-    return f"fold{'s' * (len(folds) > 1)} {', '.join(map(str, folds))}"
-
-
-def _maps(result: Result, maps: pd.DataFrame) -> list[Block]:
-    shown = maps.groupby("predicted").head(_MAPS_A_CLASS).head(_MOST_MAPS).sort_values("predicted", kind="stable")
-    return [
-        Picture(result.path / f"maps/{row.slide_id}.jpg", f"{row.slide_id}: predicted {row.predicted}", _MAP_WIDTH)
-        for row in shown.itertuples()
-    ]
+    label: str | None
+    classes: list[str]
+    clam: str
+    tissue: str
+    magnification: str
+    folds: list[int]
+    """The folds whose test slides gave the held-out top tiles."""
+    random_from: str
+    sheets: list[TopTileSheet]
+    notes: list[str]
 
 
 class HeatmapResult(AnalysisResult):
+    """The attention maps and top tiles that `heatmap` wrote to the folder `path`."""
+
+    @property
+    def info(self) -> HeatmapFacts:
+        """The label, the classes, the notes and the other facts in the manifest."""
+        return cast(HeatmapFacts, self.facts)
+
+    @property
+    def maps(self) -> pd.DataFrame:
+        """A row for each slide that has a map, with its fold and prediction."""
+        return self.table("maps.csv", ["label", "predicted"]).fillna({"label": ""})
+
+    @property
+    def top_tiles(self) -> pd.DataFrame:
+        """The tiles with the most attention, and random tiles, with their `role` and coordinates."""
+        return self.table(TOP_TILES, ["label", "predicted"]).fillna({"label": ""})
+
     def summary(self) -> str:
-        return summary(self)
+        tiles = ", ".join(f"{count} {role}" for role, count in sorted(self.top_tiles.role.value_counts().items()))
+        lines = [f"maps: {len(self.maps)}", f"top tiles, from {self._folds}: {tiles}"]
+        lines += [f"note: {note}" for note in self.info["notes"]]
+        return "\n".join([*lines, f"wrote {self.path}"])
 
     def section(self) -> Section:
-        return section(self)
+        info, maps = self.info, self.maps
+        is_wrong = (maps.label != "") & (maps.label != maps.predicted)
+        if info["clam"] == "mb":
+            which_class = "They show the attention for the predicted class."
+        else:
+            which_class = "They do not show which class a tile supports."
+        blocks: list[Block] = [
+            Text(
+                f"{describe_model(info['clam'], info['tissue'], info['magnification'])} gives each tile a weight, "
+                "called attention. Red tiles have the most attention and blue tiles the least. Tiles without colour "
+                "were not used. Each map comes from a model that was not trained on its patient. These are a few of "
+                f"the {len(maps)} maps in {self.path.name}/maps."
+            ),
+            Caution(
+                "Colours rank the tiles within one slide, so every slide has red areas. They are not probabilities. "
+                + which_class
+            ),
+            *map(Caution, info["notes"]),
+            *self._pictures(maps[~is_wrong]),
+        ]
+        if is_wrong.any():
+            title = f"Slides that were predicted wrongly ({is_wrong.sum()})"
+            blocks.append(Collapsed(title, self._pictures(maps[is_wrong])))
+        if info["sheets"]:
+            slides = "correctly predicted test slides" if (maps.label != "").all() else "test slides"
+            blocks += [Heading("Top tiles"), Text(f"These tiles have the most attention in {slides} of {self._folds}.")]
+        for sheet in info["sheets"]:
+            caption = f"{sheet['class']}. The rows show {', '.join(sheet['slides'])}, with the top tile at the left."
+            blocks.append(Picture(self.path / sheet["file"], caption, _SHEET_WIDTH))
+        return Section("Where the model looked", blocks)
+
+    @property
+    def _folds(self) -> str:
+        folds = self.info["folds"]
+        return f"{'folds' if len(folds) > 1 else 'fold'} {', '.join(map(str, folds))}"
+
+    def _pictures(self, maps: pd.DataFrame) -> list[Block]:
+        shown = maps.groupby("predicted").head(_MAPS_PER_CLASS).head(_MOST_MAPS).sort_values("predicted", kind="stable")
+        return [
+            Picture(self.path / f"maps/{row.slide_id}.jpg", f"{row.slide_id}: predicted {row.predicted}", _MAP_WIDTH)
+            for row in shown.itertuples()
+        ]
+
+
+def open_heatmaps(run: Run, folder: StrPath | None) -> HeatmapResult:
+    """Opens the result whose top tiles another job will use.
+
+    It refuses a result that is out of date or shows another run. Unless `folder` names the result, it also refuses
+    one whose classifier has since been replaced by that of another question.
+    """
+    heatmaps = HeatmapResult(Path(folder or default_output(run.path, "heatmap")), "heatmap", run=run)
+    if not folder and heatmaps.source_was_set_aside("classify"):
+        raise InputError(
+            f"`classify` was redone after `heatmap` for another question; run `tilestream heatmap` again, or give "
+            f"--heatmaps {heatmaps.path} to go on with the classifier in {heatmaps.source('classify')}"
+        )
+    magnification = describe_bags(run, RegionSettings())["magnification"]
+    if (shown := heatmaps.info.get("magnification", magnification)) != magnification:
+        raise InputError(
+            f"{heatmaps.path} has tiles at {shown} and {run.path} at {magnification}; give the run that it shows"
+        )
+    if "runs" not in heatmaps.facts and (classifier := heatmaps.source("classify")).is_dir():
+        Result(classifier, "classify", run=run)  # In version 0.3.0, only the classifier recorded the run's tiles.
+    return heatmaps

@@ -9,18 +9,17 @@ from scipy.stats import gmean
 from sklearn.cluster import AgglomerativeClustering
 from sklearn.decomposition import PCA
 
+import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.runs import feature_run
 from tilestream.analyses.common.blocks import Caution, Collapsed
-from tilestream.analyses.expression import matrix
+from tilestream.analyses.expression import counts as counts_module
 from tilestream.analyses.expression.analysis import analyse, size_factors
-from tilestream.analyses.expression.counts import read_counts
-from tilestream.analyses.expression.patients import Labels, SampleIndex
-from tilestream.analyses.expression.result import section
+from tilestream.analyses.expression.counts import SampleIndex, read_counts
+from tilestream.analyses.expression.result import ExpressionResult
 from tilestream.analyses.expression.settings import ExpressionSettings
 from tilestream.core import limits
 from tilestream.core.errors import InputError
-from tilestream.runs.results.reader import Result
 from tilestream.runs.results.writer import write_result
 
 PATIENTS = ["TCGA-BA-0001", "TCGA-BA-0002", "p-3", "007"]
@@ -32,9 +31,8 @@ PLAIN = COUNTS.to_csv(index_label="gene")
 def read(path, data=None, estimated=False, patients=PATIENTS, slides=SLIDES, ids="auto"):
     if data is not None:
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    table = pd.DataFrame({"label": "a", "predicted": ""}, patients)
-    labels = Labels("p16", ["a"], table, dict(zip(slides, patients, strict=True)))
-    return read_counts(path, SampleIndex(labels, ids), estimated, include_normal=False)
+    index = SampleIndex(patients, dict(zip(slides, patients, strict=True)), ids)
+    return read_counts(path, index, estimated, include_normal=False)
 
 
 def named(*columns, **options):
@@ -71,7 +69,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_counts_are_read_as_tools_write_them(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(matrix, "_CELLS_AT_ONCE", 10)
+    monkeypatch.setattr(counts_module, "_CELLS_AT_ONCE", 10)
     counts = read(tmp_path / name, FORMS[name])
     assert (list(counts.genes.gene), list(counts.samples.patient_id)) == (list(COUNTS.index), PATIENTS)
     assert counts.values.tolist() == COUNTS.to_numpy().tolist()
@@ -165,7 +163,7 @@ def test_the_analysis_is_ideps(seed, samples):
     np.testing.assert_allclose(np.unique(cophenet(ours.sample_tree)), tree.distances_)
 
 
-def test_depth_is_judged_by_most_genes_and_not_by_the_loudest():
+def test_depth_is_judged_by_most_genes_and_not_by_the_most_expressed():
     counts = np.outer(np.arange(1, 50), [1.0, 2, 4])
     counts[0, 0] = 1e6
     np.testing.assert_allclose(size_factors(counts), [0.5, 1, 2])
@@ -177,27 +175,50 @@ def test_the_planted_genes_split_the_patients_by_their_label(painted, tmp_path):
     command = "expression", painted.run.path, "--counts", painted.counts, "--out", tmp_path / "out"
     assert "give --table and --label" in tilestream(*command).err
     assert tilestream(*command, "--table", painted.table, "--label", "P16", "--where", "age>=50").status == 0
-    result = Result(tmp_path / "out", "expression")
+    result = ExpressionResult(tmp_path / "out", "expression")
     samples, clinical = result.table("samples.csv"), pd.read_csv(painted.table).query("age >= 50")
     assert samples[["patient_id", "label"]].to_numpy().tolist() == clinical[["patient_id", "p16"]].to_numpy().tolist()
     assert set(result.table("genes.csv").gene[:40]) == {f"GENE{number + 1}" for number in range(40)}
     for order in ("pc1", "heatmap_column"):
         labels = samples.sort_values(order).label
         assert (labels != labels.shift()).sum() == 2
-    assert section(result).title == "Gene expression"
+    assert result.section().title == "Gene expression"
 
 
 def test_predictions_come_from_classify(tmp_path):
     run = feature_run(tmp_path / "run", {"H3": np.ones((2, 4))}).path
-    calls = pd.DataFrame({"patient_id": [*PATIENTS, "no RNA"], "label": list("01010"), "predicted": list("01110")})
+    predictions = pd.DataFrame(
+        {"patient_id": [*PATIENTS, "no RNA"], "label": list("01010"), "predicted": list("01110")}
+    )
     with write_result(run / "classify", "classify") as draft:
-        draft.table("patients.csv", calls)
-        draft.table("predictions.csv", calls.assign(slide_id=[*SLIDES, "H9"]))
+        draft.table("patients.csv", predictions)
+        draft.table("predictions.csv", predictions.assign(slide_id=[*SLIDES, "H9"]))
         draft.facts |= {"label": "p16", "classes": ["0", "1"]}
     (counts := tmp_path / "counts.csv").write_text(FORMS["slides.csv"])
     assert "lower --min-cpm" in tilestream("expression", run, "--counts", counts, "--min-samples", 5).err
     assert tilestream("expression", run, "--counts", counts).status == 0
-    blocks = section(Result(run / "expression")).blocks
+    blocks = ExpressionResult(run / "expression").section().blocks
     (wrong,) = (each.blocks[0].rows for each in blocks if isinstance(each, Collapsed))
     assert [row[:3] for row in wrong] == [["p-3", "0", "1"]]
     assert any(isinstance(each, Caution) and "1 of the 5" in each.text for each in blocks)
+
+
+def test_a_patient_without_a_label_is_not_predicted_wrongly(tmp_path):
+    run = feature_run(tmp_path / "run", {"H3": np.ones((2, 4))})
+    rows = pd.DataFrame({"patient_id": PATIENTS, "label": ["0", "1", "", ""], "predicted": list("0110")})
+    with write_result(run.path / "classify", "classify") as draft:
+        draft.table("patients.csv", rows)
+        draft.table("predictions.csv", rows.assign(slide_id=SLIDES))
+        draft.facts |= {"label": "p16", "classes": ["0", "1"]}
+    headline = ts.expression(run, counts=COUNTS).section().blocks[0]
+    assert headline.items[-1] == ("0", "patients that the model got wrong")
+
+
+def test_python_callers_pass_frames_and_are_asked_about_a_doubtful_label(tmp_path):
+    run = feature_run(tmp_path / "run", {name: np.full((2, 4), number) for number, name in enumerate(SLIDES)})
+    table = pd.DataFrame({"slide_id": SLIDES, "patient_id": PATIENTS, "p16": ["neg", "pos", "indeterminate", "pos"]})
+    with pytest.raises(ts.InputError, match=r"'indeterminate' may be a class or a missing result.*`class_names`"):
+        ts.expression(run, counts=COUNTS, table=table, label="p16")
+    result = ts.expression(run, counts=COUNTS, table=table, label="p16", class_names="neg,indeterminate,pos")
+    assert result.samples.label.tolist() == table.p16.tolist()
+    assert result.samples.reads.tolist() == COUNTS.sum().tolist() and set(result.genes.gene) == set(COUNTS.index)

@@ -1,80 +1,35 @@
-"""`classify` and `heatmap`, as users call them."""
+"""`classify`, as users run it."""
 
 import json
-import re
-import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
-import shapely
 import torch
-from PIL import Image
 from safetensors.torch import load_file
-from scipy.stats import rankdata
 from sklearn.metrics import roc_auc_score
 
 import tilestream as ts
 from tests.support.clam import PlainClam
-from tests.support.command import tilestream
+from tests.support.classify import QUICK, cohort, refusal, succeeds, train_on_features, train_within_annotations
 from tests.support.runs import feature_run
-from tilestream.analyses.classify import result as classify_report
-from tilestream.analyses.classify.metrics import summarise
+from tilestream.analyses.classify.evaluation import evaluate
+from tilestream.analyses.classify.result import ClassifyResult
 from tilestream.analyses.classify.settings import ClamSettings
-from tilestream.analyses.heatmap import result as heatmap_report
-from tilestream.analyses.heatmap.maps import colours
-from tilestream.demo.slides import write_slide
-from tilestream.demo.synthetic_tissue import generate_tissue
-from tilestream.reporting.page import render_page
+from tilestream.analyses.heatmap.result import HeatmapResult
 from tilestream.runs.results.reader import Result
-from tilestream.runs.store import chunk_path
-
-SMALL = ClamSettings(hidden=16, attention_hidden=8)
-QUICK = "--hidden", 16, "--attention-hidden", 8, "--learning-rate", 0.01, "--epochs", 6, "--folds", 4
 
 
-def succeeds(*arguments):
-    done = tilestream(*arguments)
-    assert done.status == 0, done.err
-    return done
-
-
-def refusal(*arguments):
-    done = tilestream(*arguments)
-    assert done.status == 2 and done.err.count("\n") == 1, done.err
-    return done.err
-
-
-def cohort(folder, labels, sizes=(), prefix="", seed=0, **encoder):
-    """A slide a patient. Its first four tiles show its class, and the feature after the classes' marks them."""
-    rng, names, features = np.random.default_rng(seed), sorted(set(labels)), {}
-    for number, label in enumerate(labels):
-        bag = features[f"{prefix}s{number:02}"] = rng.normal(size=(sizes[number] if number < len(sizes) else 25, 8))
-        bag[:4, [names.index(label), len(names)]] += 5
-    table = pd.DataFrame({"slide_id": list(features), "label": labels})
-    table.assign(patient_id="p" + table.slide_id).to_csv(folder / f"{prefix}table.csv", index=False)
-    return feature_run(folder / f"{prefix}run", features, **encoder).path, folder / f"{prefix}table.csv"
-
-
-def page_of(module, folder):
-    return render_page("", None, [module.section(Result(folder))]).decode()
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def trained(tmp_path_factory):
-    """With bags of 0, 1, 7 and 15 tiles."""
-    run, table = cohort(tmp_path_factory.mktemp("trained"), ["<b>-", "<b>+"] * 14, sizes=(0, 1, 7, 15))
-    done = succeeds("classify", run, "--table", table, *QUICK)
-    return SimpleNamespace(run=run, table=table, result=Result(run / "classify"), out=done.out)
+    return train_on_features(tmp_path_factory.getbasetemp())
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def annotated(painted, tmp_path_factory):
-    out = tmp_path_factory.mktemp("annotated") / "classify"
-    flags = "--annotations", painted.annotations, "--whole-tissue-too", "--epochs", 15, "--out", out
-    succeeds("classify", painted.run.path, "--table", painted.table, "--label", "p16", *QUICK, *flags)
-    return Result(out)
+    return train_within_annotations(
+        tmp_path_factory.getbasetemp(), painted.run.path, painted.table, painted.annotations
+    )
 
 
 def test_metrics_are_those_of_held_out_patients(trained):
@@ -90,7 +45,7 @@ def test_metrics_are_those_of_held_out_patients(trained):
     assert trained.result.facts["folds_by_validation"] == [fold["fold"] for fold in ranked]
     assert trained.result.table("excluded.csv").slide_id.tolist() == ["s00"]
     assert "Left out: empty in the run (1)" in trained.out
-    page = page_of(classify_report, trained.result.path)
+    page = trained.result.section().to_html()
     assert "&lt;b&gt;+" in page and "<b>+" not in page and f"{metrics['auc']:.2f}" in page
 
 
@@ -117,13 +72,13 @@ def test_a_patients_texture_with_random_labels_scores_at_chance(tmp_path):
     pd.DataFrame(rows, columns=["slide_id", "patient_id", "label"]).to_csv(tmp_path / "t.csv", index=False)
     run = feature_run(tmp_path / "run", features).path
     succeeds("classify", run, "--table", tmp_path / "t.csv", *QUICK, "--epochs", 2, "--validation", 0)
-    result = Result(run / "classify")
+    result = ClassifyResult(run / "classify")
     metrics, rows = result.json("metrics.json"), result.table("predictions.csv")
     assert (metrics["patients"], metrics["slides"]) == (60, 180)
     assert rows.groupby(["fold", "patient_id"]).part.nunique().max() == 1
     assert (rows.label == rows.predicted)[rows.part == "train"].mean() > 0.9
     assert metrics["intervals"]["auc"][0] < 0.5 and 0.3 < metrics["auc"] < 0.7
-    assert "may have learnt nothing" in page_of(classify_report, result.path)
+    assert "may have learnt nothing" in result.section().to_html()
 
 
 def test_intervals_cover_the_true_auc_with_few_patients_a_fold():
@@ -132,7 +87,7 @@ def test_intervals_cover_the_true_auc_with_few_patients_a_fold():
         scores = 1 / (1 + np.exp(0.5 - rng.normal(has * 1.0)))
         rows = {"slide_id": range(40), "patient_id": range(40), "fold": np.arange(40) // 8}
         rows |= {"label": np.where(has, "b", "a"), "p_a": 1 - scores, "p_b": scores}
-        low, high = summarise(pd.DataFrame(rows), ["a", "b"], is_external=False)["intervals"]["auc"]
+        low, high = evaluate(pd.DataFrame(rows), ["a", "b"], is_external=False)[0]["intervals"]["auc"]
         covered += low < 0.760 < high and high - low < 0.55
     assert covered >= 26
 
@@ -143,7 +98,7 @@ def test_three_classes_with_branches_and_monte_carlo_folds(tmp_path, torch_devic
     succeeds(
         "classify", run, "--table", table, *QUICK, "--clam", "mb", "--monte-carlo", "--precision", "bfloat16", *device
     )
-    result = Result(run / "classify")
+    result = ClassifyResult(run / "classify")
     assert result.facts["classes"] == ["1", "2", "10"] and result.json("metrics.json")["auc"] > 0.9
     succeeds("heatmap", run, "--only", result.table("patients.csv").patient_id[0][1:], *device)
     tiles = Result(run / "heatmaps").table("top_tiles.csv", ["predicted"])
@@ -168,7 +123,7 @@ def test_three_classes_with_branches_and_monte_carlo_folds(tmp_path, torch_devic
         (["a", "b"] * 4, ("--label", "p16"), "p16"),
         (["a", "b"] * 4, ("--whole-tissue-too",), "give --annotations too"),
         (["a", "b"] * 4, ("--dropout", 1), "--dropout must be"),
-        (["a", "b"] * 4, ("--model", "anywhere"), "trains nothing; leave out --attention-hidden"),
+        (["a", "b"] * 4, ("--model", "anywhere"), "trains nothing; leave out --folds"),
         (["a", "b"] * 4, ("--learning-rate", 1e30), "--learning-rate"),
     ],
 )
@@ -192,10 +147,10 @@ def test_settings_are_compared_on_the_same_patients_and_folds(trained, annotated
     table = annotated.table("comparison.csv")
     assert table[["magnification", "tissue"]].values.tolist() == [["20x", "annotated"], ["20x", "whole"]]
     assert annotated.json("metrics.json")["auc"] == pytest.approx(table.auc_mean[0]) and table.auc_mean[0] > 0.85
-    whole = Result(annotated.path / table.result[1], "classify")
+    whole = ClassifyResult(annotated.path / table.result[1], "classify")
     assert (annotated.table("slides.csv").tiles < whole.table("slides.csv").tiles).all()
-    assert "Settings compared" in page_of(classify_report, annotated.path)
-    assert "CLAM-SB on whole tissue at 20x" in page_of(classify_report, whole.path)
+    assert "Settings compared" in annotated.section().to_html()
+    assert "CLAM-SB on whole tissue at 20x" in whole.section().to_html()
 
     other, _ = cohort(tmp_path, ["a", "b"] * 13, sizes=(25, 25, 0))
     succeeds("classify", other, trained.run, "--table", trained.table, *QUICK, "--epochs", 1)
@@ -208,16 +163,14 @@ def test_settings_are_compared_on_the_same_patients_and_folds(trained, annotated
 def test_folds_predict_an_external_run_together(trained, tmp_path):
     run, table = cohort(tmp_path, ["<b>-", "<b>+"] * 5, prefix="new-", seed=1)
     succeeds("classify", run, "--model", trained.run)
-    result = Result(run / "classify")
-    assert result.json("metrics.json")["auc"] is None and "No patient has a label" in page_of(
-        classify_report, result.path
-    )
+    result = ClassifyResult(run / "classify")
+    assert result.json("metrics.json")["auc"] is None and "No patient has a label" in result.section().to_html()
     means = result.table("predictions.csv").groupby("slide_id")["p_<b>+"].agg(["mean", "count"])
     assert result.table("patients.csv")["p_<b>+"].tolist() == pytest.approx(means["mean"].tolist())
     assert set(means["count"]) == {4}
     assert "would replace the models" in refusal("classify", run, "--model", trained.run, "--out", trained.result.path)
     succeeds("heatmap", run, "--only", "new-s01")
-    assert "new-s01: predicted &lt;b&gt;+" in page_of(heatmap_report, run / "heatmaps")
+    assert "new-s01: predicted &lt;b&gt;+" in HeatmapResult(run / "heatmaps").section().to_html()
 
     table.write_text(table.read_text().replace("<b>-", "", 1))
     succeeds("classify", run, "--model", trained.result.path, "--table", table)
@@ -259,7 +212,7 @@ def test_clams_own_checkpoints_predict(tmp_path, kind, layer):
         weights | {"instance_loss_fn.labels": torch.arange(2)}, file, _use_new_zipfile_serialization=kind == "mb"
     )
     succeeds("classify", run, "--model", tmp_path, "--table", table, "--class-names", "no,yes")
-    for row in Result(run / "classify").table("predictions.csv").itertuples():
+    for row in ClassifyResult(run / "classify").table("predictions.csv").itertuples():
         logits = plain(torch.from_numpy(ts.open_run(run).features(row.slide_id)).float())[0]
         assert (row.fold, row.p_yes) == (3, pytest.approx(logits.softmax(dim=0)[1].item(), abs=1e-5))
     assert "--class-names" in refusal("classify", run, "--model", file, "--table", table)
@@ -268,77 +221,6 @@ def test_clams_own_checkpoints_predict(tmp_path, kind, layer):
     for content in (b"", b"not a model", file.read_bytes()[:900]):
         file.write_bytes(content)
         assert "is not a gated CLAM" in refusal("classify", run, "--model", file)
-
-
-def test_heatmap_without_slides_gives_the_models_own_scores(trained, tmp_path):
-    assert "blank backdrop" in succeeds("heatmap", trained.run, "--out", tmp_path).out
-    result, run = Result(tmp_path), ts.open_run(trained.run)
-    tested = trained.result.table("predictions.csv", ["label", "predicted"]).query("part == 'test'")
-    tiles, chosen = result.table("top_tiles.csv", ["predicted"]), trained.result.facts["folds_by_validation"][:2]
-    assert set(tiles.slide_id[tiles.role == "held-out"]) == set(tested.slide_id[tested.fold.isin(chosen)])
-    assert set(tiles.slide_id[tiles.role == "training"]) == set(tested.slide_id[~tested.fold.isin(chosen)])
-    counts = tiles[tiles.role == "random"].groupby("slide_id").size()
-    assert counts.tolist() == [1] + [5] * 26 and not tiles.duplicated(["slide_id", "role", "x", "y"]).any()
-
-    for row in tested.itertuples():
-        plain = PlainClam(8, 2, SMALL).eval()
-        plain.load_state_dict(load_file(trained.result.path / f"models/fold-{row.fold}.safetensors"))
-        scores = plain(torch.from_numpy(run.features(row.slide_id)).float())[1][0].detach().numpy()
-        table = pd.read_csv(tmp_path / f"maps/{row.slide_id}.csv")
-        np.testing.assert_allclose(table.attention, scores, atol=1e-4)
-        np.testing.assert_allclose(table.percentile, 100 * (rankdata(scores) - 0.5) / len(scores), atol=1e-3)
-        best = tiles.query("role == 'held-out' and slide_id == @row.slide_id")[["x", "y"]].values.tolist()
-        assert best == run.coords(row.slide_id)[np.argsort(-scores)[: 5 * (row.fold in chosen)]].tolist()
-        features = json.loads((tmp_path / f"maps/{row.slide_id}.geojson").read_text())["features"]
-        boxes = [shapely.geometry.shape(each["geometry"]).bounds for each in features]
-        assert boxes == [(x, y, x + 256, y + 256) for x, y in run.coords(row.slide_id)]
-        assert [each["properties"]["measurements"]["attention"] for each in features] == pytest.approx(scores, abs=1e-4)
-
-
-def test_a_vast_slide_is_drawn_small_and_qupath_gets_its_scanned_area(trained, tmp_path):
-    run, _ = cohort(tmp_path, ["a"], prefix="vast-")
-    record = ts.open_run(run).record_path("vast-s00")
-    vast = {"width": 200_000, "height": 100_000, "bounds": [100, 50, 190_000, 90_000]}
-    record.write_text(json.dumps(json.loads(record.read_text()) | vast))
-    succeeds("classify", run, "--model", trained.run)
-    succeeds("heatmap", run)
-    assert max(Image.open(run / "heatmaps/maps/vast-s00.jpg").size) <= 2000
-    first = json.loads((run / "heatmaps/maps/vast-s00.geojson").read_text())["features"][0]
-    assert shapely.geometry.shape(first["geometry"]).bounds == (-100, -50, 156, 206)
-
-
-def test_heatmap_refuses_features_that_changed_since(trained, tmp_path):
-    run, _ = cohort(tmp_path, ["<b>-", "<b>+"] * 14, sizes=(0, 1, 7, 15), seed=5)
-    shutil.copytree(trained.result.path, run / "classify")
-    assert "run `tilestream classify` again" in refusal("heatmap", run)
-    assert "--only s99 is not a tested slide" in refusal("heatmap", trained.run, "--only", "s99")
-    assert "--overlap reads the slides" in refusal("heatmap", trained.run, "--overlap", 0.5)
-
-
-@pytest.mark.parametrize("change", ["coords", "tile_side", "gone", "scores"])
-def test_heatmap_refuses_tiles_that_moved_or_went(trained, tmp_path, change):
-    run = ts.open_run(shutil.copytree(trained.run, tmp_path / "run"))
-    if change == "coords":
-        (run.coords("s09") + 128).tofile(chunk_path(run.store_path("s09"), "coords"))
-    elif change == "tile_side":
-        run.record_path("s09").write_text(json.dumps(run.record("s09") | {"tile_side": 512.0}))
-    elif change == "gone":
-        run.record_path("s09").unlink()
-    else:
-        (run.path / "classify/attention/s09.safetensors").write_bytes(b"")
-    assert re.search("s09.*classify`? again", refusal("heatmap", run.path))
-    assert not (run.path / "heatmaps").exists()
-
-
-@pytest.mark.parametrize(("folds", "best"), [(2, 1), (3, 1), (8, 3)])
-def test_heatmap_leaves_training_patients_with_any_number_of_folds(tmp_path, folds, best):
-    run, table = cohort(tmp_path, ["a", "b"] * 8)
-    succeeds("classify", run, "--table", table, *QUICK, "--folds", folds, "--epochs", 1)
-    succeeds("heatmap", run, "--only", "s00")
-    result = Result(run / "heatmaps")
-    patients = result.table("top_tiles.csv").groupby("role").patient_id.nunique()
-    assert len(result.facts["folds"]) == best and patients["held-out"] + patients["training"] == 16
-    assert patients["training"] >= 8
 
 
 def test_features_are_learnt_alike_at_any_scale(trained, tmp_path):
@@ -350,57 +232,39 @@ def test_features_are_learnt_alike_at_any_scale(trained, tmp_path):
     assert Result(scaled.path / "classify").json("metrics.json")["accuracy"] < 0.75
 
 
-def test_top_and_random_tiles_keep_to_the_annotations(painted, annotated, tmp_path):
-    inside = painted.run.select(annotations=painted.annotations)
-    whole = annotated.path / annotated.table("comparison.csv").result[1]
-    for classifier, flags, roles in (
-        (whole, ("--annotations", painted.annotations), ["random"]),
-        (annotated.path, (), ["random", "held-out", "training"]),
-    ):
-        succeeds("heatmap", painted.run.path, "--classifier", classifier, "--out", tmp_path, "--only", "demo-1", *flags)
-        result = Result(tmp_path)
-        tiles = result.table("top_tiles.csv")
-        assert result.facts["random_from"] == "annotations"
-        for slide_id, own in tiles[tiles.role.isin(roles)].groupby("slide_id"):
-            assert set(zip(own.x, own.y, strict=True)) <= set(map(tuple, inside.coords(slide_id)))
-    shown = tiles.query("role == 'held-out' and correct == 1")
-    assert len(list((tmp_path / "top_tiles").iterdir())) == len(shown) > 0
-    row = shown.iloc[0]
-    saved = np.array(Image.open(tmp_path / f"top_tiles/{row.slide_id}.fold-{row.fold}.rank-1.jpg"), float)
-    with ts.open_slide(painted.slides / f"{row.slide_id}.svs") as slide:
-        assert np.abs(saved - slide.read(row.x, row.y, 128, 128).numpy()).mean() < 5
-    assert page_of(heatmap_report, tmp_path).count("<img") == 3
+@pytest.mark.parametrize(
+    ("used", "named", "message"),
+    [
+        ("uni", "UNI", ""),
+        ("resnet50", "uni", "trained on features from uni, but"),
+        ("unknown", "uni", "does not name its encoder"),
+    ],
+)
+def test_the_encoder_of_a_checkpoint_is_checked_if_it_is_named(tmp_path, used, named, message):
+    run, _ = cohort(tmp_path, ["no", "yes"], name=used)
+    torch.save(PlainClam(8, 2, ClamSettings(hidden=4, attention_hidden=2)).state_dict(), file := tmp_path / "model.pt")
+    unchecked = ts.classify(run, model=file)
+    for text in (unchecked.summary(), unchecked.section().to_html()):
+        assert "The encoder was not checked" in text and f"({used})" in text
+    if message:
+        assert message in refusal("classify", run, "--model", file, "--model-encoder", named)
+    else:
+        assert "was not checked" not in succeeds("classify", run, "--model", file, "--model-encoder", named).out
 
 
-def test_a_marked_tile_is_hottest_where_it_lies_on_a_wide_slide_read_from_a_reduced_level(tmp_path):
-    pixels = generate_tissue(2048, 1024)
-    pixels[256:512, 1280:1536] = pixels[256:512, 1280:1536] // 3 + (10, 0, 40)
-    slide, encoder = write_slide(tmp_path / "wide.svs", pixels, 0.5), "tilestream.demo.encoder:small"
-    run = ts.embed(slide, tmp_path / "run", encoder, size=64, mpp=2.0, workers=0, quiet=True)
-    features, marked = run.features("wide").astype(np.float32), run.coords("wide").tolist().index([1280, 256])
-    assert run.record("wide")["level"] > 0
-    # A model whose attention rises with likeness to the marked tile.
-    plain, towards = PlainClam(64, 2, ClamSettings(hidden=1, attention_hidden=1)), features[marked] - features.mean(0)
-    weights = {name: torch.full_like(value, name.endswith("weight")) for name, value in plain.state_dict().items()}
-    weights["attention_net.0.weight"] = torch.from_numpy(towards / (towards @ towards))[None]
-    weights["attention_net.0.bias"] = 1 - weights["attention_net.0.weight"] @ torch.from_numpy(features.mean(0))
-    torch.save(weights, tmp_path / "model.pt")
-    succeeds("classify", run.path, "--model", tmp_path / "model.pt")
+def test_python_callers_pass_runs_and_frames_and_get_typed_results(trained, tmp_path):
+    run, frame = ts.open_run(trained.run), pd.read_csv(trained.table).rename(columns={"label": "p16"})
+    small = {"hidden": 16, "attention_hidden": 8, "learning_rate": 0.01, "epochs": 6}
+    result = ts.classify(run, table=frame, label="p16", folds=4, out=str(tmp_path / "out"), **small)
+    assert result.path == tmp_path / "out" and result.metrics == trained.result.metrics
+    pd.testing.assert_frame_equal(result.predictions, trained.result.predictions)
+    assert len(result.predictions) == 27 and len(result.slide_predictions) == 4 * 27 and len(result.excluded) == 1
 
-    def redness(*flags):
-        succeeds("heatmap", run.path, *flags)
-        picture = np.array(Image.open(run.path / "heatmaps/maps/wide.jpg"), float)[:500, 1000:]
-        return picture[..., 0] - picture[..., 1]
-
-    coarse, scale = redness(), 1000 / 2048
-    hottest = 0.65 * np.subtract(*colours(np.array(98.4))[:2].astype(float))
-    for x, y in ((1300, 276), (1516, 492)):
-        assert coarse[round(y * scale), round(x * scale)] == pytest.approx(hottest, abs=6)
-    top = Result(run.path / "heatmaps").table("top_tiles.csv").iloc[0]
-    assert (top.x, top.y) == (1280, 256)
-    fine = redness("--overlap", 0.5)
-    assert fine[135:240, 635:740].min() > 0.9 * hottest and np.abs(fine - coarse).mean() > 5
-    (tmp_path / "other.py").write_text("import torch\ndef make():\n    return torch.nn.Conv2d(3, 64, 64), {}\n")
-    assert "the run's own --encoder" in refusal(
-        "heatmap", run.path, "--overlap", 0.5, "--encoder", f"{tmp_path}/other.py:make"
-    )
+    other, _ = cohort(tmp_path, ["<b>-", "<b>+"], prefix="new-", seed=1)
+    assert ts.classify(str(other), model=result).predictions.predicted.tolist() == ["<b>-", "<b>+"]
+    maps = ts.heatmap(run, classifier=result, only="s05", top=2, out=tmp_path / "maps")
+    assert maps.maps.slide_id.tolist() == ["s05"] and maps.top_tiles["rank"].max() == 2
+    with pytest.raises(ts.InputError, match="too few for 20 folds; give `folds=13`"):
+        ts.classify(run, table=frame, label="p16", folds=20)
+    with pytest.raises(ts.InputError, match="records its own encoder; leave out `model_encoder`"):
+        ts.classify(other, model=result, model_encoder="uni")

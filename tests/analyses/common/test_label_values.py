@@ -9,19 +9,19 @@ from scipy.stats import beta, chi2_contingency
 from sklearn.metrics import recall_score, roc_auc_score
 
 import tilestream as ts
-from tests.analyses.test_classify import QUICK, cohort, page_of, refusal, succeeds
+from tests.support.classify import QUICK, cohort, refusal, succeeds
 from tests.support.command import tilestream
 from tests.support.outlines import feature, ring, write
 from tests.support.runs import feature_run
 from tests.support.survival import planted_cohort
-from tilestream.analyses.classify import result as classify_report
-from tilestream.analyses.classify.labels import labelled_slides
-from tilestream.analyses.classify.metrics import summarise
-from tilestream.analyses.expression import result as expression_report
-from tilestream.analyses.survival import result as survival_report
+from tilestream.analyses.classify.evaluation import evaluate
+from tilestream.analyses.classify.result import ClassifyResult
+from tilestream.analyses.common.label_values import positive_class, read_classes, reasons_for_missing
+from tilestream.analyses.expression.result import ExpressionResult
 from tilestream.analyses.survival.outcomes import read_outcomes
+from tilestream.analyses.survival.result import SurvivalResult
 from tilestream.analyses.survival.settings import OutcomeSettings
-from tilestream.analyses.tile_filter import result as filter_report
+from tilestream.analyses.tile_filter.result import FilterResult
 from tilestream.runs.results.reader import MANIFEST, Result
 
 BRIEF = *QUICK, "--epochs", 2
@@ -33,10 +33,10 @@ def cohort_with(folder, column, values):
     return ts.load_cohort(folder / "t.csv")
 
 
-def assert_inputs_are_shown(folder, printed, module):
+def assert_inputs_are_shown(folder, printed, result_class):
     """The id columns and the label's values, in the terminal and in the report."""
     facts = Result(folder).facts
-    texts = [getattr(block, "text", "") for block in module.section(Result(folder)).blocks]
+    texts = [getattr(block, "text", "") for block in result_class(folder).section().blocks]
     assert "patient_id" in " ".join(facts["table_notes"]) and facts["label_notes"]
     assert all(note in printed and note in texts for note in facts["table_notes"] + facts["label_notes"])
 
@@ -47,25 +47,76 @@ def assert_inputs_are_shown(folder, printed, module):
         *("normal,cancer", "MSS,MSI", "MSS,MSI-H", "MSI-L,MSI-H", "pMMR,dMMR", "WT,mutant", "wild-type,altered"),
         *("non-tumor,tumor", "nonMSIH,MSIH", "Not detected,Detected", "normal,abnormal", "benign,adenocarcinoma"),
         *("control,case", "unmethylated,methylated", "HPV negative,HPV positive", "p16-,p16+", "0,1", "-1,1", "N,Y"),
-        *("low,high", "tumor free,with tumor", "no recurrence,Recurrence", "LUAD,LUSC", "3,4", "7,8,9", "1,2,10"),
+        *("low,high", "tumor free,with tumor", "no recurrence,Recurrence", "IDHwt,IDHmut", "idhwt,idhmut", "HRP,HRD"),
+        *("IDH_WT,IDH_MUT", "wtIDH,mutIDH", "ERneg,ERpos", "p53wt,p53abn", "MGMTunmeth,MGMTmeth", "PDL1low,PDL1high"),
+        *("other,basal", "Others,LUAD", "the rest,CMS1", "other subtypes,MSI", "noncodel,codel", "TMB-L,TMB-H"),
+        *("luminal,triple negative", "non-TNBC,TNBC", "nonmutated,mutated", "seronegative,seropositive"),
+        # Version 0.3.0 documented that names which start like these come second.
+        *("z,positive", "z,yes", "z,true", "z,present", "z,higher", "z,mutado", "z,tumour", "z,a+"),
     ],
 )
 def test_the_positive_class_comes_second(tmp_path, classes):
     names = classes.split(",")
     for values in (names, names[::-1]):
-        assert labelled_slides(cohort_with(tmp_path, "y", [*values, "Unknown"]), "y", None)[1] == names
+        assert read_classes(cohort_with(tmp_path, "y", [*values, "Unknown"]), "y", None)[1] == names
+        assert positive_class(values) == names[1]
+
+
+@pytest.mark.parametrize("classes", ["LUAD,LUSC", "ductal,lobular", "3,4", "7,8,9", "1,2,10"])
+def test_classes_without_a_finding_go_by_number_or_alphabet(tmp_path, classes):
+    names = classes.split(",")
+    assert read_classes(cohort_with(tmp_path, "y", names[::-1]), "y", None)[1] == names
+    assert positive_class(names) is None
+
+
+def test_neither_of_two_diagnoses_is_shown_as_positive(tmp_path):
+    run, table = cohort(tmp_path, ["LUSC", "LUAD"] * 5)
+    printed = succeeds("classify", run, "--table", table, *BRIEF).out
+    patients = ClassifyResult(run / "classify").predictions
+    for name in ("LUAD", "LUSC"):
+        recall = recall_score(patients.label, patients.predicted, pos_label=name)
+        assert f"recall ({name})  {recall:.2f}" in printed
+    assert "sensitivity" not in printed and "The positive class" not in printed
+
+
+@pytest.fixture(scope="module")
+def small_run(tmp_path_factory):
+    return cohort(tmp_path_factory.mktemp("small"), ["a"] * 4)[0]
 
 
 @pytest.mark.parametrize(
-    "classes", ["dead,alive", "1,2", "sensitive,resistant", "MSS,MSI-L", "0,1,9", "0,1,-1", "neg,pos,Equivocal"]
+    "classes",
+    [
+        *("dead,alive", "1,2", "sensitive,resistant", "MSS,MSI-L", "0,1,9", "0,1,-1", "neg,pos,Equivocal"),
+        *("HER2-0,HER2-low", "HSIL,LSIL", "R,NR", "wild type,other", "EGFR,EGFRvIII", "lung cancer,melanoma"),
+        *("neg,pos,indeterminate", "Yes,No/Unknown", "neg,pos,Negative (FISH not done)", "neg,pos,unknown primary"),
+    ],
 )
-def test_uncertain_classes_are_asked_for(tmp_path, classes):
+def test_uncertain_classes_are_asked_for(small_run, tmp_path, classes):
     names = classes.split(",")
-    table = cohort_with(tmp_path, "y", [*names, names[0]])
-    with pytest.raises(ts.InputError, match="--class-names") as error:
-        labelled_slides(table, "y", None)
+    values = [*names, names[0]]
+    ids = [f"s{number:02}" for number in range(len(values))]
+    with pytest.raises(ts.InputError, match="`class_names`") as error:
+        ts.classify(small_run, table=pd.DataFrame({"slide_id": ids, "patient_id": ids, "label": values}))
     assert f"'{names[0]}' (2 patients)" in str(error.value) and f"'{names[1]}' (1 patient)" in str(error.value)
-    assert labelled_slides(table, "y", names)[1] == names
+    assert read_classes(cohort_with(tmp_path, "y", values), "y", names) == (values, names)
+
+
+def test_values_that_mean_no_result_are_listed_and_are_no_class(tmp_path):
+    missing = [
+        *("Unknown/Not reported", "Unknown or not tested", "QNS", "not done", "[Not Evaluated]", "NotAvailable", "?"),
+        *("Not done (no tissue)", "insufficient tissue", "test failed", "not tested yet", "N/A - not tested", "."),
+        *(
+            "p16 status unknown",
+            "Indeterminate/Unknown",
+            "Not tested due to necrosis",
+            "insufficient tissue for testing",
+        ),
+    ]
+    classes = ["Not detected", "not otherwise specified", "undifferentiated"]
+    table = cohort_with(tmp_path, "y", classes + missing)
+    assert read_classes(table, "y", None) == (classes + [""] * len(missing), classes)
+    assert [bool(reason) for reason in reasons_for_missing(table, "y")] == [False] * 3 + [True] * len(missing)
 
 
 def test_classify_lists_unknown_labels_and_measures_the_finding(tmp_path):
@@ -77,7 +128,7 @@ def test_classify_lists_unknown_labels_and_measures_the_finding(tmp_path):
     patients = result.table("patients.csv")
     expected = recall_score(patients.label, patients.predicted, pos_label="cancer")
     assert result.json("metrics.json")["sensitivity"] == pytest.approx(expected)
-    assert_inputs_are_shown(result.path, printed, classify_report)
+    assert_inputs_are_shown(result.path, printed, ClassifyResult)
     succeeds("classify", run, "--table", table, *BRIEF, "--class-names", "normal,cancer,unknown")
     assert Result(run / "classify").json("metrics.json")["patients"] == 20
 
@@ -99,7 +150,7 @@ def test_a_model_with_the_finding_as_its_first_output_is_measured_on_the_finding
     patients, metrics = result.table("patients.csv").dropna(subset="label"), result.json("metrics.json")
     assert metrics["sensitivity"] == pytest.approx(recall_score(patients.label, patients.predicted, pos_label="MSI"))
     assert np.sum(metrics["confusion"], axis=1).tolist() == [5, 2] and "baseline" in metrics
-    assert_inputs_are_shown(result.path, printed, classify_report)
+    assert_inputs_are_shown(result.path, printed, ClassifyResult)
 
 
 @pytest.mark.parametrize("cause", ["scanner", "site", "pixel size", "tile count", "nothing"])
@@ -118,7 +169,7 @@ def test_the_baseline_finds_a_label_that_follows_how_slides_were_made(tmp_path, 
     metrics, rows, page = (
         result.json("metrics.json"),
         result.table("baseline.csv"),
-        page_of(classify_report, result.path),
+        ClassifyResult(result.path).section().to_html(),
     )
     baseline = metrics["baseline"]
     aucs = [roc_auc_score(own.label == "yes", own.p_yes) for _, own in rows.groupby("fold")]
@@ -143,7 +194,7 @@ def test_a_label_that_follows_sites_is_noted_although_folds_hold_them_out(tmp_pa
 def test_a_perfect_score_has_an_exact_interval():
     has = np.arange(20) < 6
     rows = {"slide_id": range(20), "patient_id": range(20), "fold": 0, "label": np.where(has, "b", "a")}
-    intervals = summarise(pd.DataFrame(rows | {"p_a": 1.0 - has, "p_b": 1.0 * has}), ["a", "b"], True)["intervals"]
+    intervals = evaluate(pd.DataFrame(rows | {"p_a": 1.0 - has, "p_b": 1.0 * has}), ["a", "b"], True)[0]["intervals"]
     for name, count in {"sensitivity": 6, "specificity": 14, "accuracy": 20, "auc": 6}.items():
         assert intervals[name] == pytest.approx((beta.ppf(0.025, count, 1), 1))
 
@@ -183,7 +234,7 @@ def test_survival_says_which_value_is_the_event(tmp_path):
         printed = succeeds("survival", own.run.path, *own.arguments, *flags).out
         events, censored = own.frame.recurred.sum(), (1 - own.frame.recurred).sum()
         assert f"the event is '1' ({events} patients). Censored is '0' ({censored} patients)." in printed
-        assert_inputs_are_shown(own.run.path / "survival", printed, survival_report)
+        assert_inputs_are_shown(own.run.path / "survival", printed, SurvivalResult)
     other.frame.assign(time=other.frame.days // 30 + 1, survived=1).to_csv(table := tmp_path / "t.csv", index=False)
     command = "survival", other.run.path, "--model", fitted.run.path, "--table", table
     assert "--event-value" in refusal(*command, "--time", "days", "--event", "survived")
@@ -206,7 +257,7 @@ def test_expression_has_no_class_of_unknown_labels(tmp_path):
     printed = succeeds("expression", run, "--counts", tmp_path / "counts.csv", "--table", table, "--label", "label").out
     assert "'neg' (3 patients), 'pos' (3 patients)." in printed
     assert len(Result(run / "expression").table("left_out.csv")) == 3
-    assert_inputs_are_shown(run / "expression", printed, expression_report)
+    assert_inputs_are_shown(run / "expression", printed, ExpressionResult)
 
 
 def outlined_run(folder, first, second):
@@ -248,7 +299,7 @@ def test_filter_does_not_learn_from_unknown_labels_or_from_the_preparation(tmp_p
     slides = Result(run.path / "filter").table("slides.csv").set_index("slide_id")
     assert slides.reason["s3"] == "tissue is Unknown" and slides.labels.notna().sum() == 10
     assert slides.kept[["s0", "s1", "s3"]].tolist() == [9, 0, 9]
-    assert_inputs_are_shown(run.path / "filter", printed, filter_report)
+    assert_inputs_are_shown(run.path / "filter", printed, FilterResult)
     assert "--tumour-value" in refusal("filter", run.path, "--table", table, "--label", "is_normal")
 
 

@@ -11,15 +11,13 @@ from sklearn import metrics as sk
 
 from tests.support.clam import PlainClam, train_plainly
 from tests.support.runs import feature_run
-from tilestream.analyses.classify import bags as bags_module, clam as clam_module
-from tilestream.analyses.classify.bags import Bags
-from tilestream.analyses.classify.clam import Clam
-from tilestream.analyses.classify.clam_layout import from_clam_layout, to_clam_layout
-from tilestream.analyses.classify.folds import Fold, Trainer, make_folds
-from tilestream.analyses.classify.selection import BagSource
-from tilestream.analyses.classify.settings import ClamSettings, TrainingSettings
+from tilestream.analyses.classify import clam as clam_module, training as training_module
+from tilestream.analyses.classify.clam import Clam, from_clam_layout, to_clam_layout
+from tilestream.analyses.classify.settings import ClamSettings, ClamTrainingSettings
+from tilestream.analyses.classify.training import BagLoader, ClamFold, ClamTrainer, make_folds
 from tilestream.analyses.common.attention import GatedAttention, dropout
-from tilestream.analyses.common.classification_metrics import performance, roc
+from tilestream.analyses.common.bags import BagSource
+from tilestream.analyses.common.classification_metrics import performance
 from tilestream.core.devices import Device
 from tilestream.tiling.settings import RegionSettings
 from tilestream.training.early_stopping import EarlyStopping, train_until_stopped
@@ -32,7 +30,7 @@ SMALL = ClamSettings(hidden=16, attention_hidden=8, dropout=0.0)
 SIZES = (1, 7, 15, 16, 40, 2, 23, 31, 9, 18, 27, 12)
 
 
-def plain_twin(model):
+def plain_copy(model):
     plain = PlainClam(model.width, model.classes, model.settings)
     plain.load_state_dict(to_clam_layout(model))
     return plain.eval()
@@ -46,9 +44,9 @@ def padded(bags):
 def bags_on(folder, memory, classes=2):
     rng, labels = np.random.default_rng(0), np.arange(len(SIZES)) % classes
     features = {f"s{n}": 1 + rng.normal(size=(size, 6)) + labels[n] / 4 for n, size in enumerate(SIZES)}
-    selection = BagSource.of(feature_run(folder, features), RegionSettings(), features)
-    bags = Bags(selection, list(features), labels, Device(memory, kernels=False))
-    return bags, [torch.from_numpy(selection.features(name)).float() for name in features]
+    source = BagSource.of(feature_run(folder, features), RegionSettings(), features)
+    bags = BagLoader(source, list(features), labels, Device(memory, kernels=False))
+    return bags, [torch.from_numpy(source.features(name)).float() for name in features]
 
 
 @given(
@@ -64,11 +62,11 @@ def bags_on(folder, memory, classes=2):
     ),
     st.sampled_from([1, 12]),
 )
-def test_loss_of_padded_bags_is_the_plain_one(sizes, classes, settings, boldness):
+def test_loss_of_padded_bags_is_the_plain_one(sizes, classes, settings, weight_scale):
     torch.manual_seed(sum(sizes))
     model, bags = Clam(5, classes, settings), [torch.randn(size, 5) for size in sizes]
-    model.instance_heads.weight.data *= boldness
-    labels, plain = torch.randint(classes, (len(bags),)), plain_twin(model)
+    model.instance_heads.weight.data *= weight_scale
+    labels, plain = torch.randint(classes, (len(bags),)), plain_copy(model)
     expected = sum(plain.loss(bag, label) for bag, label in zip(bags, labels, strict=True))
     torch.testing.assert_close(model(*padded(bags), labels)["loss"], expected)
 
@@ -78,7 +76,7 @@ def test_large_bags_are_attended_in_parts(kind, monkeypatch):
     monkeypatch.setattr(clam_module, "_TILES_AT_ONCE_ON_CPU", 16)
     torch.manual_seed(0)
     plain, bags = PlainClam(5, 3, replace(SMALL, clam=kind)).eval(), [4 * torch.randn(size, 5) for size in (3, 50)]
-    logits, scores = from_clam_layout(plain.state_dict()).attend(*padded(bags))
+    logits, scores = from_clam_layout(plain.state_dict()).predict(*padded(bags))
     for row, bag in enumerate(bags):
         torch.testing.assert_close((logits[row], scores[row, :, : len(bag)]), plain(bag)[:2])
 
@@ -96,12 +94,12 @@ def test_one_dropout_draw_is_as_good_as_one_on_each_branch():
     torch.manual_seed(0)
     model = Clam(5, 2, replace(SMALL, dropout=0.25))
     tiles = torch.randn(1, 16).expand(40_000, -1)
-    ours, theirs = model.attention.scores(tiles[None]), plain_twin(model).train().attention_net[3](tiles)[0]
+    ours, theirs = model.attention.scores(tiles[None]), plain_copy(model).train().attention_net[3](tiles)[0]
     torch.testing.assert_close(torch.std_mean(ours), torch.std_mean(theirs), rtol=0.02, atol=0.005)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.25, 0.999])
-def test_dropout_keeps_the_right_share_and_the_mean(rate, torch_device):
+def test_dropout_keeps_the_right_fraction_and_the_mean(rate, torch_device):
     torch.manual_seed(0)
     dropped = dropout(torch.ones(100_001, 3, device=torch_device), rate, True)
     assert (dropped == 0).float().mean(dim=0).tolist() == pytest.approx([rate] * 3, abs=0.005)
@@ -120,29 +118,29 @@ def test_attention_pools_bags_on_its_own():
     ("kind", "classes", "width", "length", "is_resident"),
     [("sb", 2, 4, 40, True), ("mb", 3, 3, 48, False), ("sb", 2, 1, 0, False)],
 )
-def test_folds_side_by_side_take_the_steps_of_a_plain_loop(
+def test_stacked_folds_take_the_steps_of_a_plain_loop(
     tmp_path, torch_device, monkeypatch, kind, classes, width, length, is_resident
 ):
     if not is_resident:
-        monkeypatch.setattr(bags_module, "_RESIDENT_HOST_BYTES", 0)
-        monkeypatch.setattr(bags_module, "_RESIDENT_GPU_SHARE", 0)
+        monkeypatch.setattr(training_module, "_RESIDENT_HOST_BYTES", 0)
+        monkeypatch.setattr(training_module, "_RESIDENT_GPU_FRACTION", 0)
     bags, loaded = bags_on(tmp_path, torch_device, classes)
-    training = TrainingSettings(epochs=12, min_epochs=3, patience=2, learning_rate=5e-3, precision="float32")
+    training = ClamTrainingSettings(epochs=12, min_epochs=3, patience=2, learning_rate=5e-3, precision="float32")
     everything = np.arange(len(SIZES))
     parts = [np.split(np.roll(everything, 3 * fold), [cut]) for fold, cut in enumerate((9, 7, 8, 4))]
     folds = make_folds(bags, parts, replace(SMALL, clam=kind, no_standardise=True), training, seed=1)
-    twins = copy.deepcopy(folds)
-    Trainer(bags, training, width, length).train(folds)
+    references = copy.deepcopy(folds)
+    ClamTrainer(bags, training, width, length).train(folds)
 
-    for fold, twin in zip(folds, twins, strict=True):
+    for fold, reference in zip(folds, references, strict=True):
 
-        def draw_epoch(twin=twin):
-            drawn = twin.pending
-            twin.draw_epoch()
+        def draw_epoch(reference=reference):
+            drawn = reference.pending
+            reference.draw_epoch()
             return drawn
 
-        plain = plain_twin(twin.model)
-        losses = train_plainly(plain, loaded.__getitem__, bags.labels, draw_epoch, twin.val, training)
+        plain = plain_copy(reference.model)
+        losses = train_plainly(plain, loaded.__getitem__, bags.labels, draw_epoch, reference.val, training)
         assert fold.stopping.losses == pytest.approx(losses, abs=1e-3)
         # The softmax ignores this bias, so Adam moves it by rounding errors alone.
         ours, theirs = (
@@ -150,6 +148,16 @@ def test_folds_side_by_side_take_the_steps_of_a_plain_loop(
         )
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
     assert len({len(fold.stopping.losses) for fold in folds}) > 1
+
+
+def test_on_a_gpu_bags_are_padded_alike_and_as_many_folds_are_stacked_as_fit(tmp_path):
+    bags, _ = bags_on(tmp_path, torch.device("cpu"))
+    bags.counts[4] = 41
+    small, large = (ClamTrainer.for_gpu(bags, ClamTrainingSettings(), SMALL, free) for free in (0, 10**6))
+    assert (small.stack_size, small.padded_length, large.padded_length) == (1, 48, 48) and 1 < large.stack_size < 20
+    bags.counts[4] = 30_000
+    uneven = ClamTrainer.for_gpu(bags, ClamTrainingSettings(), SMALL, 10**12)
+    assert (uneven.stack_size, uneven.padded_length) == (1, 0)
 
 
 @pytest.mark.parametrize("kind", ["sb", "mb"])
@@ -165,21 +173,21 @@ def test_a_step_reads_no_value_and_makes_nothing_on_the_host(kind, monkeypatch):
 def test_standardising_sees_training_bags_only_and_folds_into_the_checkpoint(tmp_path, torch_device):
     bags, loaded = bags_on(tmp_path, torch_device)
     parts = [(np.array([2, 3, 4]), np.array([0, 1]))]
-    (fold,) = make_folds(bags, parts, SMALL, TrainingSettings(), 0)
+    (fold,) = make_folds(bags, parts, SMALL, ClamTrainingSettings(), 0)
     model, weights = fold.model.cpu(), np.concatenate([np.full(size, 1 / size) for size in SIZES[2:5]])
     standardised = ((torch.cat(loaded[2:5]) - model.centre[0]) * model.scale[0]).numpy()
     assert np.average(standardised, 0, weights) == pytest.approx(0, abs=1e-5)
     assert np.average(standardised**2, 0, weights) == pytest.approx(1, abs=1e-5)
-    torch.testing.assert_close(model.attend(loaded[6][None])[0][0], plain_twin(model)(loaded[6])[0])
+    torch.testing.assert_close(model.predict(loaded[6][None])[0][0], plain_copy(model)(loaded[6])[0])
 
 
 def test_weighted_sampling_draws_classes_equally_and_the_other_each_bag_once():
     labels, train = np.array([0] * 900 + [1] * 100), np.arange(1000)
-    weighted = Fold(None, train, train[:0], labels, TrainingSettings(), 0).pending
+    weighted = ClamFold(None, train, train[:0], labels, ClamTrainingSettings(), 0).pending
     assert len(weighted) == 1000 and labels[weighted].mean() == pytest.approx(0.5, abs=0.05)
-    assert sorted(Fold(None, train, train[:0], labels, TrainingSettings(no_weighted_sampling=True), 0).pending) == [
-        *train
-    ]
+    assert sorted(
+        ClamFold(None, train, train[:0], labels, ClamTrainingSettings(no_weighted_sampling=True), 0).pending
+    ) == [*train]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +200,7 @@ def test_weighted_sampling_draws_classes_equally_and_the_other_each_bag_once():
     ],
 )
 def test_early_stopping_is_the_papers(losses, stops, kept):
-    defaults = TrainingSettings()
+    defaults = ClamTrainingSettings()
     stopping, weight = EarlyStopping(defaults.epochs, defaults.patience, defaults.min_epochs), torch.zeros(())
     while not stopping.is_done:
         stopping.observe(losses[len(stopping.losses)], {"epoch": weight.add_(1)})
@@ -215,22 +223,20 @@ def test_epochs_over_a_stepper_end_with_the_best_weights(torch_device):
 
 
 @given(st.integers(2, 4), st.integers(0, 1000))
-def test_measures_are_scikit_learns(classes, seed):
+def test_metrics_are_scikit_learns(classes, seed):
     rng = np.random.default_rng(seed)
     labels, weights = np.r_[np.arange(classes), rng.integers(classes, size=20)], rng.integers(1, 4, 20 + classes)
     counts = rng.integers(1, 5, (len(labels), classes))
     scores = counts / counts.sum(axis=1, keepdims=True)
-    calls, how = scores.argmax(axis=1), {"average": "binary" if classes == 2 else "macro", "sample_weight": weights}
-    tables = sk.multilabel_confusion_matrix(labels, calls, sample_weight=weights)[classes == 2 :]
+    predicted, how = scores.argmax(axis=1), {"average": "binary" if classes == 2 else "macro", "sample_weight": weights}
+    tables = sk.multilabel_confusion_matrix(labels, predicted, sample_weight=weights)[1 if classes == 2 else 0 :]
     expected = {
         "auc": sk.roc_auc_score(
             labels, scores[:, 1] if classes == 2 else scores, sample_weight=weights, multi_class="ovr"
         ),
-        "accuracy": sk.accuracy_score(labels, calls, sample_weight=weights),
-        "sensitivity": sk.recall_score(labels, calls, **how),
+        "accuracy": sk.accuracy_score(labels, predicted, sample_weight=weights),
+        "sensitivity": sk.recall_score(labels, predicted, **how),
         "specificity": np.mean(tables[:, 0, 0] / tables[:, 0].sum(axis=1)),
-        "f1": sk.f1_score(labels, calls, **how),
+        "f1": sk.f1_score(labels, predicted, **how),
     }
     assert {name: float(each) for name, each in performance(scores, labels, weights).items()} == pytest.approx(expected)
-    curve = sk.roc_curve(labels == 1, scores[:, 1], drop_intermediate=False)[:2]
-    np.testing.assert_allclose(roc(scores[:, 1], labels == 1), curve)

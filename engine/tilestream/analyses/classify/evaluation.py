@@ -1,0 +1,214 @@
+"""Metrics of the test patients with bootstrap intervals, and a baseline that checks for confounding."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import pandas as pd
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler
+
+from ...core.arrays import Floats
+from ..common.bootstrap import exact_interval, interval, resampled_counts
+from ..common.classification_metrics import association_p, nan_mean, performance
+from ..common.confounders import Strings, association_note, batch_matrix
+from .result import ClassifyBaseline, ClassifyFoldMetrics, ClassifyMetrics, ClassifyScores
+
+_METRICS = ("auc", "accuracy", "sensitivity", "specificity", "f1")
+_EXTERNAL_BASELINE_FOLDS = 5
+
+Rounds = dict[str, Floats]
+"""For each metric, its value in the cohort itself and then in each bootstrap sample."""
+
+
+def probability_columns(classes: Iterable[str]) -> list[str]:
+    return [f"p_{name}" for name in classes]
+
+
+def with_predicted_class(rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+    """Inserts the most probable class after the label."""
+    predicted = rows[probability_columns(classes)].to_numpy().argmax(axis=1)
+    rows.insert(rows.columns.get_loc("label") + 1, "predicted", np.array(classes, object)[predicted])
+    return rows
+
+
+def by_patient(rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+    """Averages the probabilities of each patient's rows."""
+    groups = rows.groupby("patient_id")
+    patients = groups[["label"]].max().join(groups[probability_columns(classes)].mean())
+    return with_predicted_class(patients, classes).reset_index()
+
+
+def labelled_patients(rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+    patients = by_patient(rows, classes)
+    return patients[patients.label != ""]
+
+
+def score_patients(patients: pd.DataFrame, classes: Sequence[str], weights: Floats | None = None) -> Rounds:
+    if patients.empty:
+        return dict.fromkeys(_METRICS, np.full(() if weights is None else len(weights), np.nan))
+    labels = pd.Index(classes).get_indexer(patients.label)
+    return performance(patients[probability_columns(classes)].to_numpy(), labels, weights)
+
+
+def evaluate(tested: pd.DataFrame, classes: Sequence[str], is_external: bool) -> tuple[ClassifyMetrics, Floats]:
+    """Returns the metrics of the predictions' test rows, and the AUC's bootstrap rounds.
+
+    The same patients are always resampled in the same way, so the rounds of two models can be subtracted.
+    """
+    known = labelled_patients(tested, classes)
+    metrics: ClassifyMetrics = {
+        "auc": None,
+        "patients": tested.patient_id.nunique(),
+        "slides": tested.slide_id.nunique(),
+        "labelled_patients": len(known),
+        "folds": [],
+    }
+    if known.empty:
+        return metrics, np.array([])
+    weights = np.vstack([np.ones(len(known)), resampled_counts(known.label.to_numpy(str))])
+    rounds, fold_aucs = score_patients(known, classes, weights), []
+    for fold, rows in tested.groupby("fold"):
+        patients = labelled_patients(rows, classes)
+        positions = pd.Index(known.patient_id).get_indexer(patients.patient_id)
+        fold_rounds = score_patients(patients, classes, weights[:, positions])
+        fold_aucs.append(fold_rounds["auc"])
+        entry: ClassifyFoldMetrics = {"fold": cast(int, fold), "patients": len(patients), **_scores(fold_rounds)}
+        metrics["folds"].append(entry)
+    rounds["pooled_auc"] = rounds["auc"]
+    if not is_external:
+        # Each fold's probabilities are on a scale of their own, so each fold has its own AUC.
+        rounds["auc"] = nan_mean(fold_aucs)
+
+    sizes = known.label.value_counts()
+    counted = dict.fromkeys(rounds, sizes.min()) | {"accuracy": len(known)}
+    if len(classes) == 2:
+        counted |= {"specificity": sizes.get(classes[0], 0), "sensitivity": sizes.get(classes[1], 0)}
+    confusion = pd.crosstab(known.label, known.predicted).reindex(index=classes, columns=classes, fill_value=0)
+    over_folds = pd.DataFrame(metrics["folds"])[list(_METRICS)].agg(["mean", "std", "max"])
+    metrics = {
+        **metrics,
+        **_scores(rounds),
+        "pooled_auc": rounds["pooled_auc"][0],
+        "intervals": {name: _interval(values, counted[name]) for name, values in rounds.items()},
+        "confusion": confusion.to_numpy().tolist(),
+        "over_folds": over_folds.set_axis(["mean", "sd", "best"]).to_dict(),
+    }
+    return metrics, rounds["auc"]
+
+
+def _scores(rounds: Rounds) -> ClassifyScores:
+    return {
+        "auc": rounds["auc"][0],
+        "accuracy": rounds["accuracy"][0],
+        "sensitivity": rounds["sensitivity"][0],
+        "specificity": rounds["specificity"][0],
+        "f1": rounds["f1"][0],
+    }
+
+
+def _interval(rounds: Floats, patients: int) -> list[float]:
+    """The bootstrap interval. Where all samples agree, as at a sensitivity of 1, it is the exact binomial interval."""
+    low, high = interval(rounds[1:])
+    return list(exact_interval(float(rounds[0]), int(patients))) if np.isclose(low, high) else [low, high]
+
+
+@dataclass(frozen=True)
+class ConfoundingCheck:
+    """How well site, scanner, pixel size and tile count predict the label, without any tissue."""
+
+    baseline: ClassifyBaseline
+    predictions: pd.DataFrame
+    p_values: dict[str, float]
+    class_counts: pd.DataFrame
+    notes: list[str]
+
+
+def check_confounding(
+    patients: pd.DataFrame,
+    factors: Mapping[str, Strings],
+    parts: pd.DataFrame | None,
+    classes: Sequence[str],
+    model_rounds: Floats,
+) -> ConfoundingCheck | None:
+    """`patients` has `label` and `tiles` by id, in the order of `factors`. Returns None if too few have a label.
+
+    `parts` has each patient's `fold` and `part`. It is None for another cohort, which has its own sites and scanners,
+    so that the baseline is cross-validated within that cohort.
+    """
+    is_labelled = (patients.label != "").to_numpy()
+    patients, factors = patients[is_labelled], {name: groups[is_labelled] for name, groups in factors.items()}
+    class_sizes = patients.label.value_counts()
+    if len(class_sizes) < 2 or (parts is None and class_sizes.min() < 2):
+        return None
+    if parts is None:
+        parts = _stratified_folds(patients, min(_EXTERNAL_BASELINE_FOLDS, class_sizes.min()))
+    tested = _cross_validate_baseline(patients, batch_matrix(factors, patients.tiles.to_numpy()), parts, classes)
+
+    metrics, rounds = evaluate(tested.assign(slide_id=""), classes, is_external=False)
+    auc_interval, gains = metrics["intervals"]["auc"], model_rounds - rounds
+    low, high = interval(gains[1:])
+    if np.isclose(low, high):
+        # All bootstrap samples gave the same gain, so its interval is derived from those of the two AUCs.
+        smallest_class = tested.drop_duplicates("patient_id").label.value_counts().min()
+        low, high = np.subtract(_interval(model_rounds, smallest_class), auc_interval[::-1])
+    baseline: ClassifyBaseline = {
+        "inputs": [*factors, "tile count"],
+        "auc": rounds[0],
+        "auc_interval": auc_interval,
+        "model_gain": gains[0],
+        "model_gain_interval": [low, high],
+    }
+    notes = []
+    if auc_interval[0] > 0.5:
+        verdict = "does better, but may also use these factors" if low > 0 else "is not clearly better"
+        notes.append(
+            f"The label may be confounded: without seeing any tissue, a baseline on {', '.join(baseline['inputs'])} "
+            f"reaches an AUC of {rounds[0]:.2f}. The model {verdict}."
+        )
+    labels = patients.label.to_numpy(str)
+    p_values = {name: association_p(groups, labels) for name, groups in factors.items()}
+    notes += association_note("label", p_values)
+    return ConfoundingCheck(baseline, tested, p_values, _class_counts(factors, labels, classes, p_values), notes)
+
+
+def _stratified_folds(patients: pd.DataFrame, count: int) -> pd.DataFrame:
+    splits = StratifiedKFold(count, shuffle=True, random_state=0).split(patients, patients.label)
+    rows = []
+    for fold, (train, test) in enumerate(splits):
+        rows += [(patient, fold, "train") for patient in patients.index[train]]
+        rows += [(patient, fold, "test") for patient in patients.index[test]]
+    return pd.DataFrame(rows, columns=["patient_id", "fold", "part"])
+
+
+def _cross_validate_baseline(
+    patients: pd.DataFrame, matrix: Floats, parts: pd.DataFrame, classes: Sequence[str]
+) -> pd.DataFrame:
+    """Predicts each fold's test patients with a ridge logistic regression that was fitted on its other patients."""
+    tested = []
+    for fold, rows in parts.groupby("fold"):
+        train = patients.index.isin(rows.patient_id[rows.part != "test"])
+        test = patients.index.isin(rows.patient_id[rows.part == "test"])
+        # Unlike standardising, this scaling does not magnify the indicator of a rare site.
+        model = make_pipeline(
+            SimpleImputer(keep_empty_features=True), MinMaxScaler(), LogisticRegression(class_weight="balanced")
+        ).fit(matrix[train], patients.label[train].to_numpy(str))
+        probabilities = pd.DataFrame(model.predict_proba(matrix[test]), columns=probability_columns(model.classes_))
+        ids = pd.DataFrame({"patient_id": patients.index[test], "fold": fold, "label": patients.label[test].to_numpy()})
+        tested.append(ids.join(probabilities.reindex(columns=probability_columns(classes), fill_value=0.0)))
+    return pd.concat(tested, ignore_index=True)
+
+
+def _class_counts(
+    factors: Mapping[str, Strings], labels: Strings, classes: Sequence[str], p_values: Mapping[str, float]
+) -> pd.DataFrame:
+    rows = []
+    for factor, groups in factors.items():
+        for group in np.unique(groups).tolist():
+            counts = [np.sum(labels[groups == group] == name) for name in classes]
+            rows.append([factor, group or "unknown", *counts, p_values[factor]])
+    return pd.DataFrame(rows, columns=["factor", "group", *(f"n_{name}" for name in classes), "p"])
