@@ -11,8 +11,8 @@ from tests.support.runs import feature_run
 import tilestream as ts
 from benchmarks.lung import MPP, SIDE, needs_images, shuffled_images, write_mosaic
 from tilestream.runs.results.reader import Result
-from tilestream.tiling.regions.regions import Regions, Tiles
-from tilestream.tiling.regions.verdicts import ROW, Verdicts, write_verdicts
+from tilestream.tiling.regions.regions import RegionSelector, SlideTiles
+from tilestream.tiling.regions.tile_lists import ROW, TileScores, write_tile_scores
 from tilestream.tiling.settings import RegionSettings
 
 MODEL = "resnet18.a1_in1k"
@@ -65,12 +65,12 @@ def test_keep_on_ten_million_tiles(tmp_path, report, benchmark):
 
     rows, size = np.zeros(10_000, ROW), (25_600, 25_600)
     (rows["x"], rows["y"]), rows["keep"] = grid(256).T, np.random.default_rng(0).random(10_000) < 0.5
-    write_verdicts(tmp_path, (Verdicts(str(number), rows, 256.0, size, False) for number in range(1000)))
+    write_tile_scores(tmp_path, (TileScores(str(number), rows, 256.0, size, False) for number in range(1000)))
     report("MB on disk", sum(file.stat().st_size for file in tmp_path.iterdir()) / 1e6)
     started = time.perf_counter()
-    regions = benchmark.pedantic(Regions, (RegionSettings(keep=tmp_path),), rounds=1)
+    regions = benchmark.pedantic(RegionSelector, (RegionSettings(keep=tmp_path),), rounds=1)
     report("ms to open", 1000 * (time.perf_counter() - started))
     for name, side, step in (("the same grid", 256.0, 256), ("the paper's grid", 2048.0, 1536)):
         coords, started = grid(step), time.perf_counter()
-        assert all(regions.restrict(Tiles(str(number), coords, side, size, None)).any() for number in range(1000))
+        assert all(regions.restrict(SlideTiles(str(number), coords, side, size, None)).any() for number in range(1000))
         report(f"seconds to select on {name}", time.perf_counter() - started)

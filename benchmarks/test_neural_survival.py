@@ -1,4 +1,4 @@
-"""Whether DeepSurv and NN-Surv find the painted cohort's planted risk, and how long a split takes."""
+"""Whether DeepSurv and NN-Surv find the synthetic cohort's planted risk, and how long a split takes."""
 
 import time
 
@@ -8,8 +8,7 @@ import pytest
 from scipy.stats import spearmanr
 
 import tilestream as ts
-from tilestream.analyses.survival.neural import neural_scores
-from tilestream.analyses.survival.neural_task import Labelled, Task
+from tilestream.analyses.survival.neural import LabelledPatients, NeuralFold, neural_scores
 from tilestream.analyses.survival.settings import BASELINES, QUICK, NeuralSettings
 from tilestream.core.devices import resolve_device
 from tilestream.demo.cohort import write_cohort
@@ -22,13 +21,13 @@ SMALL = NeuralSettings(
 
 @pytest.fixture(scope="module")
 def cohort(tmp_path_factory):
-    write_cohort(folder := tmp_path_factory.mktemp("painted"), 60, side=1536)
+    write_cohort(folder := tmp_path_factory.mktemp("cohort"), 60, side=1536)
     run = ts.embed(folder / "slides", folder / "run", "tilestream.demo.encoder:small", size=128, workers=0, quiet=True)
     return RunPixels(run.select(annotations=folder / "annotations")), pd.read_csv(folder / "clinical.csv")
 
 
 def patients(table):
-    return Labelled(
+    return LabelledPatients(
         [[slide] for slide in table.slide_id], table.days.to_numpy() // 180 + 1, table.recurred.to_numpy() > 0
     )
 
@@ -42,10 +41,10 @@ def test_planted_risk(cohort, name, device, report, benchmark):
             is_test, started = np.arange(60) % 5 == fold, time.perf_counter()
             test, (val, train) = table[is_test], (table[~is_test][rows] for rows in (slice(6), slice(6, None)))
             parts = patients(train), patients(val), patients(test).slides
-            risk, _ = neural_scores(name, Task(pixels, *parts, 4, SMALL, resolve_device(device), fold))
+            risk, _ = neural_scores(name, NeuralFold(pixels, *parts, 4, SMALL, resolve_device(device), fold))
             seconds.append(time.perf_counter() - started)
             correlations.append(spearmanr(risk, test.planted_necrosis)[0])
 
     benchmark.pedantic(five_splits, rounds=1)
-    report("Spearman with the necrosis share", np.mean(correlations))
+    report("Spearman with the necrosis proportion", np.mean(correlations))
     report("seconds a split", np.median(seconds), "about 3" if "tiles" in name else "seconds")

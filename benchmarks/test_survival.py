@@ -7,15 +7,13 @@ import numpy as np
 import pytest
 from scipy.stats import t as student
 from tests.support.command import tilestream
-from tests.support.survival import disjoint_folds, planted_cohort, with_shares
+from tests.support.survival import disjoint_folds, planted_cohort, with_proportions
 
 from tilestream.analyses.common.bootstrap import interval
-from tilestream.analyses.survival import proportions as shares
-from tilestream.analyses.survival.cox import fit_cox
-from tilestream.analyses.survival.final import hazard_ratios
-from tilestream.analyses.survival.fold_metrics import Judge, Prediction, first_tests, risk_halves
-from tilestream.analyses.survival.patients import binned
-from tilestream.analyses.survival.ridge import fit_fold, prediction_of
+from tilestream.analyses.survival import cluster_model
+from tilestream.analyses.survival.cluster_model import hazard_ratios
+from tilestream.analyses.survival.cox import fit_cox, fit_fold, predictions_of
+from tilestream.analyses.survival.evaluation import FoldEvaluator, FoldPredictions, first_tests, risk_halves
 from tilestream.analyses.survival.statistics import concordance, log_rank
 
 TRIALS = 200
@@ -33,13 +31,13 @@ def test_the_cox_part(tmp_path, report, monkeypatch):
     cohort, clustering = planted_cohort(tmp_path, 700, tiles=40, width=16, kinds=50, effect=20), []
     cohort.frame.assign(site=np.arange(700) % 42).to_csv(cohort.arguments[1], index=False)
 
-    def timed(*arguments, untimed=shares._shares):
+    def timed(*arguments, untimed=cluster_model.cluster_proportions):
         started = time.perf_counter()
         found = untimed(*arguments)
         clustering.append(time.perf_counter() - started)
         return found
 
-    monkeypatch.setattr(shares, "_shares", timed)
+    monkeypatch.setattr(cluster_model, "cluster_proportions", timed)
     import_module("tilestream.analyses.survival.job")
     seconds = timed_survival(cohort, "--method", "kmeans", "--device", "cpu")
     report("seconds", seconds - sum(clustering), "under 20 on two cores")
@@ -56,18 +54,20 @@ def test_a_million_tiles(tmp_path, report, device):
 def test_coverage_across_folds(report, effect):
     """400 patients, 20 clusters and five folds. The truth is the five fitted models' mean C-index on new patients."""
     rng, found = np.random.default_rng(0), []
-    new_shares, new_outcomes = with_shares(rng, 6000, 20, effect, 3000)
-    new_outcomes = binned(new_outcomes, 180)
+    new_proportions, new_outcomes = with_proportions(rng, 6000, 20, effect, 3000)
+    new_outcomes = new_outcomes.binned(180)
     for trial in range(TRIALS):
-        columns, in_days = with_shares(rng, 400, 20, effect, 3000)
-        judge = Judge(binned(in_days, 180), disjoint_folds(rng, 400), 4, trial, rounds=500)
-        prediction = prediction_of([fit_fold(columns, judge, fold, [1.0]) for fold in range(5)])
-        scores, rows = judge.scores(prediction), rng.choice(6000, (5, 1200), replace=False)
+        columns, in_days = with_proportions(rng, 400, 20, effect, 3000)
+        evaluator = FoldEvaluator(in_days.binned(180), disjoint_folds(rng, 400), 4, trial, rounds=500)
+        prediction = predictions_of([fit_fold(columns, evaluator, fold, [1.0]) for fold in range(5)])
+        scores, rows = evaluator.scores(prediction), rng.choice(6000, (5, 1200), replace=False)
         slopes = np.linalg.lstsq(columns, prediction.risks.T)[0].T
-        truths = [concordance(new_shares[at] @ slope, new_outcomes[at]) for slope, at in zip(slopes, rows, strict=True)]
+        truths = [
+            concordance(new_proportions[at] @ slope, new_outcomes[at]) for slope, at in zip(slopes, rows, strict=True)
+        ]
         truth, own = np.mean(truths) if effect else 0.5, scores.c_index
         unrelated = np.tile(rng.integers(3, size=400) / 2, (5, 1))
-        difference = scores.less(judge.scores(Prediction(unrelated, unrelated))).c_index
+        difference = scores.minus(evaluator.scores(FoldPredictions(unrelated, unrelated))).c_index
         reach = student.ppf(0.975, 4) * own.of_folds.std(ddof=1) / np.sqrt(5)
         bounds = (
             own.interval,
@@ -75,12 +75,12 @@ def test_coverage_across_folds(report, effect):
             (own.value - reach, own.value + reach),
             np.add(difference.interval, 0.5),
         )
-        index, outcomes = first_tests(in_days, judge.folds)
-        p = log_rank(risk_halves(prediction.risks, in_days, judge.folds)[index], outcomes).p(own.variance_factor)
+        index, outcomes = first_tests(in_days, evaluator.folds)
+        p = log_rank(risk_halves(prediction.risks, in_days, evaluator.folds)[index], outcomes).p(own.variance_factor)
         found.append([low <= truth <= high for low, high in bounds] + [p < 0.05])
     names = "% covered", "% covered, plain bootstrap", "% covered, t across splits", "% covered, paired difference"
-    for name, share in zip((*names, "% with log-rank p < 0.05"), np.mean(found, axis=0), strict=True):
-        report(name, 100 * share, "about 95" if name in (names[0], names[3]) else "")
+    for name, proportion in zip((*names, "% with log-rank p < 0.05"), np.mean(found, axis=0), strict=True):
+        report(name, 100 * proportion, "about 95" if name in (names[0], names[3]) else "")
 
 
 @pytest.mark.parametrize("alpha", [0.01, 10])
@@ -90,8 +90,8 @@ def test_coverage_of_hazard_ratios(report, alpha):
     slope = 0.8 / np.sqrt(0.15 * 0.85 / 7)
     truth = np.exp(0.1 * slope * ((np.arange(20) < 3) - 0.15))
     for _ in range(TRIALS):
-        columns, in_days = with_shares(rng, 400, 20, 0.8, 3000)
-        outcomes = binned(in_days, 180)
+        columns, in_days = with_proportions(rng, 400, 20, 0.8, 3000)
+        outcomes = in_days.binned(180)
         ratios = hazard_ratios(fit_cox(columns, outcomes, [alpha])[0], columns, outcomes).sort_index()
         found.append((ratios.low <= truth) & (truth <= ratios.high))
     report("% covered, risky clusters", 100 * np.mean(found, axis=0)[:3].mean(), "about 95")

@@ -1,4 +1,4 @@
-"""Patients whose tissue decides their hazard, as shares or as a run with a table."""
+"""Patients whose tissue decides their hazard, as proportions or as a run with a table."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tests.support.runs import feature_run
-from tilestream.analyses.survival.fold_metrics import Folds
+from tilestream.analyses.survival.evaluation import FoldMasks
 from tilestream.analyses.survival.statistics import Outcomes
 
 
@@ -17,23 +17,23 @@ def outcomes_of(rng, log_hazards, median_days=1500):
     return Outcomes(np.ceil(np.minimum(event_at, last_seen)), event_at <= last_seen, np.full(len(event_at), ""))
 
 
-def with_shares(rng, count, k, effect, median_days=1500):
-    """`effect` is the log hazard ratio for a standard deviation of the first three clusters' share."""
-    shares, mean = rng.dirichlet(np.full(k, 0.3), count), 3 / k
-    standardised = (shares[:, :3].sum(axis=1) - mean) / np.sqrt(mean * (1 - mean) / (0.3 * k + 1))
-    return shares, outcomes_of(rng, effect * standardised, median_days)
+def with_proportions(rng, count, k, effect, median_days=1500):
+    """`effect` is the log hazard ratio for a standard deviation of the first three clusters' proportion."""
+    proportions, mean = rng.dirichlet(np.full(k, 0.3), count), 3 / k
+    standardised = (proportions[:, :3].sum(axis=1) - mean) / np.sqrt(mean * (1 - mean) / (0.3 * k + 1))
+    return proportions, outcomes_of(rng, effect * standardised, median_days)
 
 
 def disjoint_folds(rng, count, folds=5):
     test = np.arange(count) % folds == np.arange(folds)[:, None]
     val = ~test & (rng.random(test.shape) < 1 / 8)
-    return Folds(~test & ~val, val, test)
+    return FoldMasks(~test & ~val, val, test)
 
 
 def planted_cohort(
     folder, count, seed=0, effect=6.0, slides=1, tiles=24, width=8, kinds=4, texture=0.0, name="p", **encoder
 ):
-    """Tissue 0 raises the log hazard by `effect` times its share. `texture` shifts all of a patient's tiles alike."""
+    """Tissue 0 raises the log hazard by `effect` times its proportion. `texture` shifts all tiles of a patient."""
     rng, looks = np.random.default_rng(seed), 4 * np.random.default_rng(99).normal(size=(kinds, width))
     mixes, shifts = rng.dirichlet(np.ones(kinds), count), texture * rng.normal(size=(count, width))
     outcomes = outcomes_of(rng, effect * (mixes[:, 0] - 1 / kinds))

@@ -1,1 +1,1 @@
-"""Recurrence risk from cluster shares, and the baselines that it is measured against."""
+"""`survival`: predicts the time to an event from cluster proportions, and compares that with baselines."""

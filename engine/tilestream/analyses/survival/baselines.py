@@ -1,86 +1,177 @@
-"""What the clusters are measured against, on the same patients and splits."""
+"""The baselines that use no pixels: stage, clinical columns, and how the slides were made."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-import torch
+import pandas as pd
 
-from ...core.devices import Device
+from ...cohorts.cohort import Cohort
+from ...core.arrays import Floats
 from ...core.errors import InputError
-from ...runs.pixels import RunPixels
+from ...core.parsing import parse_number
 from ...runs.run import Run
-from ..common.confounders import Strings
-from .covariates import Covariates
-from .fold_metrics import Judge, Prediction
-from .neural import neural_scores
-from .neural_task import Labelled, Task
-from .neural_tiles import network_for
-from .patients import Patients
-from .ridge import fit_fold, prediction_of
-from .settings import CLINICAL, STAGE, BaselineSettings, NeuralSettings
-from .statistics import kaplan_meier
+from ..common.confounders import SCANNER_COLUMNS, Strings, batch_factors, batch_matrix, indicators
+from ..common.label_values import known_values
+from .cox import fit_fold, predictions_of
+from .evaluation import FoldEvaluator, FoldPredictions
+from .outcomes import value_by_patient
+from .patients import PatientSlides
+from .settings import CLINICAL, DAYS_IN, STAGE, TITLES, BaselineSettings
+from .statistics import Outcomes, kaplan_meier, log_rank
+
+_USUAL_COLUMNS = {
+    "stage": (
+        *("stage", "ajcc_pathologic_tumor_stage", "ajcc_pathologic_stage", "diagnoses_ajcc_pathologic_stage"),
+        *("pathologic_stage", "pathological_stage", "tumor_stage_pathological", "tumor_stage", "tumour_stage"),
+    ),
+    "age": ("age", "age_at_initial_pathologic_diagnosis", "age_at_index", "demographic_age_at_index", "age_years"),
+    "sex": ("sex", "gender", "demographic_gender"),
+    "scanner": SCANNER_COLUMNS,
+}
+_CLINICAL_ROLES = ("stage", "age", "sex")
+_STAGE = re.compile(r"(?:stage[\s_]*|[pc])?(IV|I{1,3}|[0-4])\s*(?:[A-C]\d?)?", re.IGNORECASE)
+_UNKNOWN_STAGE = re.compile(r"|.*unknown|(stage\s*)?x", re.IGNORECASE)
+_ROMAN = {"1": "I", "2": "II", "3": "III", "4": "IV"}
+_SEXES = {"f": "female", "m": "male"}
+_YEARS_PER_AGE_UNIT = 10
+_MIN_EXPECTED_EVENTS = 3
+
+
+@dataclass(frozen=True)
+class Covariates:
+    """The baselines' inputs, with one entry for each patient. An unknown group is "", and an unknown age is NaN."""
+
+    columns: dict[str, str]
+    """The names of the columns that were read for stage, age, sex and scanner."""
+    stage: Strings
+    sex: Strings
+    age: Floats
+    batches: dict[str, Strings]
+    """Those of site, scanner, codec, pixel size and preparation that vary between patients."""
+    tiles: Floats
+
+    @classmethod
+    def read(cls, cohort: Cohort, patients: PatientSlides, run: Run, settings: BaselineSettings) -> Self:
+        columns = _covariate_columns(cohort, settings)
+
+        def cells(role: str) -> list[str]:
+            return known_values(cohort, columns[role]) if role in columns else [""] * len(cohort.members)
+
+        def groups(role: str, values: list[str]) -> Strings:
+            known = value_by_patient(cohort, columns.get(role, ""), [value or None for value in values])
+            return np.array([known.get(patient, "") for patient in patients.ids])
+
+        ages = value_by_patient(cohort, columns["age"], _ages(cohort, columns["age"])) if "age" in columns else {}
+        return cls(
+            columns,
+            groups("stage", [stage_group(cell) for cell in cells("stage")]),
+            groups("sex", [_SEXES.get(cell.casefold(), cell.casefold()) for cell in cells("sex")]),
+            np.array([ages.get(patient, np.nan) for patient in patients.ids]),
+            batch_factors(cohort, run, patients.slides, columns.get("scanner")),
+            patients.sum_by_patient(np.array([len(run.coords(slide_id)) for slide_id in patients.slide_ids])),
+        )
+
+    def title(self, baseline: str) -> str:
+        """The clinical baseline's title names only the columns that the tables have."""
+        roles = [role for role in _CLINICAL_ROLES if role in self.columns]
+        if baseline == CLINICAL and len(roles) < len(_CLINICAL_ROLES):
+            return f"{' and '.join(roles).capitalize()}, Cox"
+        return TITLES[baseline]
+
+
+def _covariate_columns(cohort: Cohort, settings: BaselineSettings) -> dict[str, str]:
+    """Returns only the columns that a wanted baseline reads, so that an error in another one does not stop the job."""
+    given = {"stage": settings.stage_column, "age": settings.age_column, "sex": settings.sex_column}
+    given["scanner"] = settings.scanner_column
+    needed = {"scanner"}
+    if STAGE in settings.wanted:
+        needed.add("stage")
+    if CLINICAL in settings.wanted:
+        needed.update(_CLINICAL_ROLES)
+    found = {role: given[role] or next(filter(cohort.has, usual), None) for role, usual in _USUAL_COLUMNS.items()}
+    return {role: column for role, column in found.items() if column and role in needed}
+
+
+def stage_group(cell: str) -> str:
+    """Turns "Stage IIB" or "2b" into "II". The names of other staging systems stay as they are."""
+    if match := _STAGE.fullmatch(cell):
+        return _ROMAN.get(match[1], match[1].upper())
+    return "" if _UNKNOWN_STAGE.fullmatch(cell) else cell
+
+
+def _ages(cohort: Cohort, column: str) -> list[float | None]:
+    """Tables give the oldest patients' ages as ">=90" or "90+" to keep them anonymous. Both are read as 90."""
+    cells = known_values(cohort, column)
+    ages = [parse_number(cell.strip("<>=≤≥+ ")) for cell in cells]
+    if wrong := {m: cell for m, cell, age in zip(cohort.members, cells, ages, strict=True) if cell and age is None}:
+        cause = f"{cohort.place(column, list(wrong))}: {next(iter(wrong.values()))!r} is not an age"
+        raise InputError(f"{cause}; correct it, or choose --baselines without clinical")
+    return ages
 
 
 def possible_baselines(settings: BaselineSettings, covariates: Covariates, notes: list[str]) -> list[str]:
-    """Those for which the tables have columns. One that was asked for by name must have them."""
-    has_stage = any(covariates.stage)
-    has_others = any(covariates.sex) or np.isfinite(covariates.age).any()
-    lacking = [name for name, has in ((STAGE, has_stage), (CLINICAL, has_stage or has_others)) if not has]
-    if named := [name for name in lacking if name in settings.listed]:
+    """The wanted baselines for which the tables have columns. One that the user named must have its columns."""
+    impossible = []
+    if not any(covariates.stage):
+        impossible.append(STAGE)
+        if not any(covariates.sex) and np.isnan(covariates.age).all():
+            impossible.append(CLINICAL)
+    if named := [name for name in impossible if name in settings.listed]:
         raise InputError(f"the tables hold no stages for the baseline {named[0]}; give --stage-column")
-    if STAGE in lacking and STAGE in settings.wanted:
+    if STAGE in impossible and STAGE in settings.wanted:
         notes.append("The tables hold no stages, so nothing is compared with stage. --stage-column names their column.")
-    return [name for name in settings.wanted if name not in lacking]
+    return [name for name in settings.wanted if name not in impossible]
 
 
-def require_tile_model(names: list[str], run: Run, settings: NeuralSettings) -> None:
-    """So that a wrong name or weights file is refused before the clustering."""
-    if any(name.endswith("-tiles") for name in names):
-        network_for(run, settings, torch.zeros(1))
-
-
-def quick_baseline(name: str, covariates: Covariates, judge: Judge, alphas: Sequence[float]) -> Prediction:
+def quick_baseline(
+    name: str, covariates: Covariates, evaluator: FoldEvaluator, alphas: Sequence[float]
+) -> FoldPredictions:
     if name == STAGE:
-        return by_stage(covariates.stage, judge)
-    columns = covariates.clinical() if name == CLINICAL else covariates.batch()
-    return prediction_of([fit_fold(columns, judge, fold, alphas) for fold in range(len(judge.folds))])
+        return _stage_baseline(covariates.stage, evaluator)
+    if name == CLINICAL:
+        decades = covariates.age / _YEARS_PER_AGE_UNIT
+        columns = np.column_stack([indicators(covariates.stage), decades, indicators(covariates.sex)])
+    else:
+        columns = batch_matrix(covariates.batches, covariates.tiles)
+    return predictions_of([fit_fold(columns, evaluator, fold, alphas) for fold in range(len(evaluator.folds))])
 
 
-def by_stage(stages: Strings, judge: Judge) -> Prediction:
-    """By the Kaplan-Meier curve of the stage's training patients, or of all if it is unknown or has none.
+def _stage_baseline(stages: Strings, evaluator: FoldEvaluator) -> FoldPredictions:
+    """Predicts the Kaplan-Meier curve of the training patients with the same stage, or of all if there are none.
 
-    The risk is the area above the curve. Its last point alone would often put the stages out of order by chance.
+    The risk is the area above the curve. The curve's last point alone would often misorder the stages by chance.
     """
-    outcomes, (risks, survival) = judge.outcomes, np.empty((2, *judge.folds.train.shape))
-    for fold, train in enumerate(judge.folds.train):
+    outcomes, predictions = evaluator.outcomes, FoldPredictions.empty(evaluator.folds)
+    for fold, train in enumerate(evaluator.folds.train):
         for stratum, stage in set(zip(outcomes.strata, stages, strict=True)):
-            peers = np.flatnonzero(train)[outcomes[train].peers_of(stratum)]
-            alike = peers[stages[peers] == stage] if stage else peers
-            curve = kaplan_meier(outcomes[alike if len(alike) else peers], np.arange(judge.horizon) + 1)
+            reference = np.flatnonzero(train)[outcomes[train].stratum_or_all(stratum)]
+            if stage and stage in stages[reference]:
+                reference = reference[stages[reference] == stage]
+            curve = kaplan_meier(outcomes[reference], np.arange(evaluator.horizon) + 1)
             rows = (outcomes.strata == stratum) & (stages == stage)
-            risks[fold, rows], survival[fold, rows] = 1 - curve.mean(), curve[-1]
-    return Prediction(risks, survival)
+            predictions.risks[fold, rows], predictions.survival[fold, rows] = 1 - curve.mean(), curve[-1]
+    return predictions
 
 
-def neural_baseline(
-    name: str,
-    pixels: Sequence[RunPixels],
-    patients: Patients,
-    judge: Judge,
-    settings: NeuralSettings,
-    device: Device,
-    seed: int,
-    tell: Callable[[str], object],
-) -> Prediction:
-    """`pixels` has one for each split."""
-    folds, outcomes = judge.folds, judge.outcomes
-    risks, survival = np.full((2, *folds.test.shape), np.nan)
-    for fold, test in enumerate(folds.test):
-        tell(f"split {fold}: training the baseline {name}")
-        train, val = (
-            Labelled(patients[rows].slides, outcomes.times[rows], outcomes.events[rows])
-            for rows in (folds.train[fold], folds.val[fold])
-        )
-        task = Task(pixels[fold], train, val, patients[test].slides, int(judge.horizon), settings, device, seed + fold)
-        risks[fold, test], survival[fold, test] = neural_scores(name, task)
-    return Prediction(risks, survival)
+def batch_table(batches: dict[str, Strings], in_days: Outcomes) -> pd.DataFrame:
+    """The events in each site, scanner and so on, beside the number expected if that factor had no effect."""
+    tables = []
+    for factor, groups in batches.items():
+        names, group = np.unique(groups, return_inverse=True)
+        test = log_rank(groups, in_days)
+        # One event in a tiny site would look significant, so tiny groups are tested as one group.
+        pooled = np.where(test.expected[group] < _MIN_EXPECTED_EVENTS, -1, group)
+        columns = {
+            "factor": factor,
+            "group": np.where(names == "", "unknown", names),
+            "patients": np.bincount(group),
+            "years": np.bincount(group, in_days.times) / DAYS_IN["years"],
+            "events": test.observed.astype(int),
+            "expected": test.expected,
+            "p": log_rank(pooled, in_days).p(),
+        }
+        tables.append(pd.DataFrame(columns))
+    return pd.concat(tables)

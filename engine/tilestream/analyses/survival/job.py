@@ -1,39 +1,47 @@
-"""`survival`: cluster shares and the baselines on the same splits, then one final model."""
+"""Runs `survival`: tests the cluster model and the baselines on the same splits, and then fits one final model."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 
 from ...cohorts.settings import CohortSettings
-from ...cohorts.slide_list import Slides
 from ...cohorts.split_files import encode_splits
 from ...core.atomic_writes import write_synced
-from ...core.devices import Device, resolve_device
+from ...core.devices import resolve_device
 from ...core.errors import InputError, one_line
 from ...core.settings import as_list
 from ...runs.pixels import RunPixels
 from ...runs.progress import plain_console
-from ...runs.results.reader import Result, default_output
+from ...runs.results.reader import default_output
 from ...runs.results.writer import Draft, write_result
 from ...runs.run import Run
-from ...runs.signature import region_rule
+from ...runs.signature import region_rule, require_one_tile_size
 from ...tiling.settings import RegionSettings
-from ..clusters.atlas import draw_atlas
-from .baselines import neural_baseline, possible_baselines, quick_baseline, require_tile_model
-from .cautions import batch_table, cautions
+from ..common.clustering.model import draw_atlas
+from ..common.cohort import cohort_of, pretrained_on, pretraining_note, splits_of
+from ..common.confounders import association_note
+from .baselines import Covariates, batch_table, possible_baselines, quick_baseline
 from .charts import draw_ratios
-from .covariates import Covariates
-from .evaluation import Entry, summary
-from .events import describe_events
-from .final import FinalModel, hazard_ratios
-from .proportions import Sweep, sweep_clusters
-from .result import SurvivalResult
-from .ridge import prediction_of
+from .cluster_model import ClusterSweep, FinalModel, hazard_ratios, sweep_clusters
+from .cox import predictions_of
+from .evaluation import EvaluatedModel, FoldPredictions, ModelComparison
+from .neural import LabelledPatients, NeuralFold, baseline_network, neural_scores
+from .outcomes import describe_events, read_outcomes, require_enough
+from .patients import PatientSlides, exclude_normal_tissue, exclude_slides_without_tiles, fold_masks
+from .result import (
+    CoxSplitMetrics,
+    FinalModelChoice,
+    SplitScores,
+    SurvivalFacts,
+    SurvivalMetrics,
+    SurvivalResult,
+    SweepMetrics,
+)
 from .scoring import score_run
 from .settings import (
+    BATCH,
     CLUSTERS,
     QUICK,
     STAGE,
@@ -46,144 +54,231 @@ from .settings import (
     OutcomeSettings,
     SurvivalConfig,
 )
-from .study import Study
 
-
-@dataclass(frozen=True)
-class SurvivalSettings:
-    outcome: OutcomeSettings
-    cox: CoxSettings = field(default_factory=CoxSettings)
-    clusters: ClusterChoices = field(default_factory=ClusterChoices)
-    splitting: EventSplits = field(default_factory=EventSplits)
-    baselines: BaselineSettings = field(default_factory=BaselineSettings)
-    neural: NeuralSettings = field(default_factory=NeuralSettings)
-    regions: RegionSettings = field(default_factory=RegionSettings)
-    cohort: CohortSettings = field(default_factory=CohortSettings)
-
-
-def _survival(
-    paths: Sequence[Path],
-    tables: list[Path],
-    settings: SurvivalSettings,
-    splits_file: Path | None,
-    against: Sequence[Path],
-    slides: Slides | None,
-    out: Path | None,
-    device_name: str,
-) -> Result:
-    runs, device = [Run(path).select(**asdict(settings.regions)) for path in paths], resolve_device(device_name)
-    study = Study.design(runs, tables, splits_file, settings.outcome, settings.cox, settings.splitting, settings.cohort)
-    out, pixels = out or default_output(paths[0], "survival"), [RunPixels(run, slides) for run in study.runs]
-    question = {"tables": tables, "splits": splits_file, "against": list(against)}
-    with write_result(out, "survival", *vars(settings).values(), runs=runs, question=question) as draft:
-        draft.used_slides(study.evaluation.patients.slide_ids)
-        draft.facts |= {"run": paths[0].resolve(), "region_rule": region_rule(runs[0], settings.regions)}
-        _Job(study, settings, pixels, device, draft, plain_console(quiet=False).print).write(against)
-    return Result(out)
-
-
-@dataclass(frozen=True)
-class _Job:
-    study: Study
-    settings: SurvivalSettings
-    pixels: list[RunPixels]
-    device: Device
-    draft: Draft
-    tell: Callable[[str], object]
-
-    def write(self, against: Sequence[Path]) -> None:
-        study, settings, draft, evaluation = self.study, self.settings, self.draft, self.study.evaluation
-        patients, judge, alphas = evaluation.patients, evaluation.judge, settings.cox.alphas
-        candidates = settings.clusters.candidates(settings.splitting.seed)
-        if len(candidates) * len(alphas) > 1:
-            study.require_validation()
-        covariates = Covariates.read(study.cohort, patients, study.runs[0], settings.baselines)
-        baselines = possible_baselines(settings.baselines, covariates, study.notes)
-        require_tile_model(baselines, study.runs[0], settings.neural)
-        earlier = {f"against-{n}": evaluation.earlier(Result(path, "survival")) for n, path in enumerate(against, 1)}
-
-        sweep = sweep_clusters(study.runs, patients, judge, candidates, alphas, self.device, self.tell)
-        chosen = prediction_of([sweep.fits[sweep.chosen_in(fold)][fold] for fold in range(len(judge.folds))])
-        entries = {CLUSTERS: evaluation.entry(TITLES[CLUSTERS], chosen)} | self._baselines(baselines, covariates)
-        stages = covariates.stage if STAGE in entries else None
-        metrics = evaluation.write(draft, entries | earlier, stages, study.notes)
-        metrics |= {"splits": self._splits(sweep, metrics["models"][CLUSTERS]["splits"]), "sweep": self._swept(sweep)}
-        metrics |= {"final": self._final(sweep), "columns": covariates.columns, "left_out": study.cohort.reasons()}
-        metrics["time_unit"] = settings.outcome.unit_of(settings.outcome.time)
-
-        if covariates.batches:
-            draft.table("batches.csv", batches := batch_table(covariates.batches, evaluation.in_days))
-            metrics["batch_p"] = dict(zip(batches.factor, batches.p, strict=True))
-        events = dict(zip(patients.ids, evaluation.in_days.events.tolist(), strict=True))
-        draft.facts["table_notes"] = study.cohort.notes
-        draft.facts["label_notes"] = [describe_events(study.cohort, settings.outcome, events)]
-        notes = study.notes + cautions(study, metrics)
-        draft.json("metrics.json", metrics | {"split_notes": study.split_notes, "notes": notes})
-        draft.table("excluded.csv", study.cohort.excluded)
-        write_synced(draft.file("splits.json"), encode_splits(study.splits, as_csv=False))
-
-    def _baselines(self, names: list[str], covariates: Covariates) -> dict[str, Entry]:
-        """One that fails costs only its own row."""
-        evaluation, settings, entries = self.study.evaluation, self.settings, {}
-        for name in names:
-            try:
-                if name in QUICK:
-                    prediction = quick_baseline(name, covariates, evaluation.judge, settings.cox.alphas)
-                else:
-                    how = settings.neural, self.device, settings.splitting.seed, self.tell
-                    prediction = neural_baseline(name, self.pixels, evaluation.patients, evaluation.judge, *how)
-            except (InputError, torch.OutOfMemoryError) as error:
-                why = one_line(error) if isinstance(error, InputError) else "the GPU is full; lower --baseline-batch"
-                self.study.notes.append(f"The baseline {name} is left out: {why}.")
-            else:
-                entries[name] = evaluation.entry(covariates.title(name), prediction)
-        return entries
-
-    def _splits(self, sweep: Sweep, scores: list[dict[str, float]]) -> list[dict[str, Any]]:
-        judge, rows = self.study.evaluation.judge, []
-        for fold, (run, split) in enumerate(zip(self.study.runs, self.study.splits, strict=True)):
-            fit = sweep.fits[chosen := sweep.chosen_in(fold)][fold]
-            row = {"split": fold, "run": run.path, "encoder": run.encoder["name"]}
-            row |= {part: len(patients) for part, patients in split.patients.items()}
-            row["test_events"] = judge.outcomes.events[judge.folds.test[fold]].sum()
-            row |= {"k": chosen.k, "method": chosen.method, "alpha": fit.alpha, "val_c_index": fit.val_c_index}
-            rows.append(row | scores[fold])
-        return rows
-
-    def _swept(self, sweep: Sweep) -> list[dict[str, Any]]:
-        return [
-            {"k": each.k, "method": each.method, "val_c_index": sweep.val_c_index(each)}
-            | summary(self.study.evaluation.judge.scores(prediction_of(fits)))
-            for each, fits in sweep.fits.items()
-        ]
-
-    def _final(self, sweep: Sweep) -> dict[str, Any]:
-        (chosen, alpha), evaluation, run = sweep.chosen_overall(), self.study.evaluation, self.study.runs[0]
-        patients, outcomes = evaluation.patients, evaluation.judge.outcomes
-        self.tell(f"final model: clustering the tiles of all {len(outcomes)} patients")
-        path = [each for each in self.settings.cox.alphas if each >= alpha]
-        horizon = self.settings.cox.horizon_bin
-        model, assignment = FinalModel.fit(run, patients, outcomes, horizon, chosen, path, self.device)
-        model.save(self.draft)
-        self.draft.table("scores.csv", model.scores(patients, assignment, outcomes.strata))
-        ratios = hazard_ratios(model.cox, patients.pooled(assignment.shares, assignment.tiles), outcomes)
-        self.draft.table("hazard_ratios.csv", ratios)
-        draw_ratios(self.draft.file("hazard_ratios.png"), ratios)
-        self.study.notes.extend(draw_atlas(self.draft, self.pixels[0], assignment.best))
-        return {"k": chosen.k, "method": chosen.method, "alpha": model.cox.alpha, "run": run.path}
+_FEW_EVENTS_PER_SPLIT = 5
+_STORED_SETTINGS = (
+    *(OutcomeSettings, CoxSettings, ClusterChoices, EventSplits),
+    *(BaselineSettings, NeuralSettings, RegionSettings, CohortSettings),
+)
 
 
 def run(config: SurvivalConfig) -> SurvivalResult:
-    runs, tables, outcome = as_list(config.runs), as_list(config.table), config.part(OutcomeSettings)
-    regions, cohort = config.part(RegionSettings), config.part(CohortSettings)
+    regions = config.part(RegionSettings)
+    runs = [Run(Path(path)).select(**asdict(regions)) for path in as_list(config.runs)]
+    out = Path(config.out or default_output(runs[0].path, "survival"))
     if config.model:
-        return SurvivalResult(
-            score_run(runs[0], config.model, tables, outcome, regions, cohort, config.out, config.device).path
+        score_run(config, runs[0], out)
+        return SurvivalResult(out)
+    job = _CrossValidation(config, runs)
+    question = {"tables": as_list(config.table), "splits": config.splits, "against": as_list(config.against)}
+    with write_result(out, "survival", *map(config.part, _STORED_SETTINGS), runs=runs, question=question) as draft:
+        draft.used_slides(job.patients.slide_ids)
+        facts: SurvivalFacts = {
+            "run": str(runs[0].path.resolve()),
+            "region_rule": region_rule(runs[0], regions),
+            "table_notes": job.cohort.notes,
+            "label_notes": [describe_events(job.cohort, config, job.outcome_of)],
+        }
+        draft.facts.update(facts)
+        job.write(draft)
+    return SurvivalResult(out)
+
+
+class _CrossValidation:
+    def __init__(self, config: SurvivalConfig, runs: list[Run]) -> None:
+        """Reads the patients, outcomes and splits, so that bad input is refused before anything is fitted."""
+        self.config, self.device, self.log = config, resolve_device(config.device), plain_console(quiet=False).print
+        for each in runs:
+            _ = each.encoder  # This refuses a run without features.
+        self.cohort = cohort = cohort_of(as_list(config.table), [runs[0].path], config.part(CohortSettings))
+        exclude_normal_tissue(cohort, runs[0], config)
+        self.outcome_of = read_outcomes(cohort, config)
+        self.notes = exclude_slides_without_tiles(cohort, runs)
+        for each in runs[1:]:
+            require_one_tile_size(each, [member.slide_id for member in cohort.members])
+
+        require_enough(cohort, self.outcome_of, config, config.horizon_days)
+        splitting = replace(config.part(EventSplits), label=config.label or config.event)
+        self.splits, self.split_notes = splits_of(cohort, Path(config.splits) if config.splits else None, splitting)
+        require_enough(cohort, self.outcome_of, config, config.horizon_days)  # A split file may leave patients out.
+        count = len(self.splits)
+        if len(runs) not in (1, count):
+            raise InputError(f"there are {len(runs)} runs for {count} splits; give one run, or one for each split")
+        self.runs = runs * count if len(runs) == 1 else runs
+        self.pixels = [RunPixels(each, config.slides) for each in self.runs]
+
+        self.patients = PatientSlides.of(cohort.members)
+        in_days = self.patients.outcomes(self.outcome_of)
+        self.folds = fold_masks(self.splits, self.patients, in_days.binned(config.bin_days))
+        self.comparison = ModelComparison(self.patients.ids, in_days, self.folds, config, config.seed)
+        self.evaluator = self.comparison.evaluator
+        self.candidates = config.part(ClusterChoices).candidates()
+        self._require_runs_in_order()
+        self._require_validation()
+
+    def _require_runs_in_order(self) -> None:
+        """Refuses a run whose encoder saw its own split's test patients, but none of another split's."""
+        if len({run.path for run in self.runs}) == 1:
+            return
+        for number, run in enumerate(self.runs):
+            seen = [len(pretrained_on(run, self.patients[test].members)) for test in self.folds.test]
+            if seen[number] and 0 in seen:
+                raise InputError(
+                    f"{run.path} is given for split {number}, but was pretrained on {seen[number]} of its test "
+                    f"patients and on none of split {seen.index(0)}'s; give the runs in the order of --splits"
+                )
+
+    def _require_validation(self) -> None:
+        lacking = np.flatnonzero(~self.folds.val.any(axis=1))
+        if len(lacking) and len(self.candidates) * len(self.config.alphas) > 1:
+            raise InputError(
+                f"split {lacking[0]} has no validation patients; add some, or give one --alpha, --k and --method"
+            )
+
+    def write(self, draft: Draft) -> None:
+        config, comparison = self.config, self.comparison
+        covariates = Covariates.read(self.cohort, self.patients, self.runs[0], config)
+        baselines = possible_baselines(config, covariates, self.notes)
+        if any(name.endswith("-tiles") for name in baselines):
+            baseline_network(self.runs[0], config, torch.zeros(1))  # This refuses a wrong name or weights file early.
+        earlier = {
+            f"against-{number}": comparison.evaluate_earlier(SurvivalResult(Path(path), "survival"))
+            for number, path in enumerate(as_list(config.against), 1)
+        }
+
+        sweep = sweep_clusters(
+            self.runs, self.patients, self.evaluator, self.candidates, config.alphas, self.device, self.log
         )
-    groups = CoxSettings, ClusterChoices, EventSplits, BaselineSettings, NeuralSettings
-    settings = SurvivalSettings(outcome, *map(config.part, groups), regions, cohort)
-    return SurvivalResult(
-        _survival(
-            runs, tables, settings, config.splits, as_list(config.against), config.slides, config.out, config.device
-        ).path
-    )
+        best_fits = [sweep.fits[sweep.best_in(fold)][fold] for fold in range(len(self.folds))]
+        models = {CLUSTERS: comparison.evaluate(TITLES[CLUSTERS], predictions_of(best_fits))}
+        models |= self._baselines(baselines, covariates) | earlier
+        metrics = comparison.write(draft, models, covariates.stage if STAGE in models else None, self.notes)
+        metrics["slides"] = len(self.patients.slide_ids)
+        metrics["splits"] = self._split_metrics(sweep, metrics["models"][CLUSTERS]["splits"])
+        metrics["sweep"] = self._sweep_metrics(sweep)
+        metrics["final"] = self._write_final_model(draft, sweep)
+        metrics["columns"] = covariates.columns
+        metrics["left_out"] = self.cohort.reasons()
+        metrics["time_unit"] = config.unit_of(config.time)
+        if covariates.batches:
+            batches = batch_table(covariates.batches, comparison.in_days)
+            draft.table("batches.csv", batches)
+            metrics["batch_p"] = dict(zip(batches.factor, batches.p, strict=True))
+        metrics["split_notes"] = self.split_notes
+        metrics["notes"] = self.notes + self._strata_notes() + self._leak_notes() + _metric_notes(metrics)
+        draft.json("metrics.json", metrics)
+        draft.table("excluded.csv", self.cohort.excluded)
+        write_synced(draft.file("splits.json"), encode_splits(self.splits, as_csv=False))
+
+    def _baselines(self, names: list[str], covariates: Covariates) -> dict[str, EvaluatedModel]:
+        """A baseline that fails is left out with a note, so that the other results are not lost."""
+        models = {}
+        for name in names:
+            try:
+                if name in QUICK:
+                    predictions = quick_baseline(name, covariates, self.evaluator, self.config.alphas)
+                else:
+                    predictions = self._neural_baseline(name)
+            except InputError as error:
+                self.notes.append(f"The baseline {name} is left out: {one_line(error)}.")
+            except torch.OutOfMemoryError:
+                self.notes.append(f"The baseline {name} is left out: the GPU is out of memory; lower --baseline-batch.")
+            else:
+                models[name] = self.comparison.evaluate(covariates.title(name), predictions)
+        return models
+
+    def _neural_baseline(self, name: str) -> FoldPredictions:
+        config, outcomes, predictions = self.config, self.evaluator.outcomes, FoldPredictions.empty(self.folds)
+        for fold, test in enumerate(self.folds.test):
+            self.log(f"split {fold}: training the baseline {name}")
+            train, val = (
+                LabelledPatients(self.patients[rows].slides, outcomes.times[rows], outcomes.events[rows])
+                for rows in (self.folds.train[fold], self.folds.val[fold])
+            )
+            slides, seed = self.patients[test].slides, config.seed + fold
+            inputs = NeuralFold(self.pixels[fold], train, val, slides, config.horizon_bin, config, self.device, seed)
+            predictions.risks[fold, test], predictions.survival[fold, test] = neural_scores(name, inputs)
+        return predictions
+
+    def _split_metrics(self, sweep: ClusterSweep, scores: list[SplitScores]) -> list[CoxSplitMetrics]:
+        rows: list[CoxSplitMetrics] = []
+        for fold, run in enumerate(self.runs):
+            clustering = sweep.best_in(fold)
+            fit = sweep.fits[clustering][fold]
+            rows.append(
+                {
+                    "split": fold,
+                    "run": str(run.path),
+                    "encoder": run.encoder["name"],
+                    "train": int(self.folds.train[fold].sum()),
+                    "val": int(self.folds.val[fold].sum()),
+                    "test": int(self.folds.test[fold].sum()),
+                    "test_events": int(self.evaluator.outcomes.events[self.folds.test[fold]].sum()),
+                    "k": clustering.k,
+                    "method": clustering.method,
+                    "alpha": fit.alpha,
+                    "val_c_index": fit.val_c_index,
+                    **scores[fold],
+                }
+            )
+        return rows
+
+    def _sweep_metrics(self, sweep: ClusterSweep) -> list[SweepMetrics]:
+        return [
+            {
+                "k": clustering.k,
+                "method": clustering.method,
+                "val_c_index": sweep.val_c_index(clustering),
+                **self.evaluator.scores(predictions_of(fits)).summary(),
+            }
+            for clustering, fits in sweep.fits.items()
+        ]
+
+    def _write_final_model(self, draft: Draft, sweep: ClusterSweep) -> FinalModelChoice:
+        patients, outcomes, run = self.patients, self.evaluator.outcomes, self.runs[0]
+        self.log(f"final model: clustering the tiles of all {len(outcomes)} patients")
+        clustering, best_alpha = sweep.best_overall()
+        alphas = [alpha for alpha in self.config.alphas if alpha >= best_alpha]
+        model, assignment = FinalModel.fit(run, patients, self.evaluator, clustering, alphas, self.device)
+        model.save(draft)
+        draft.table("scores.csv", model.scores(patients, assignment, outcomes.strata))
+        ratios = hazard_ratios(model.cox, patients.proportions(assignment.shares, assignment.tiles), outcomes)
+        draft.table("hazard_ratios.csv", ratios)
+        draw_ratios(draft.file("hazard_ratios.png"), ratios)
+        self.notes += draw_atlas(draft, self.pixels[0], assignment.best)
+        return {"k": clustering.k, "method": clustering.method, "alpha": model.cox.alpha, "run": str(run.path)}
+
+    def _strata_notes(self) -> list[str]:
+        strata, unseen = self.evaluator.outcomes.strata, set[str]()
+        for train, test in zip(self.folds.train, self.folds.test, strict=True):
+            unseen.update(np.setdiff1d(strata[test], strata[train]).tolist())
+        if not unseen:
+            return []
+        return [
+            f"Some splits test {self.config.strata} {', '.join(sorted(unseen)[:5])} without training on it, "
+            "so their Brier score uses the baseline hazard and follow-up of the other strata."
+        ]
+
+    def _leak_notes(self) -> list[str]:
+        """Says which runs have an encoder or a tile filter that saw the patients whom they test."""
+        runs, notes = {run.path: run for run in self.runs}, []
+        for path, run in runs.items():
+            is_tested = self.folds.test[[each.path == path for each in self.runs]].any(axis=0)
+            if note := pretraining_note(run, self.patients[is_tested].members):
+                notes.append(f"{path}: {note}" if len(runs) > 1 else note)
+        return notes
+
+
+def _metric_notes(metrics: SurvivalMetrics) -> list[str]:
+    """Warns of too few events, and of outcomes that depend on how the slides were made."""
+    notes, k = [], metrics["final"]["k"]
+    events = np.mean([split["test_events"] for split in metrics["splits"]])
+    if events < _FEW_EVENTS_PER_SPLIT:
+        notes.append(f"A split tests only {events:.1f} events on average, so the intervals are only approximate.")
+    if k > metrics["events"]:
+        notes.append(
+            f"{metrics['events']} events are too few to estimate the effects of {k} clusters. Try a lower --k."
+        )
+    if BATCH in metrics["models"] and (metrics["models"][BATCH]["c_index_interval"][0] or 0) > 0.5:
+        notes.append("Site, scanner and tile count alone predict the outcome, so the clusters may reflect those too.")
+    return notes + association_note("outcome", metrics.get("batch_p", {}))

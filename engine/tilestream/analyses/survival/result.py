@@ -1,8 +1,10 @@
-"""Time to an event: how well each model ranks unseen patients, and which tissue goes with the risk."""
+"""The result of `survival`: the types of its files, its summary for the terminal, and its section of the report."""
 
-from typing import Any
+from __future__ import annotations
 
-from ...runs.results.reader import Result
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
+
 from ..common.blocks import (
     Block,
     Caution,
@@ -17,180 +19,350 @@ from ..common.blocks import (
     with_interval,
 )
 from ..common.result import AnalysisResult
+from .settings import CLUSTERS, STAGE
 
-Metrics = dict[str, Any]
+if TYPE_CHECKING:
+    import pandas as pd
 
-_SHOWN_AT_EACH_END, _SHOWN_PATIENTS = 4, 500
-_MEASURES = (
-    "The tiles were sorted into clusters of like tissue, and a Cox model predicts the event from each patient's share "
-    "of each. The C-index is the share of pairs of patients that a model puts in the right order: 0.5 is chance, and "
-    "1 is perfect. The Brier score is the squared error of the predicted chance of being free of the event at "
-    "{days:g} days: lower is better. Both are taken on patients whom the model had not seen. Brackets hold 95% "
-    "intervals, from resampling patients. Those of the C-index, like the log-rank p, allow for the splits sharing "
-    "patients."
+# A value that does not exist is NaN while a result is written, and None when it is read.
+Interval = list[float | None]
+
+
+class MetricSummary(TypedDict, total=False):
+    c_index: float | None
+    c_index_interval: Interval
+    brier: float | None
+    brier_interval: Interval
+
+
+class SplitScores(TypedDict):
+    c_index: float | None
+    brier: float | None
+
+
+class ModelMetrics(MetricSummary):
+    title: str
+    variance_factor: float
+    splits: list[SplitScores]
+    minus_stage: NotRequired[MetricSummary]
+    minus_clusters: NotRequired[MetricSummary]
+
+
+class CoxSplitMetrics(SplitScores):
+    split: int
+    run: str
+    encoder: str
+    train: int
+    val: int
+    test: int
+    test_events: int
+    k: int
+    method: str
+    alpha: float
+    val_c_index: float | None
+
+
+class SweepMetrics(MetricSummary):
+    k: int
+    method: str
+    val_c_index: float | None
+
+
+class LogRankMetrics(TypedDict):
+    p: float | None
+    nominal_p: float | None
+    chi_square: float
+    patients: int
+    observed: list[float]
+    expected: list[float]
+
+
+class FinalModelChoice(TypedDict):
+    k: int
+    method: str
+    alpha: float
+    run: str
+
+
+class SurvivalMetrics(MetricSummary, total=False):
+    """The contents of metrics.json."""
+
+    horizon_days: float
+    left_out: dict[str, int]
+    notes: list[str]
+    # These keys, the C-index and the Brier score exist if there were test patients with outcomes.
+    patients: int
+    events: int
+    slides: int
+    time_unit: str
+    log_rank: LogRankMetrics
+    models: dict[str, ModelMetrics]
+    # These keys exist if models were fitted.
+    splits: list[CoxSplitMetrics]
+    split_notes: list[str]
+    sweep: list[SweepMetrics]
+    final: FinalModelChoice
+    columns: dict[str, str]
+    batch_p: dict[str, float]
+    # This key exists if a stored model was applied.
+    scored: int
+
+
+class StoredBaselineHazard(TypedDict):
+    of_strata: dict[str, float | None]
+    of_all: float | None
+
+
+class StoredCoxModel(TypedDict):
+    """The contents of model.json."""
+
+    alpha: float
+    centre: list[float]
+    coefficients: list[float]
+    log_baseline_hazard: StoredBaselineHazard
+    fitted_risks: list[float]
+    patient_ids: list[str]
+    contents: list[str]
+
+
+class SurvivalFacts(TypedDict, total=False):
+    """The keys of the manifest that `survival` writes or reads."""
+
+    settings: dict[str, Any]
+    files: dict[str, int]
+    run: str
+    region_rule: dict[str, str]
+    trained_in: str
+    table_notes: list[str]
+    label_notes: list[str]
+
+
+_CLUSTERS_AT_EACH_END, _MAX_PATIENT_ROWS, _MAX_REASONS = 4, 500, 12
+_ABOUT_METRICS = (
+    "The tiles were grouped into clusters of similar tissue. A Cox model predicts the event from the proportion of "
+    "each cluster in a patient's tissue. The C-index is the fraction of pairs of patients that a model puts in the "
+    "right order: 0.5 is chance, and 1 is perfect. The Brier score is the squared error of the predicted probability "
+    "of having no event by day {days:g}, so lower is better. Both are measured on patients whom the model had not "
+    "seen. Brackets give 95% intervals from resampling patients. The C-index's intervals and the log-rank p are "
+    "corrected for the overlap between the splits."
 )
-_RATIOS = (
-    "One last model was fitted on all patients ({k} clusters, penalty {alpha:.3g}). A ratio compares two "
-    "patients who are alike but for 10% of their tissue, which is all of this cluster in one, and an even mix of all "
-    "clusters in the other. Above 1 means an earlier event. The penalty draws ratios towards 1, so the intervals come "
-    "from a fit with hardly any. One in twenty will exclude 1 by chance. Ratios suggest where to look, and show "
-    "no cause. Cluster numbers are this model's own."
+_ABOUT_RATIOS = (
+    "A final model was fitted on all patients ({k} clusters, penalty {alpha:.3g}). A hazard ratio compares two "
+    "patients who differ only in 10% of their tissue. That tissue belongs to this cluster in the first patient, and "
+    "is an even mix of all clusters in the second. A ratio above 1 means an earlier event. The penalty shrinks ratios "
+    "towards 1, so the intervals come from a second fit with a very small penalty. One interval in twenty excludes 1 "
+    "by chance. The ratios show associations, not causes. The cluster numbers apply only to this model."
 )
-
-
-def section(result: Result) -> Section:
-    metrics, settings = result.json("metrics.json"), result.facts["settings"]
-    blocks: list[Block] = [Headline(_headline(metrics)), *map(Text, input_notes(result))]
-    blocks += map(Caution, metrics["notes"])
-    if "models" in metrics:
-        blocks += map(Text, filter(None, [_verdict(metrics)]))
-        blocks += [Text(_MEASURES.format(days=metrics["horizon_days"])), *_comparison(result, metrics)]
-        caption = "Test patients, halved at the median risk of their own split. Ticks are patients last seen then."
-        width = 920 if "stage" in metrics["models"] else 520
-        blocks += [Heading("Time to the event"), Picture(result.path / "kaplan_meier.png", caption, width)]
-    if "trained_in" in result.facts:
-        blocks += _scored(result, metrics)
-    else:
-        blocks += [*_clusters(result, metrics), Heading("Details"), *_details(result, metrics)]
-    if metrics["left_out"]:
-        reasons = TableBlock(
-            ("Reason", "Rows or slides"), list(metrics["left_out"].items()), "excluded.csv names each."
-        )
-        blocks.append(Collapsed("What was left out", [reasons]))
-    return Section(f"Survival: {settings['event']}" if settings["event"] else "Survival: predicted risks", blocks)
-
-
-def summary(result: Result) -> str:
-    """For the terminal."""
-    metrics, lines = result.json("metrics.json"), input_notes(result)
-    if "scored" in metrics:
-        lines.append(f"scored {metrics['scored']:,} patients with {result.facts['trained_in']}")
-    if "models" in metrics:
-        counts = ", ".join(f"{metrics[name]:,} {name}" for name in ("patients", "slides", "events"))
-        header, rows = _model_rows(metrics)
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-        lines.append(f"{counts}, {metrics['patients'] - metrics['events']:,} censored; times in {metrics['time_unit']}")
-        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
-        lines += [*filter(None, [_verdict(metrics)]), f"risk halves: log-rank p {_p(metrics['log_rank']['p'])}"]
-    lines += [f"note: {note}" for note in (*metrics.get("split_notes", ()), *metrics["notes"])]
-    lines += [f"left out {count:,}: {reason}" for reason, count in list(metrics["left_out"].items())[:12]]
-    return "\n".join([*lines, f"see {result.path}"])
-
-
-def _headline(metrics: Metrics) -> list[tuple[str, str]]:
-    items = [(f"{metrics['scored']:,}", "patients scored")] if "scored" in metrics else []
-    if "models" in metrics:
-        items += [(_shown(metrics, "c_index", 2), "C-index on unseen patients")]
-        items += [(_shown(metrics, "brier", 2), f"Brier score at {metrics['horizon_days']:g} days")]
-        items += [(_p(metrics["log_rank"]["p"]), "log-rank p of the risk halves")]
-        items += [(f"{metrics[name]:,}", name) for name in ("patients", "events")]
-    return items
-
-
-def _model_rows(metrics: Metrics) -> tuple[list[str], list[list[str]]]:
-    models, has_stage = metrics["models"].values(), "stage" in metrics["models"]
-    rows = [
-        [each["title"], _shown(each, "c_index"), _shown(each, "brier")]
-        + [_shown(each.get("minus_stage"), "c_index")] * has_stage
-        for each in models
-    ]
-    return ["Model", "C-index", "Brier score"] + ["C-index gain over stage"] * has_stage, rows
-
-
-def _verdict(metrics: Metrics) -> str:
-    def beside(interval: list[float | None], level: float, other: str) -> str:
-        low, high = (level if each is None else each for each in interval)
-        return f"{'better than' if low > level else 'worse than' if high < level else 'hard to tell from'} {other}"
-
-    found = [beside(metrics["c_index_interval"], 0.5, "chance")]
-    if difference := metrics["models"]["clusters"].get("minus_stage"):
-        found.append(beside(difference["c_index_interval"], 0, "stage"))
-    return "" if metrics["c_index"] is None else f"The clusters' ranking of patients is {', and '.join(found)}."
-
-
-def _comparison(result: Result, metrics: Metrics) -> list[Block]:
-    blocks: list[Block] = []
-    if len(metrics["models"]) > 1:
-        caption = "Dots are means, lines 95% intervals, and grey ticks single splits."
-        blocks += [TableBlock(*_model_rows(metrics), "Every model on the same patients and splits.")]
-        blocks += [Picture(result.path / "models.png", caption, 840)]
-        rows = [
-            [each["title"], other, _shown(each[key], "c_index"), _shown(each[key], "brier")]
-            for key, other in (("minus_stage", "stage"), ("minus_clusters", "clusters"))
-            for each in metrics["models"].values()
-            if key in each
-        ]
-        blocks.append(Collapsed("Paired differences", [TableBlock(("Model", "Minus", "C-index", "Brier score"), rows)]))
-    return blocks
-
-
-def _clusters(result: Result, metrics: Metrics) -> list[Block]:
-    ratios, final = result.table("hazard_ratios.csv"), metrics["final"]
-    rows = [
-        (
-            row.cluster,
-            with_interval(row.hazard_ratio, (row.low, row.high)),
-            f"{row.mean_share:.1%}",
-            row.patients_over_10_points,
-        )
-        for row in ratios.itertuples()
-    ]
-    strips: list[Block] = [
-        Picture(result.path / name, f"Cluster {number}: hazard ratio {ratio}. Mean share {share}.", 900)
-        for number, ratio, share, _ in rows
-        if (name := f"atlas/{number}.jpg") in result.facts["files"]
-    ]
-    blocks: list[Block] = [Heading("Which tissue goes with the risk"), Text(_RATIOS.format(**final))]
-    caption = "Dots are the model's ratios, and rings those with hardly any penalty. Lines in colour exclude 1."
-    blocks.append(Picture(result.path / "hazard_ratios.png", caption, 500))
-    if rest := strips[_SHOWN_AT_EACH_END:-_SHOWN_AT_EACH_END]:
-        strips[_SHOWN_AT_EACH_END:-_SHOWN_AT_EACH_END] = [Collapsed(f"The {len(rest)} clusters between", rest)]
-    if strips:
-        blocks += [Text("Each cluster's most typical tiles, from the highest ratio to the lowest."), *strips]
-    header = ("Cluster", "Hazard ratio", "Mean share", "Patients with 10% or more")
-    caption = "Where few patients have 10% of a cluster, its ratio reaches beyond the data."
-    return [*blocks, Collapsed("The ratios as a table", [TableBlock(header, rows, caption)])]
-
-
-def _details(result: Result, metrics: Metrics) -> list[Block]:
-    titles = {"split": "Split", "train": "Training", "val": "Validation", "test": "Test", "test_events": "Test events"}
-    titles |= {"k": "Clusters", "method": "Method", "alpha": "Penalty", "c_index": "C-index", "brier": "Brier score"}
-    rows = [[split[key] for key in titles] for split in metrics["splits"]]
-    notes = [Text(f"{note[0].upper()}{note[1:]}.") for note in metrics["split_notes"]]
-    blocks: list[Block] = [Collapsed("Each split", [TableBlock(list(titles.values()), rows), *notes])]
-    if len(metrics["sweep"]) > 1:
-        header = ("Clusters", "Method", "Validation C-index", "Test C-index", "Test Brier score")
-        rows = [
-            [s["k"], s["method"], s["val_c_index"], _shown(s, "c_index"), _shown(s, "brier")] for s in metrics["sweep"]
-        ]
-        caption = "Each split chose by its own validation patients. To choose by the test columns would flatter."
-        blocks.append(Collapsed("Numbers of clusters, and methods", [TableBlock(header, rows, caption)]))
-    if "batches.csv" in result.facts["files"]:
-        columns = ("Factor", "Group", "Patients", "Years followed", "Events", "Expected", "Log-rank p of the factor")
-        table = TableBlock(columns, result.table("batches.csv", ["group"]).to_numpy().tolist())
-        blocks.append(Collapsed("Events by site, scanner and preparation", [table]))
-    return blocks
-
-
-def _scored(result: Result, metrics: Metrics) -> list[Block]:
-    scores = result.table("scores.csv").nlargest(_SHOWN_PATIENTS, "risk")
-    rows = [(row.patient_id, row.tiles, row.percentile, f"{row.survival:.0%}") for row in scores.itertuples()]
-    header = ("Patient", "Tiles", "Percentile among the model's patients", f"Free at {metrics['horizon_days']:g} days")
-    caption = f"By the model in {result.facts['trained_in']}, the highest risks first. scores.csv has every patient."
-    return [Heading("Predicted risks"), TableBlock(header, rows, caption)]
-
-
-def _shown(scores: Metrics | None, name: str, digits: int = 3) -> str:
-    return with_interval(scores[name], scores[f"{name}_interval"], digits) if scores else "-"
-
-
-def _p(p: float | None) -> str:
-    return "-" if p is None else "< 0.0001" if p < 1e-4 else f"{p:.2g}"
 
 
 class SurvivalResult(AnalysisResult):
+    """What `survival` returns: models that were fitted and tested, or the scores of a stored model."""
+
+    @cached_property
+    def metrics(self) -> SurvivalMetrics:
+        """The C-index and the Brier score with their intervals, also for each baseline and each split."""
+        return cast(SurvivalMetrics, self.json("metrics.json"))
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """Each model's risk and survival at the horizon, for each test patient of each split."""
+        return self.table("predictions.csv", ["model", "stratum"])
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """The final model's risk for each patient, with the patient's cluster proportions."""
+        return self.table("scores.csv")
+
+    @property
+    def hazard_ratios(self) -> pd.DataFrame:
+        """The final model's hazard ratio for each cluster, from the highest to the lowest."""
+        return self.table("hazard_ratios.csv")
+
+    @property
+    def excluded(self) -> pd.DataFrame:
+        """The rows and slides that were left out, each with its reason."""
+        return self.table("excluded.csv")
+
+    @property
+    def trained_in(self) -> str | None:
+        """The folder of the stored model that was applied, or None if this result fitted its own models."""
+        return self._facts.get("trained_in")
+
+    @property
+    def _facts(self) -> SurvivalFacts:
+        return cast(SurvivalFacts, self.facts)
+
     def summary(self) -> str:
-        return summary(self)
+        metrics, lines = self.metrics, input_notes(self)
+        if self.trained_in:
+            lines.append(f"scored {metrics['scored']:,} patients with {self.trained_in}")
+        if "models" in metrics:
+            lines.append(
+                f"{metrics['patients']:,} patients, {metrics['slides']:,} slides, {metrics['events']:,} events, "
+                f"{metrics['patients'] - metrics['events']:,} censored; times in {metrics['time_unit']}"
+            )
+            header, rows = self._model_table()
+            widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+            lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+            lines += self._conclusion()
+            lines.append(f"higher against lower risk: log-rank p {_p_value(metrics['log_rank']['p'])}")
+        lines += [f"note: {note}" for note in metrics.get("split_notes", []) + metrics["notes"]]
+        lines += [f"left out {count:,}: {reason}" for reason, count in metrics["left_out"].items()][:_MAX_REASONS]
+        return "\n".join([*lines, f"see {self.path}"])
 
     def section(self) -> Section:
-        return section(self)
+        metrics = self.metrics
+        blocks: list[Block] = [self._headline(), *map(Text, input_notes(self)), *map(Caution, metrics["notes"])]
+        if "models" in metrics:
+            blocks += map(Text, self._conclusion())
+            blocks.append(Text(_ABOUT_METRICS.format(days=metrics["horizon_days"])))
+            blocks += self._comparison_blocks()
+            caption = "Test patients, divided at the median risk of their own split. Ticks mark censored patients."
+            width = 920 if STAGE in metrics["models"] else 520
+            blocks += [Heading("Time to the event"), Picture(self.path / "kaplan_meier.png", caption, width)]
+        blocks += self._score_blocks() if self.trained_in else self._cluster_blocks() + self._detail_blocks()
+        if metrics["left_out"]:
+            reasons = list(metrics["left_out"].items())
+            table = TableBlock(("Reason", "Rows or slides"), reasons, "excluded.csv lists each of them.")
+            blocks.append(Collapsed("What was left out", [table]))
+        return Section(f"Survival: {self._facts['settings']['event'] or 'predicted risks'}", blocks)
+
+    def _headline(self) -> Headline:
+        metrics, items = self.metrics, []
+        if self.trained_in:
+            items.append((f"{metrics['scored']:,}", "patients scored"))
+        if "models" in metrics:
+            items += [
+                (_c_index(metrics, 2), "C-index on unseen patients"),
+                (_brier(metrics, 2), f"Brier score at {metrics['horizon_days']:g} days"),
+                (_p_value(metrics["log_rank"]["p"]), "log-rank p of higher against lower risk"),
+                (f"{metrics['patients']:,}", "patients"),
+                (f"{metrics['events']:,}", "events"),
+            ]
+        return Headline(items)
+
+    def _model_table(self) -> tuple[list[str], list[list[str]]]:
+        models = self.metrics["models"]
+        header = ["Model", "C-index", "Brier score"]
+        rows = [[model["title"], _c_index(model), _brier(model)] for model in models.values()]
+        if STAGE in models:
+            header.append("C-index gain over stage")
+            for row, model in zip(rows, models.values(), strict=True):
+                row.append(_c_index(model["minus_stage"]) if "minus_stage" in model else "-")
+        return header, rows
+
+    def _conclusion(self) -> list[str]:
+        """One sentence that compares the clusters with chance and with stage, if there is a C-index."""
+        if self.metrics["c_index"] is None:
+            return []
+        comparisons = [f"{_compared_with(self.metrics['c_index_interval'], 0.5)} chance"]
+        if gain := self.metrics["models"][CLUSTERS].get("minus_stage"):
+            comparisons.append(f"{_compared_with(gain['c_index_interval'], 0)} stage")
+        return [f"The clusters' ranking of patients is {', and '.join(comparisons)}."]
+
+    def _comparison_blocks(self) -> list[Block]:
+        models = self.metrics["models"].values()
+        if len(models) == 1:
+            return []
+        differences = [(model, "stage", model.get("minus_stage")) for model in models]
+        differences += [(model, "clusters", model.get("minus_clusters")) for model in models]
+        rows = [[model["title"], other, _c_index(gain), _brier(gain)] for model, other, gain in differences if gain]
+        caption = "Dots are means, lines are 95% intervals, and grey ticks are single splits."
+        return [
+            TableBlock(*self._model_table(), "Every model was tested on the same patients and splits."),
+            Picture(self.path / "models.png", caption, 840),
+            Collapsed("Paired differences", [TableBlock(("Model", "Minus", "C-index", "Brier score"), rows)]),
+        ]
+
+    def _cluster_blocks(self) -> list[Block]:
+        rows, strips = [], list[Block]()
+        for row in self.hazard_ratios.itertuples():
+            ratio, proportion = with_interval(row.hazard_ratio, (row.low, row.high)), f"{row.mean_share:.1%}"
+            rows.append((row.cluster, ratio, proportion, row.patients_over_10_points))
+            if (name := f"atlas/{row.cluster}.jpg") in self._facts["files"]:
+                caption = f"Cluster {row.cluster}: hazard ratio {ratio}, mean proportion {proportion}."
+                strips.append(Picture(self.path / name, caption, 900))
+        final = self.metrics["final"]
+        caption = (
+            "Dots are the model's ratios, and rings are the ratios with a very small penalty. "
+            "Coloured intervals exclude 1."
+        )
+        blocks: list[Block] = [
+            Heading("Which tissue is associated with the risk"),
+            Text(_ABOUT_RATIOS.format(k=final["k"], alpha=final["alpha"])),
+            Picture(self.path / "hazard_ratios.png", caption, 500),
+        ]
+        middle = slice(_CLUSTERS_AT_EACH_END, -_CLUSTERS_AT_EACH_END)
+        if hidden := strips[middle]:
+            strips[middle] = [Collapsed(f"The {len(hidden)} clusters in between", hidden)]
+        if strips:
+            blocks += [Text("These are each cluster's most typical tiles, from the highest ratio down."), *strips]
+        header = ("Cluster", "Hazard ratio", "Mean proportion", "Patients with 10% or more")
+        caption = "If few patients have 10% of a cluster, its ratio is an extrapolation."
+        return [*blocks, Collapsed("The ratios as a table", [TableBlock(header, rows, caption)])]
+
+    def _detail_blocks(self) -> list[Block]:
+        metrics = self.metrics
+        splits = [
+            {
+                "Split": split["split"],
+                "Training": split["train"],
+                "Validation": split["val"],
+                "Test": split["test"],
+                "Test events": split["test_events"],
+                "Clusters": split["k"],
+                "Method": split["method"],
+                "Penalty": split["alpha"],
+                "C-index": split["c_index"],
+                "Brier score": split["brier"],
+            }
+            for split in metrics["splits"]
+        ]
+        table = TableBlock(list(splits[0]), [list(split.values()) for split in splits])
+        notes = [Text(f"{note[0].upper()}{note[1:].removesuffix('.')}.") for note in metrics["split_notes"]]
+        blocks: list[Block] = [Heading("Details"), Collapsed("Each split", [table, *notes])]
+        if len(metrics["sweep"]) > 1:
+            header = ["Clusters", "Method", "Validation C-index", "Test C-index", "Test Brier score"]
+            rows = [
+                [each["k"], each["method"], each["val_c_index"], _c_index(each), _brier(each)]
+                for each in metrics["sweep"]
+            ]
+            caption = (
+                "Each split chose on its own validation patients. Choosing by the test columns overstates a score."
+            )
+            blocks.append(Collapsed("Numbers of clusters, and methods", [TableBlock(header, rows, caption)]))
+        if "batches.csv" in self._facts["files"]:
+            header = ["Factor", "Group", "Patients", "Years followed", "Events", "Expected", "Log-rank p of the factor"]
+            table = TableBlock(header, self.table("batches.csv", ["group"]).to_numpy().tolist())
+            blocks.append(Collapsed("Events by site, scanner and preparation", [table]))
+        return blocks
+
+    def _score_blocks(self) -> list[Block]:
+        scores, days = self.scores.nlargest(_MAX_PATIENT_ROWS, "risk"), self.metrics["horizon_days"]
+        rows = [(row.patient_id, row.tiles, row.percentile, f"{row.survival:.0%}") for row in scores.itertuples()]
+        header = ("Patient", "Tiles", "Percentile among the training patients", f"Event-free at {days:g} days")
+        caption = f"The highest risks that the model in {self.trained_in} predicts. scores.csv has every patient."
+        return [Heading("Predicted risks"), TableBlock(header, rows, caption)]
+
+
+def _compared_with(interval: Interval, reference: float) -> str:
+    low, high = interval
+    if low is not None and low > reference:
+        return "better than"
+    if high is not None and high < reference:
+        return "worse than"
+    return "not clearly different from"
+
+
+def _c_index(metrics: MetricSummary, digits: int = 3) -> str:
+    return with_interval(metrics["c_index"], metrics["c_index_interval"], digits)
+
+
+def _brier(metrics: MetricSummary, digits: int = 3) -> str:
+    return with_interval(metrics["brier"], metrics["brier_interval"], digits)
+
+
+def _p_value(p: float | None) -> str:
+    if p is None:
+        return "-"
+    return "< 0.0001" if p < 1e-4 else f"{p:.2g}"

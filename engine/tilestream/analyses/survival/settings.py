@@ -1,3 +1,5 @@
+"""The options of `survival`."""
+
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from itertools import product
@@ -8,7 +10,7 @@ from ...core.errors import InputError
 from ...core.jobs import JobConfig
 from ...core.settings import StrPath, argument, as_list, flag, option, require
 from ...tiling.settings import MAX_SIZE, RegionSettings
-from ..clusters.settings import ClusterSettings
+from ..common.clustering.settings import ClusterSettings
 from ..common.settings import DEVICE_HELP, MOVED_SLIDES_HELP, OUT_HELP, SPLITS_HELP, TABLE_HELP
 
 DAYS_IN = {"days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25}
@@ -17,7 +19,7 @@ ALPHAS = [10 ** (half / 2) for half in range(-8, 5)]
 CLUSTERS, STAGE, CLINICAL, BATCH = "clusters", "stage", "clinical", "batch"
 QUICK = (STAGE, CLINICAL, BATCH)
 TITLES = {
-    CLUSTERS: "Cluster shares, Cox",
+    CLUSTERS: "Cluster proportions, Cox",
     STAGE: "Stage, Kaplan-Meier",
     CLINICAL: "Stage, age and sex, Cox",
     BATCH: "Site, scanner and tile count, Cox",
@@ -31,15 +33,15 @@ BASELINES = tuple(name for name in TITLES if name != CLUSTERS)
 
 @dataclass(frozen=True, kw_only=True)
 class OutcomeSettings:
-    """How a table says what became of each patient."""
+    """The columns that hold the outcomes, and what their values mean."""
 
-    time: str | None = option(None, "The column of times to the event or, without one, to the last follow-up.")
-    event: str | None = option(None, "The column that says whether the event was seen.")
-    event_value: list[str] | None = option(None, "What it says for an event, where that is not clear.")
-    censored_value: list[str] | None = option(None, "What it says otherwise, if several things.")
-    follow_up: str | None = option(None, "The column of times for patients without an event, if not that of --time.")
+    time: str | None = option(None, "The column of times to the event, or to the last follow-up if there was none.")
+    event: str | None = option(None, "The column that says whether the event happened.")
+    event_value: list[str] | None = option(None, "The value of that column that means an event.")
+    censored_value: list[str] | None = option(None, "A value that means censored. Needed if there are several.")
+    follow_up: str | None = option(None, "A separate column of times for the patients without an event.")
     time_unit: Literal["days", "weeks", "months", "years"] | None = option(
-        None, "By default the unit in the column's name, or else days."
+        None, "The unit of the times. By default, the unit in the column's name, or else days."
     )
     strata: str | None = option(None, "A column, such as cohort, whose groups each have their own baseline hazard.")
 
@@ -60,10 +62,10 @@ class OutcomeSettings:
 @dataclass(frozen=True, kw_only=True)
 class CoxSettings:
     alpha: list[float] | None = option(
-        None, "The ridge penalty, as in scikit-survival. Repeat it to choose on validation. Default: 1e-4 to 1e2."
+        None, "The ridge penalty, as in scikit-survival. Validation chooses among several. Default: 1e-4 to 1e2."
     )
-    bin_days: float = option(180, "Times are rounded to bins of this length.")
-    horizon_years: float = option(2, "When the Brier score is taken, rounded to whole bins.")
+    bin_days: float = option(180, "The length in days of the bins to which times are rounded.")
+    horizon_years: float = option(2, "The time at which the Brier score is measured. It is rounded to whole bins.")
 
     def __post_init__(self) -> None:
         require(self, "alpha", all(1e-8 <= alpha <= 1e8 for alpha in self.alphas), "from 1e-8 to 1e8")
@@ -78,18 +80,23 @@ class CoxSettings:
     def horizon_bin(self) -> int:
         return round(self.horizon_years * DAYS_IN["years"] / self.bin_days)
 
+    @property
+    def horizon_days(self) -> float:
+        return self.horizon_bin * self.bin_days
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterChoices(ClusterSettings):
-    k: list[int] | None = option(None, "How many clusters. Repeat it to choose on validation. Default: 50.")  # type: ignore[assignment]
-    method: list[str] | None = option(None, "gmm or kmeans. Give both to choose on validation. Default: gmm.")  # type: ignore[assignment]
-    seed: int = 0  # the splits' --seed serves for both
+    k: list[int] | None = option(None, "The number of clusters. Validation chooses among several. Default: 50.")  # type: ignore[assignment]
+    method: list[str] | None = option(None, "gmm or kmeans. If you give both, validation chooses. Default: gmm.")  # type: ignore[assignment]
+    seed: int = 0  # The --seed of the splits is also that of the clusters.
 
     def __post_init__(self) -> None:
-        self.candidates(self.seed)
+        self.candidates()
 
-    def candidates(self, seed: int) -> list[ClusterSettings]:
-        shared = {each.name: getattr(self, each.name) for each in fields(self)} | {"seed": seed}
+    def candidates(self) -> list[ClusterSettings]:
+        """The settings of every combination of --k and --method."""
+        shared = {each.name: getattr(self, each.name) for each in fields(ClusterSettings)}
         del shared["k"], shared["method"]
         listed = product(sorted(self.k or [ClusterSettings.k]), self.method or [ClusterSettings.method])
         return [ClusterSettings(**shared, k=k, method=method) for k, method in dict.fromkeys(listed)]  # type: ignore[arg-type]
@@ -97,18 +104,19 @@ class ClusterChoices(ClusterSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EventSplits(SplitSettings):
-    label: str | None = option(None, "Balance this column across the parts. By default that of --event.")
+    label: str | None = option(None, "The column to balance across the folds. By default, that of --event.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BaselineSettings:
     baselines: str = option(
-        "quick", f"quick, all (with the neural ones), none, or some of {', '.join(BASELINES)}, joined by commas."
+        "quick",
+        f"The baselines to compare with: quick, all, none, or a comma-separated list of {', '.join(BASELINES)}.",
     )
-    stage_column: str | None = option(None, "The column of stages, if not stage or TCGA's or CPTAC's.")
-    age_column: str | None = option(None, "The column of ages in years, if not age or the like.")
-    sex_column: str | None = option(None, "The column of sexes, if not sex or gender.")
-    scanner_column: str | None = option(None, "The column of scanners, if not scanner.")
+    stage_column: str | None = option(None, "The column of stages. By default, stage or TCGA's or CPTAC's column.")
+    age_column: str | None = option(None, "The column of ages in years. By default, age or a similar name.")
+    sex_column: str | None = option(None, "The column of sexes. By default, sex or gender.")
+    scanner_column: str | None = option(None, "The column of scanners. By default, scanner.")
 
     def __post_init__(self) -> None:
         is_known = set(self.listed) <= {"quick", "all", "none", *BASELINES}
@@ -120,24 +128,28 @@ class BaselineSettings:
 
     @property
     def wanted(self) -> list[str]:
-        listed = {*self.listed, *QUICK * ("quick" in self.listed)}
+        listed = set(self.listed)
+        if "quick" in listed:
+            listed.update(QUICK)
         return [name for name in BASELINES if listed & {name, "all"}]
 
 
 @dataclass(frozen=True, kw_only=True)
 class NeuralSettings:
-    """DeepSurv and NN-Surv."""
+    """The options of the DeepSurv and NN-Surv baselines."""
 
     baseline_arch: str = option("inception_v4", "The timm model of the baselines that learn from tiles.")
-    baseline_pretrained: bool = option(False, "Start it from timm's weights, and not from scratch.")
-    baseline_weights: StrPath | None = option(None, "Start it from this weights file.")
-    baseline_size: int | None = option(None, "Resize its tiles to so many pixels a side. By default the run's.")
-    baseline_tiles: int = option(32, "Tiles that it draws from each slide in an epoch.")
-    baseline_bag: int = option(512, "Tiles that the attention baselines draw from a patient for each step.")
-    baseline_batch: int = option(64, "Tiles a step, or patients for the attention baselines.")
-    baseline_epochs: int = option(30, "Epochs of each neural baseline, at most.")
-    baseline_patience: int = option(5, "Stop after so many epochs without a lower validation loss.")
-    baseline_learning_rate: float | None = option(None, "Adam's rate: 0.001, or 0.0001 from pretrained weights.")
+    baseline_pretrained: bool = option(False, "Start that model from timm's pretrained weights.")
+    baseline_weights: StrPath | None = option(None, "Start that model from this weights file.")
+    baseline_size: int | None = option(None, "The input size of that model in pixels. By default, the run's tile size.")
+    baseline_tiles: int = option(32, "The number of tiles that it draws from each slide in an epoch.")
+    baseline_bag: int = option(512, "The number of tiles that the attention baselines draw from a patient in a step.")
+    baseline_batch: int = option(64, "The batch size: tiles, or patients for the attention baselines.")
+    baseline_epochs: int = option(30, "The maximum number of epochs of each neural baseline.")
+    baseline_patience: int = option(5, "Stop after this many epochs without a lower validation loss.")
+    baseline_learning_rate: float | None = option(
+        None, "Adam's learning rate. By default 0.001, or 0.0001 with pretrained weights."
+    )
 
     def __post_init__(self) -> None:
         for name in ("baseline_tiles", "baseline_bag", "baseline_epochs", "baseline_patience"):
@@ -170,7 +182,7 @@ class SurvivalConfig(
     table: Tables | None = option(None, TABLE_HELP)
     splits: StrPath | None = option(None, SPLITS_HELP)
     model: StrPath | None = option(None, "Score the run with the final model of this earlier result.")
-    against: StrPath | Sequence[StrPath] | None = option(None, "An earlier result on the same splits, to compare with.")
+    against: StrPath | Sequence[StrPath] | None = option(None, "An earlier result on the same splits to compare with.")
     out: StrPath | None = option(None, OUT_HELP)
     slides: SlideInputs | None = option(None, MOVED_SLIDES_HELP)
     device: str = option("auto", DEVICE_HELP)
@@ -183,5 +195,11 @@ class SurvivalConfig(
             )
             if len(as_list(self.runs)) > 1:
                 raise InputError(f"{reason}; leave out the second run")
+            if not as_list(self.table) and (self.time or self.strata or self.where):
+                raise InputError("--time, --strata and --where name columns of a table; give --table too")
+        elif not (as_list(self.table) and self.time):
+            raise InputError("fitting needs outcomes; give --table, --time and --event, or --model to score a run")
         elif self.splits:
-            self.refuse("--splits already says who is tested", EventSplits, allow=["seed"])
+            self.refuse("--splits already says which patients are tested", EventSplits, allow=["seed"])
+        elif len(as_list(self.runs)) > 1:
+            raise InputError("each of several runs belongs to one split; give the --splits that their pretraining used")

@@ -1,4 +1,7 @@
-"""Statistics of times to an event. A higher risk means an earlier event, and patients meet only within a stratum."""
+"""Survival statistics with strata and bootstrap weights, which SciPy and lifelines do not offer.
+
+A higher risk means an earlier event. Patients are compared only within their stratum.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,18 +9,19 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy.stats import CensoredData, chi2, ecdf
 
-from ...core.arrays import Floats
+from ...core.arrays import BoolArray, Floats
 
-_TIED_WITHIN = 1e-8
+_RISKS_TIED_WITHIN = 1e-8
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """One entry a patient. One who is censored at the time of another's event is taken to have outlasted it."""
+    """One entry for each patient. A patient who is censored at the time of an event counts as having outlived it."""
 
     times: NDArray[Any]
-    events: NDArray[np.bool_]
+    events: BoolArray
     strata: NDArray[Any]
 
     def __len__(self) -> int:
@@ -26,115 +30,118 @@ class Outcomes:
     def __getitem__(self, rows: NDArray[Any]) -> "Outcomes":
         return Outcomes(self.times[rows], self.events[rows], self.strata[rows])
 
-    def each_stratum(self) -> Iterator[NDArray[np.bool_]]:
+    def binned(self, bin_days: float) -> "Outcomes":
+        """Turns times in days into bin numbers, which start at 1."""
+        return Outcomes((self.times // bin_days).astype(np.int64) + 1, self.events, self.strata)
+
+    def stratum_masks(self) -> Iterator[BoolArray]:
         return (self.strata == stratum for stratum in np.unique(self.strata))
 
-    def peers_of(self, stratum: Any) -> NDArray[np.bool_]:
-        """Those in a stratum, or everyone if it has nobody here."""
-        return same if (same := self.strata == stratum).any() else ~same
+    def stratum_or_all(self, stratum: Any) -> BoolArray:
+        """A mask of the patients in a stratum, or of all patients if the stratum has none here."""
+        mask = self.strata == stratum
+        return mask if mask.any() else np.ones(len(self), bool)
 
 
 class RiskSets:
-    """At each distinct time: the events, and the patients who are still followed. Strata are not told apart."""
+    """The number of events and of patients at risk at each distinct time. It ignores strata."""
 
     def __init__(self, outcomes: Outcomes) -> None:
-        self.times, self._step = np.unique(outcomes.times, return_inverse=True)
-        self.events, self.at_risk = self.at(outcomes.events), self.from_on(np.ones(len(outcomes)))
+        self.times, self.time_index = np.unique(outcomes.times, return_inverse=True)
+        self.events = self.sum_at(outcomes.events)
+        self.at_risk = self.sum_at_risk(np.ones(len(outcomes)))
 
-    def at(self, values: ArrayLike) -> Floats:
-        """The sum of the patients' values at each time."""
-        return np.bincount(self._step, np.asarray(values, float), len(self.times)).astype(float)
+    def sum_at(self, values: NDArray[Any]) -> Floats:
+        """For each time, the sum of `values` [patients, ...] over the patients whose follow-up ends then."""
+        sums = np.zeros((len(self.times), *values.shape[1:]))
+        np.add.at(sums, self.time_index, values)
+        return sums
 
-    def from_on(self, values: ArrayLike) -> Floats:
-        return self.at(values)[::-1].cumsum()[::-1]
+    def sum_at_risk(self, values: NDArray[Any]) -> Floats:
+        """For each time, the sum of `values` [patients, ...] over the patients who are still followed."""
+        return self.sum_at(values)[::-1].cumsum(axis=0)[::-1]
 
-    def value_at(self, curve: ArrayLike, times: ArrayLike, before: float = 1) -> Floats:
-        """Of a curve that steps at each time."""
-        return np.r_[before, curve][np.searchsorted(self.times, times, "right")]
+    def survival_at(self, curve: ArrayLike, times: ArrayLike) -> Floats:
+        """Evaluates a survival curve that starts at 1 and has one step at each distinct time."""
+        return np.r_[1, curve][np.searchsorted(self.times, times, "right")]
 
 
 def kaplan_meier(outcomes: Outcomes, times: ArrayLike) -> Floats:
-    """The share without an event up to and including each time."""
-    sets = RiskSets(outcomes)
-    return sets.value_at(np.cumprod(1 - sets.events / sets.at_risk), times)
+    """The probability of no event up to and including each time."""
+    return ecdf(CensoredData.right_censored(outcomes.times, ~outcomes.events)).sf.evaluate(times)
 
 
 def breslow(risks: Floats, outcomes: Outcomes, time: float) -> float:
-    """The log of the cumulative hazard, by this time, of a patient whose risk (a log hazard ratio) is 0."""
-    sets, top = RiskSets(outcomes), risks.max()
+    """Breslow's log cumulative hazard at `time`, for a patient whose risk (a log hazard ratio) is 0."""
+    sets, highest = RiskSets(outcomes), risks.max()
     with np.errstate(divide="ignore"):
-        hazards = sets.events / np.maximum(sets.from_on(np.exp(risks - top)), np.finfo(float).tiny)
-        return float(np.log(hazards[sets.times <= time].sum()) - top)
-
-
-def partial_likelihood(risks: Floats, outcomes: Outcomes) -> float:
-    """Cox's, as a log, with Efron's rule for ties."""
-    total = 0.0
-    for rows in outcomes.each_stratum():
-        sets, events, own = RiskSets(outcomes[rows]), outcomes.events[rows], risks[rows] - risks[rows].max()
-        step = np.repeat(np.arange(len(sets.times)), sets.events.astype(int))
-        gone = (np.arange(len(step)) - np.searchsorted(step, step)) / sets.events[step]
-        left = sets.from_on(np.exp(own))[step] - gone * sets.at(np.exp(own) * events)[step]
-        total += own[events].sum() - np.log(np.maximum(left, np.finfo(float).tiny)).sum()
-    return float(total)
+        hazards = sets.events / np.maximum(sets.sum_at_risk(np.exp(risks - highest)), np.finfo(float).tiny)
+        return float(np.log(hazards[sets.times <= time].sum()) - highest)
 
 
 def concordance(risks: Floats, outcomes: Outcomes, weights: ArrayLike | None = None) -> Floats:
-    """Harrell's C, for each row of `weights` [..., N]. Tied risks count half. NaN where no pair can be ordered."""
+    """Harrell's C-index for each row of `weights` [..., patients], or NaN where no pair is comparable.
+
+    A pair with tied risks counts as half concordant.
+    """
     counts = np.ones(len(outcomes)) if weights is None else np.asarray(weights, float)
-    first = outcomes[outcomes.events]
-    is_later = (outcomes.times > first.times[:, None]) | ((outcomes.times == first.times[:, None]) & ~outcomes.events)
-    pairs = is_later & (outcomes.strata == first.strata[:, None])
-    lead = risks[outcomes.events, None] - risks
-    wins = pairs * np.where(abs(lead) <= _TIED_WITHIN, 0.5, lead > 0)
-    won, compared = ((counts[..., outcomes.events] @ each * counts).sum(axis=-1) for each in (wins, pairs))
+    with_event = outcomes[outcomes.events]
+    event_times = with_event.times[:, None]
+    is_later = (outcomes.times > event_times) | ((outcomes.times == event_times) & ~outcomes.events)
+    comparable = is_later & (outcomes.strata == with_event.strata[:, None])
+    difference = risks[outcomes.events, None] - risks
+    concordant = comparable * np.where(abs(difference) <= _RISKS_TIED_WITHIN, 0.5, difference > 0)
+
+    def weighted_count(pairs: NDArray[Any]) -> Floats:
+        return (counts[..., outcomes.events] @ pairs * counts).sum(axis=-1)
+
     with np.errstate(invalid="ignore"):
-        return won / compared
+        return weighted_count(concordant) / weighted_count(comparable)
 
 
 def brier_terms(survival: Floats, outcomes: Outcomes, train: Outcomes, horizon: float) -> Floats:
-    """Each patient's squared error at the horizon, over the chance in `train` of being followed that long.
+    """Each patient's squared error at the horizon, weighted by the inverse probability of censoring in `train`.
 
-    Their mean is the Brier score. All are NaN where follow-up does not pass the horizon.
+    Their mean is the Brier score. All terms are NaN if follow-up does not pass the horizon.
     """
-    is_free = outcomes.times > horizon
-    followed = np.empty(len(outcomes))
-    for rows in outcomes.each_stratum():
-        peers = train[train.peers_of(outcomes.strata[rows][0])]
-        sets = RiskSets(peers)
-        curve = np.cumprod(1 - sets.at(~peers.events) / np.maximum(sets.at_risk - sets.events, 1))
-        followed[rows] = sets.value_at(curve, np.minimum(outcomes.times[rows], horizon))
-        if not (is_free.any() and sets.value_at(curve, horizon) > 0):
+    is_event_free = outcomes.times > horizon
+    uncensored = np.empty(len(outcomes))
+    for rows in outcomes.stratum_masks():
+        reference = train[train.stratum_or_all(outcomes.strata[rows][0])]
+        sets = RiskSets(reference)
+        curve = np.cumprod(1 - sets.sum_at(~reference.events) / np.maximum(sets.at_risk - sets.events, 1))
+        uncensored[rows] = sets.survival_at(curve, np.minimum(outcomes.times[rows], horizon))
+        if not (is_event_free.any() and sets.survival_at(curve, horizon) > 0):
             return np.full(len(outcomes), np.nan)
-    return (survival - is_free) ** 2 * (is_free | outcomes.events) / followed
+    return (survival - is_event_free) ** 2 * (is_event_free | outcomes.events) / uncensored
 
 
 @dataclass(frozen=True)
-class LogRank:
+class LogRankTest:
     observed: Floats
-    """Events in each group, by the groups' sorted names."""
+    """The number of events in each group, in the order of the groups' sorted names."""
     expected: Floats
     chi_square: float
-    freedom: int
+    degrees_of_freedom: int
 
     def p(self, variance_factor: float = 1) -> float:
-        from scipy.special import chdtrc
+        """NaN if the groups cannot be compared."""
+        return float(chi2.sf(self.chi_square / variance_factor, self.degrees_of_freedom))
 
-        return float(chdtrc(self.freedom, self.chi_square / variance_factor)) if self.freedom else np.nan
 
-
-def log_rank(groups: ArrayLike, outcomes: Outcomes) -> LogRank:
-    """Whether the groups' hazards differ, within the strata."""
+def log_rank(groups: ArrayLike, outcomes: Outcomes) -> LogRankTest:
+    """The stratified log-rank test of whether the groups' hazards differ."""
     names, group = np.unique(groups, return_inverse=True)
-    expected, variance = np.zeros(len(names)), np.zeros((len(names), len(names)))
-    for rows in outcomes.each_stratum():
+    membership = np.eye(len(names))[group]
+    expected, covariance = np.zeros(len(names)), np.zeros((len(names), len(names)))
+    for rows in outcomes.stratum_masks():
         sets = RiskSets(outcomes[rows])
-        shares = np.array([sets.from_on(group[rows] == each) for each in range(len(names))]) / sets.at_risk
-        spread = sets.events * (sets.at_risk - sets.events) / np.maximum(sets.at_risk - 1, 1)
-        expected += shares @ sets.events
-        variance += np.diag(shares @ spread) - (shares * spread) @ shares.T
-    observed = np.bincount(group, outcomes.events, len(names)).astype(float)
-    sizes, directions = np.linalg.eigh(variance)
-    used = sizes > 1e-9
-    chi_square = (((observed - expected) @ directions[:, used]) ** 2 / sizes[used]).sum()
-    return LogRank(observed, expected, float(chi_square), int(used.sum()))
+        fractions = sets.sum_at_risk(membership[rows]).T / sets.at_risk
+        variance = sets.events * (sets.at_risk - sets.events) / np.maximum(sets.at_risk - 1, 1)
+        expected += fractions @ sets.events
+        covariance += np.diag(fractions @ variance) - (fractions * variance) @ fractions.T
+    observed = outcomes.events @ membership
+    eigenvalues, eigenvectors = np.linalg.eigh(covariance)
+    used = eigenvalues > 1e-9
+    chi_square = (((observed - expected) @ eigenvectors[:, used]) ** 2 / eigenvalues[used]).sum()
+    return LogRankTest(observed, expected, float(chi_square), int(used.sum()))

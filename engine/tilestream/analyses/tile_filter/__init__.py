@@ -1,1 +1,1 @@
-"""`filter`: a classifier of tumour tiles, whose verdicts `--keep` follows."""
+"""`filter`: a classifier of tumour tiles. Later steps use only the tiles that it keeps if they are given `--keep`."""

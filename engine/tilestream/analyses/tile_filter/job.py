@@ -1,155 +1,198 @@
-"""Fits a filter or loads one, scores every tile of a run, and writes the result."""
+"""Runs `filter`: fits a classifier or loads a stored one, and scores every tile of a run."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
-from ...cohorts.cohort import Cohort
-from ...cohorts.ids import patient_from_name
+import pandas as pd
+
+from ...cohorts.cohort import FROM_BARCODE, Cohort
+from ...cohorts.columns import Condition
+from ...cohorts.ids import SlideIndex, normalise_name, patient_from_name, read_barcode
 from ...cohorts.settings import SplitSettings
-from ...cohorts.split_files import numbered_split
+from ...cohorts.split_files import load_splits, numbered_split
 from ...cohorts.tables import column_key
-from ...core.devices import resolve_device
+from ...core.devices import Device, resolve_device
 from ...core.errors import InputError, SlideError
 from ...core.settings import as_list
+from ...core.tensor_files import read_facts, read_tensors, write_tensors
 from ...runs.pixels import RunPixels
-from ...runs.results.reader import Result, default_output
+from ...runs.results.reader import default_output
 from ...runs.results.writer import write_result
-from ...runs.run import Run
-from ..common.folds import splits_of
-from .head import Head
-from .labels import SAMPLE_TYPE, Labels, filter_cohort, read_labels
-from .output import Scoring, write_output
-from .result import FilterResult
-from .settings import FilterCohort, FilterConfig, FilterRegions, FilterSettings, TuningSettings
-from .stored import THRESHOLD, Filter, fitted_on
-from .tuned import Tuned
+from ...runs.run import Record, Run
+from ..common.cohort import cohort_of, splits_of
+from ..common.stored_models import open_model
+from .classifiers import FineTunedClassifier, LinearClassifier
+from .labels import TileLabels, read_labels
+from .output import FilterOutput, first_failure
+from .result import FilterFacts, FilterResult
+from .settings import SAMPLE_TYPE, FilterCohort, FilterConfig, FilterRegions, FilterSettings, TuningSettings
 
-_FEWEST_PATIENTS = 3
-
-
-def _filter_tiles(
-    path: Path,
-    out: Path | None,
-    tables: list[Path],
-    splits: Path | None,
-    slides: Sequence[str] | None,
-    device_name: str,
-    settings: FilterSettings,
-    tuning: TuningSettings,
-    regions: FilterRegions,
-    cohort_settings: FilterCohort,
-) -> Result:
-    _refuse_contradictions(tables, splits, settings, tuning)
-    run = Run(path).select(masks=regions.masks, keep=regions.keep, frame=regions.frame)
-    device, pixels, out = resolve_device(device_name), RunPixels(run, slides), out or default_output(path, "filter")
-    records, stored = run.records(), Filter.load(settings.model) if settings.model else None
-    all_settings, question = (settings, tuning, regions, cohort_settings), {"tables": tables, "splits": splits}
-    with write_result(out, "filter", *all_settings, runs=[run], question=question) as draft:
-        ids = [record["slide_id"] for record in records]
-        counts, faults = _tile_counts(run, ids)
-        cohort, notes = filter_cohort(run, tables, splits, cohort_settings)
-        labels = read_labels(run, cohort, counts, regions, settings)
-        patient_of = {each: cohort.patient_of.get(each) or patient_from_name(each) for each in ids}
-        notes += _label_notes(labels)
-        if not stored:
-            train = _training_slides(cohort, labels, splits, settings)
-            own = {slide: labels.is_tumour[slide] for slide in train}
-            classifier = (
-                Tuned.fitted(pixels, own, patient_of, tuning, device, settings.seed)
-                if tuning.arch
-                else Head.fitted(run, own, patient_of, settings.seed)
-            )
-            stored = Filter(
-                classifier, THRESHOLD, fitted_on(run, {patient_of[each] for each in train}, records, patient_of)
-            )
-        stored = replace(stored, threshold=settings.threshold or stored.threshold)
-        stored.save(draft.folder)
-        seen = stored.seen(run, records, patient_of)
-        held_out = ({member.slide_id for member in cohort.members} & labels.is_tumour.keys()) - seen
-        # Tiles that an earlier filter chose carry what that one knew.
-        seen |= {slide for slide in counts if run.seen_by_filter(slide)}
-        scoring = Scoring(run, stored.threshold, labels, patient_of, seen, held_out, faults)
-        for scores in stored.classifier.scores(pixels, [slide for slide, count in counts.items() if count], device):
-            scoring.add(scores)
-        draft.facts |= {"run": str(path.resolve()), "splits": splits and str(splits)}
-        # Without tables, the cohort was read from a temporary table that the user never saw.
-        draft.facts |= {"table_notes": cohort.notes if tables else [], "label_notes": labels.notes}
-        write_output(draft, scoring, stored, pixels, cohort, notes, settings.seed)
-    return Result(out)
+_MODEL_FILE = "model.safetensors"
+_DEFAULT_THRESHOLD = 0.5
+_MIN_PATIENTS = 3
 
 
-def _refuse_contradictions(
-    tables: list[Path], splits: Path | None, settings: FilterSettings, tuning: TuningSettings
-) -> None:
-    if settings.model and (tuning.arch or splits):
-        raise InputError(f"--model is fitted already; leave out {'--arch' if tuning.arch else '--splits'}")
-    if settings.split is not None and not splits:
-        raise InputError("--split is one of a file's; give --splits too")
-    if not tables and column_key(settings.label or SAMPLE_TYPE) != SAMPLE_TYPE:
-        raise InputError(f"--label {settings.label} is a column of a table; give --table too")
+@dataclass(frozen=True)
+class FittedFilter:
+    """A classifier with its threshold and the patients whom it was fitted on."""
 
+    classifier: LinearClassifier | FineTunedClassifier
+    threshold: float
+    patients: list[str]
+    slides: list[str]
+    """All the slides of those patients, labelled or not, since no table may name their patients later."""
+    fingerprints: list[str]
 
-def _tile_counts(run: Run, slides: list[str]) -> tuple[dict[str, int], dict[str, str]]:
-    """And why, for each slide that has no count."""
-    counts, faults = {}, {}
-    for slide in slides:
-        try:
-            counts[slide] = len(run.coords(slide))
-        except SlideError as error:
-            faults[slide] = str(error).removeprefix(f"{slide} ")
-    if not any(counts.values()):
-        such_as = " ({}: {})".format(*min(faults.items())) if faults else ""
-        raise InputError(f"{run.path} has no tile to score{such_as}; see its slides.csv")
-    return counts, faults
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        file = open_model(path, "filter").path / _MODEL_FILE
+        facts = read_facts(file, "filter", "filter")
+        kind = FineTunedClassifier if facts["classifier"]["arch"] else LinearClassifier
+        classifier, fitted_on = kind(read_tensors(file), facts["classifier"]), facts["fitted_on"]
+        return cls(classifier, facts["threshold"], fitted_on["patients"], fitted_on["slides"], fitted_on["contents"])
 
+    def save(self, folder: Path) -> None:
+        fitted_on = {"patients": self.patients, "slides": self.slides, "contents": self.fingerprints}
+        facts = {"classifier": self.classifier.facts, "threshold": self.threshold, "fitted_on": fitted_on}
+        write_tensors(folder / _MODEL_FILE, self.classifier.tensors, {"filter": facts})
 
-def _label_notes(labels: Labels) -> list[str]:
-    if not labels.unusable:
-        return []
-    first = labels.unusable[0]
-    return [
-        f"The annotations of {len(labels.unusable)} slides were not used, such as {first}: {labels.lacking[first]}."
-    ]
-
-
-def _training_slides(cohort: Cohort, labels: Labels, splits: Path | None, settings: FilterSettings) -> list[str]:
-    """Leaves in the cohort only these and the slides that are held out."""
-    if absent := labels.absent_class(list(labels.is_tumour)):
-        example = next(iter(labels.unusable or labels.lacking), "")
-        such_as = f" ({example}: {labels.lacking[example]})" if example else ""
-        raise InputError(
-            f"no tile is labelled {absent}{such_as}; give --annotations, or a --table with a --label for slides"
-        )
-    cohort.exclude(["" if member.slide_id in labels.is_tumour else "no labels" for member in cohort.members])
-    patients, column = len({member.patient_id for member in cohort.members}), settings.label or SAMPLE_TYPE
-    if patients < _FEWEST_PATIENTS and not splits:
-        raise InputError(f"{patients} labelled patients are too few to hold any out; label at least {_FEWEST_PATIENTS}")
-    design = SplitSettings(
-        label=column if all(cohort.text(column)) else None,
-        folds=max(2, min(settings.folds, patients)),
-        validation=0,
-        ignore_site=settings.ignore_site,
-        seed=settings.seed,
-    )
-    choices, number = splits_of(cohort, splits, design)[0], settings.split or 0
-    train = numbered_split(choices, number, splits).slides["train"]
-    if absent := labels.absent_class(train):
-        raise InputError(
-            f"no training patient has a tile labelled {absent}; label more patients, or choose other splits"
-        )
-    return train
+    def seen_slides(self, run: Run, records: list[Record], patient_of: dict[str, str]) -> set[str]:
+        """The slides of the patients whom it was fitted on, even if they were renamed since."""
+        patients, slides = set(map(normalise_name, self.patients)), set(map(normalise_name, self.slides))
+        fingerprints = set(self.fingerprints)
+        for record in records:
+            if normalise_name(record["slide_id"]) in slides or fingerprints & run.fingerprints(record):
+                patients.add(normalise_name(patient_of[record["slide_id"]]))
+        return {slide for slide, patient in patient_of.items() if normalise_name(patient) in patients}
 
 
 def run(config: FilterConfig) -> FilterResult:
-    settings = (
-        config.part(FilterSettings),
-        config.part(TuningSettings),
-        config.part(FilterRegions),
-        config.part(FilterCohort),
+    view = Run(Path(config.run)).select(masks=config.masks, keep=config.keep, frame=config.frame)
+    device, pixels, records = resolve_device(config.device), RunPixels(view, config.slides), view.records()
+    stored = FittedFilter.load(Path(config.model)) if config.model else None
+    out, tables = Path(config.out or default_output(view.path, "filter")), as_list(config.table)
+    settings = map(config.part, (FilterSettings, TuningSettings, FilterRegions, FilterCohort))
+    question = {"tables": tables, "splits": config.splits}
+    with write_result(out, "filter", *settings, runs=[view], question=question) as draft:
+        slide_ids = [record["slide_id"] for record in records]
+        tile_counts, failures = _tile_counts(view, slide_ids, is_selection=bool(config.masks or config.keep))
+        notes: list[str] = []
+        cohort = cohort_of(
+            tables or [_patients_table(slide_ids, config, notes)], [view.path], config.part(FilterCohort)
+        )
+        labels = read_labels(view, cohort, tile_counts, config)
+        patient_of = {slide: cohort.patient_of.get(slide) or patient_from_name(slide) for slide in slide_ids}
+        if unused := labels.unused_annotations:
+            example = f"{unused[0]}: {labels.unlabelled[unused[0]]}"
+            notes.append(f"The annotations of {len(unused)} slides were not used, such as {example}.")
+
+        model = stored or _fit(pixels, records, cohort, labels, patient_of, config, device)
+        model = replace(model, threshold=config.threshold or model.threshold)
+        model.save(draft.folder)
+        seen = model.seen_slides(view, records, patient_of)
+        held_out = ({member.slide_id for member in cohort.members} & labels.is_tumour.keys()) - seen
+        # If an earlier filter chose the tiles, its training patients also influence this result.
+        seen |= {slide for slide in tile_counts if view.seen_by_filter(slide)}
+        output = FilterOutput(pixels, records, model.threshold, labels, patient_of, seen, held_out, failures, notes)
+        for scored in model.classifier.logits(pixels, [slide for slide, count in tile_counts.items() if count], device):
+            output.add(scored)
+        maps = output.write(draft, cohort, len(model.patients), config.seed)
+        facts: FilterFacts = {
+            "run": str(view.path.resolve()),
+            "splits": str(config.splits) if config.splits else None,
+            "arch": model.classifier.facts["arch"],
+            "threshold": model.threshold,
+            "fitted_on": {"patients": model.patients, "slides": model.slides},
+            "maps": maps,
+            "notes": notes,
+            "table_notes": cohort.notes if tables else [],
+            "label_notes": labels.notes,
+        }
+        draft.facts.update(facts)
+    return FilterResult(out)
+
+
+def _tile_counts(run: Run, slide_ids: list[str], is_selection: bool) -> tuple[dict[str, int], dict[str, str]]:
+    """Returns the number of tiles of each usable slide, and the reason for each other slide."""
+    counts, failures = {}, {}
+    for slide in slide_ids:
+        try:
+            counts[slide] = len(run.selection(slide)[0]) if is_selection else run.usable_record(slide)["tiles"]
+        except SlideError as error:
+            failures[slide] = str(error).removeprefix(f"{slide} ")
+    if not any(counts.values()):
+        example = f" ({first_failure(failures)})" if failures else ""
+        raise InputError(f"{run.path} has no tile to score{example}; see its slides.csv")
+    return counts, failures
+
+
+def _patients_table(slide_ids: list[str], config: FilterConfig, notes: list[str]) -> pd.DataFrame:
+    """Replaces --table if there is none. The patients then come from the split file and from barcodes."""
+    columns = {column_key(each.column) for text in as_list(config.where) for each in Condition.parse(text)}
+    if columns - set(FROM_BARCODE):
+        raise InputError("--where tests the columns of a table; give --table too")
+    in_splits = load_splits(config.splits)[0].patient_of if config.splits else {}
+    index, rows, unknown = SlideIndex(in_splits), [], 0
+    for slide in slide_ids:
+        patient = next((in_splits[name] for name in index.find(slide)), read_barcode(slide).patient_id)
+        if not patient:
+            unknown += 1
+        # One extension is removed from each id when a table is read, and an id may itself end in an extension.
+        rows.append((f"{slide}.svs", patient or slide))
+    if unknown:
+        notes.append(
+            f"The patient of {unknown} of the slides is unknown, so each counts as one. --table can name them."
+        )
+    return pd.DataFrame(rows, columns=["slide_id", "patient_id"])
+
+
+def _fit(
+    pixels: RunPixels,
+    records: list[Record],
+    cohort: Cohort,
+    labels: TileLabels,
+    patient_of: dict[str, str],
+    config: FilterConfig,
+    device: Device,
+) -> FittedFilter:
+    train = {slide: labels.is_tumour[slide] for slide in _training_slides(cohort, labels, config)}
+    classifier = (
+        FineTunedClassifier.fit(pixels, train, patient_of, config, device, config.seed)
+        if config.arch
+        else LinearClassifier.fit(pixels.run, train, patient_of, config.seed)
     )
-    return FilterResult(
-        _filter_tiles(
-            config.run, config.out, as_list(config.table), config.splits, config.slides, config.device, *settings
-        ).path
+    patients = {patient_of[slide] for slide in train}
+    records = [record for record in records if patient_of[record["slide_id"]] in patients]
+    slides = [record["slide_id"] for record in records]
+    fingerprints = {each for record in records for each in pixels.run.fingerprints(record)}
+    return FittedFilter(classifier, _DEFAULT_THRESHOLD, sorted(patients), slides, sorted(fingerprints))
+
+
+def _training_slides(cohort: Cohort, labels: TileLabels, config: FilterConfig) -> list[str]:
+    """It also excludes from the cohort every slide that is neither used for training nor held out."""
+    if missing := labels.missing_class(labels.is_tumour):
+        slide = next(iter(labels.unused_annotations or labels.unlabelled), "")
+        example = f" ({slide}: {labels.unlabelled[slide]})" if slide else ""
+        raise InputError(
+            f"no tile is labelled {missing}{example}; give --annotations, or a --table with a --label for slides"
+        )
+    cohort.exclude(["" if member.slide_id in labels.is_tumour else "no labels" for member in cohort.members])
+    patients, column = len({member.patient_id for member in cohort.members}), config.label or SAMPLE_TYPE
+    file = Path(config.splits) if config.splits else None
+    if patients < _MIN_PATIENTS and not file:
+        raise InputError(f"{patients} labelled patients are too few to hold any out; label at least {_MIN_PATIENTS}")
+    settings = SplitSettings(
+        label=column if all(cohort.text(column)) else None,
+        folds=max(2, min(config.folds, patients)),
+        validation=0,
+        ignore_site=config.ignore_site,
+        seed=config.seed,
     )
+    splits, _ = splits_of(cohort, file, settings)
+    train = numbered_split(splits, config.split or 0, file).slides["train"]
+    if missing := labels.missing_class(train):
+        raise InputError(
+            f"no training patient has a tile labelled {missing}; label more patients, or choose other splits"
+        )
+    return train

@@ -1,122 +1,154 @@
-"""Which tiles are tumour, and whose they are."""
+"""Labels tiles as tumour or normal, from outlines or from a label for each slide."""
 
+import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ...cohorts.barcodes import read_barcode
-from ...cohorts.cohort import FROM_BARCODE, Cohort
-from ...cohorts.ids import SlideIndex
-from ...cohorts.split_files import load_splits
-from ...cohorts.tables import column_key, to_csv
-from ...cohorts.where import Condition
+from ...cohorts.cohort import Cohort
+from ...cohorts.columns import canonical_value
+from ...cohorts.tables import column_key
 from ...core.arrays import BoolArray
 from ...core.errors import InputError, SlideError
 from ...runs.run import Run
-from ...tiling.regions.annotations import ANNOTATION_EXTENSIONS
+from ...tiling.regions.annotations import ANNOTATION_EXTENSIONS, read_annotations
+from ...tiling.regions.regions import EXCLUDED_BY_DEFAULT
 from ...tiling.regions.slide_files import SlideFiles
-from ..common.cohort import cohort_of
-from ..common.label_values import is_doubtful, known_values, polarity, reasons_for_missing, with_counts
-from .outline_classes import tumour_outlines
-from .settings import FilterCohort, FilterRegions, FilterSettings
+from ..common.label_values import is_doubtful, known_values, polarity, reasons_for_missing, with_counts, words_of
+from .settings import SAMPLE_TYPE, FilterConfig, FilterRegions
 
-SAMPLE_TYPE = "sample_type"
-
-_TUMOUR = ("tumour", "tumor", "primary_tumor", "primary_tumour", "recurrent_tumor", "metastatic", "cancer", "malignant")
-_NORMAL = ("normal", "solid_tissue_normal", "normal_tissue", "adjacent_normal", "benign")
-_MEANINGS = dict.fromkeys([*_TUMOUR, "1", "1_0", "1,0", "true", "yes", "positive"], True) | dict.fromkeys(
-    [*_NORMAL, "0", "0_0", "0,0", "false", "no", "negative"], False
+# These must match a whole name, because one more word can reverse it, as in "tumour bed" or "adjacent to tumour".
+_TUMOUR_NAME = re.compile(
+    r"((primary|recurrent|metastatic|invasive|malignant|viable|solid|squamous cell|ductal|lobular) )*"
+    r"(tumou?rs?|cancer|\w*carcinoma|malignant|metasta(sis|ses|tic))( (tissue|cells?|regions?|areas?))?"
 )
-# A preparation is learnt from only if its fractions of the two classes' slides are within this factor.
-_MOST_IMBALANCE = 4
+_NORMAL_NAME = re.compile(r"((solid tissue|adjacent) )?(normal|benign)( tissue)?")
+_YES_OR_NO = {1.0, 0.0, "yes", "no", "true", "false", "positive", "negative"}
+# A preparation is used only if its fraction of the tumour slides and of the normal slides are within this factor.
+_MAX_PREPARATION_IMBALANCE = 4
 
 
 @dataclass
-class Labels:
+class TileLabels:
     is_tumour: dict[str, BoolArray] = field(default_factory=dict)
-    """For each tile of each labelled slide."""
+    """The label of each tile of each labelled slide."""
     source: dict[str, str] = field(default_factory=dict)
-    """annotations, tumour or normal."""
-    lacking: dict[str, str] = field(default_factory=dict)
-    """Why a slide has none."""
-    unusable: list[str] = field(default_factory=list)
-    """The slides among those that do have an annotation file."""
+    """Where a slide's labels come from: "annotations", or its own label of "tumour" or "normal"."""
+    unlabelled: dict[str, str] = field(default_factory=dict)
+    """The reason why a slide has no labels."""
+    unused_annotations: list[str] = field(default_factory=list)
+    """The unlabelled slides that do have an annotation file."""
     notes: list[str] = field(default_factory=list)
-    """Which outlines and values were taken as tumour."""
+    """Sentences that say which outlines and values were taken as tumour."""
 
-    def absent_class(self, slides: list[str]) -> str:
-        own = [self.is_tumour[slide] for slide in slides]
-        return "tumour" if not any(map(np.any, own)) else "normal" if all(map(np.all, own)) else ""
-
-
-def filter_cohort(
-    run: Run, tables: list[Path], splits: Path | None, settings: FilterCohort
-) -> tuple[Cohort, list[str]]:
-    """And notes. Without tables, patients come from the splits and from barcodes."""
-    if tables:
-        return cohort_of(tables, [run.path], settings), []
-    columns = {column_key(each.column) for text in settings.where or () for each in Condition.parse(text)}
-    if columns - {*FROM_BARCODE}:
-        raise InputError("--where tests the columns of a table; give --table too")
-    listed = load_splits(splits)[0].patient_of if splits else {}
-    index, rows = SlideIndex(listed), []
-    for slide in (record["slide_id"] for record in run.records()):
-        rows.append([slide, next((listed[name] for name in index.find(slide)), read_barcode(slide).patient_id)])
-    with TemporaryDirectory() as folder:
-        table = Path(folder, "slides.csv")
-        # As file names, since a table's reader takes one extension off, and an id may itself end in one.
-        table.write_bytes(
-            to_csv([["slide_id", "patient_id"], *([f"{name}.svs", whose or name] for name, whose in rows)])
-        )
-        cohort = cohort_of([table], [run.path], settings)
-    unknown = sum(not patient for _, patient in rows)
-    note = f"The patient of {unknown} of the slides is unknown, so each counts as one; --table can name them."
-    return cohort, [note] if unknown else []
+    def missing_class(self, slides: Iterable[str]) -> str:
+        """The class that no tile of these slides has, or "" if both occur."""
+        labels = [self.is_tumour[slide] for slide in slides]
+        if not any(map(np.any, labels)):
+            return "tumour"
+        return "normal" if all(map(np.all, labels)) else ""
 
 
-def read_labels(
-    run: Run, cohort: Cohort, tile_counts: dict[str, int], regions: FilterRegions, settings: FilterSettings
-) -> Labels:
-    """With annotations, a slide's own label counts only where it says normal."""
-    labels, column = Labels(), settings.label or SAMPLE_TYPE
-    cells = known_values(cohort, column, settings.tumour_value or ())
-    meanings = _meanings(column, Counter(filter(None, cells)), settings)
-    value_of = {member.slide_id: cell for member, cell in zip(cohort.members, cells, strict=True)}
-    missing = dict(zip(value_of, reasons_for_missing(cohort, column, settings.tumour_value or ()), strict=True))
-    stated = {slide: meanings.get(value) for slide, value in value_of.items()}
-    outlined = run.select(**asdict(regions) | {"masks": None, "keep": None})
+def read_labels(run: Run, cohort: Cohort, tile_counts: dict[str, int], config: FilterConfig) -> TileLabels:
+    """With annotations, a slide's own label is used only if it says normal."""
+    labels, column, named = TileLabels(), config.label or SAMPLE_TYPE, config.tumour_value or ()
+    slide_ids = [member.slide_id for member in cohort.members]
+    value_of = dict(zip(slide_ids, known_values(cohort, column, named), strict=True))
+    why_missing = dict(zip(slide_ids, reasons_for_missing(cohort, column, named), strict=True))
+    meanings = _value_meanings(column, Counter(filter(None, value_of.values())), config)
+    slides = [slide for slide in slide_ids if tile_counts.get(slide)]
+
+    regions = config.part(FilterRegions)
     files = SlideFiles(regions.annotations, ANNOTATION_EXTENSIONS, "annotation") if regions.annotations else None
-    slides = [slide for slide in value_of if tile_counts.get(slide)]
+    outlined = run.select(**asdict(regions) | {"masks": None, "keep": None})
     if files:
-        labels.notes += filter(None, [tumour_outlines(files, slides, regions)])
+        labels.notes += _require_tumour_outlines(files, slides, regions)
     for slide in slides:
-        why = missing[slide] or f"its {column}, {value_of[slide]}, is neither tumour nor normal"
+        meaning = meanings.get(value_of[slide])
+        reason = why_missing[slide] or f"its {column}, {value_of[slide]}, is neither tumour nor normal"
         if files:
             try:
                 rows, tiles = outlined.selection(slide)
-                why = tiles.emptied_by
+                reason = tiles.emptied_by
             except SlideError as error:
-                why = str(error)
-        if not why:
+                reason = str(error)
+        if not reason:
             labels.is_tumour[slide], labels.source[slide] = np.isin(run.selection(slide)[0], rows), "annotations"
-        elif stated[slide] is False or (stated[slide] and not files):
-            labels.is_tumour[slide] = np.full(tile_counts[slide], stated[slide])
-            labels.source[slide] = "tumour" if stated[slide] else "normal"
+        elif meaning == "normal" or (meaning == "tumour" and not files):
+            labels.is_tumour[slide], labels.source[slide] = np.full(tile_counts[slide], meaning == "tumour"), meaning
         else:
-            labels.lacking[slide] = why
-            labels.unusable += [slide] if files and files.has(slide) else []
+            labels.unlabelled[slide] = reason
+            if files and files.has(slide):
+                labels.unused_annotations.append(slide)
     if not files:
-        _leave_out_one_sided_preparations(labels, cohort)
-    for side in ("tumour", "normal"):
-        if counts := Counter(value_of[slide] for slide, source in labels.source.items() if source == side):
-            labels.notes.append(f"Whole slides are labelled {side} where {column} is {with_counts(counts, 'slide')}.")
+        _drop_one_sided_preparations(labels, cohort)
+    for meaning in ("tumour", "normal"):
+        if counts := Counter(value_of[slide] for slide, source in labels.source.items() if source == meaning):
+            listed = with_counts(counts, "slide")
+            labels.notes.append(f"Whole slides are labelled {meaning} where {column} is {listed}.")
     return labels
 
 
-def _leave_out_one_sided_preparations(labels: Labels, cohort: Cohort) -> None:
+def _tissue_named(name: str) -> str:
+    """Returns "tumour" or "normal" if the name certainly means that tissue, and otherwise ""."""
+    if _TUMOUR_NAME.fullmatch(words_of(name)) and polarity(name) >= 0:
+        return "tumour"
+    return "normal" if _NORMAL_NAME.fullmatch(words_of(name)) else ""
+
+
+def _value_meanings(column: str, counts: Counter[str], config: FilterConfig) -> dict[str, str]:
+    """Maps each value to "tumour", "normal" or "". Asks for --tumour-value where the meaning is not certain."""
+    listed = f"it has {with_counts(dict(counts.most_common()), 'slide')}"
+    if config.tumour_value:
+        wanted = {column_key(value): value for value in config.tumour_value}
+        if absent := [value for key, value in wanted.items() if key not in map(column_key, counts)]:
+            raise InputError(f"{column} is never {absent[0]!r} ({listed}); correct --tumour-value")
+        if doubtful := [value for value in counts if column_key(value) not in wanted and is_doubtful(value)]:
+            remedy = f"leave it out with --where '{column}!={doubtful[0]}', or add it as a --tumour-value"
+            raise InputError(f"{column} says {doubtful[0]!r}, which may not be normal ({listed}); {remedy}")
+        return {value: "tumour" if column_key(value) in wanted else "normal" for value in counts}
+
+    meanings = {value: _tissue_named(value) for value in counts}
+    answers = [value for value in counts if canonical_value(value) in _YES_OR_NO]
+    if answers and polarity(column) < 0:
+        raise InputError(f"in a column named {column}, a yes or 1 may mean normal ({listed}); give --tumour-value")
+    meanings |= {value: "tumour" if polarity(value) > 0 else "normal" for value in answers}
+    unclear = [value for value in counts if not meanings[value] and canonical_value(value) != "control"]
+    if unclear and config.label:
+        cause = f"{column} says {unclear[0]!r}, which is neither tumour nor normal ({listed})"
+        raise InputError(f"{cause}; give --tumour-value")
+    return meanings
+
+
+def _require_tumour_outlines(files: SlideFiles, slide_ids: Iterable[str], regions: FilterRegions) -> list[str]:
+    """Returns a sentence on which outlines count as tumour. Asks for --classes where that is not certain."""
+    wanted = set(regions.class_names(regions.classes))
+    excluded = {*regions.class_names(regions.exclude_classes), *EXCLUDED_BY_DEFAULT} - wanted
+    counts = Counter[str]()
+    for slide_id in slide_ids:
+        try:
+            areas = read_annotations(files.find(slide_id)).areas
+        except SlideError:  # It is reported when this slide is labelled.
+            continue
+        for area in areas:
+            names = set(map(str.casefold, area.classes))
+            if not names & excluded and (not wanted or names & wanted):
+                counts[area.classes[0] if area.classes else ""] += 1
+    listed = with_counts({name or "no class": count for name, count in counts.most_common()}, "outline")
+    is_certain = wanted or set(counts) == {""} or all(map(_is_tumour_class, counts))
+    if not is_certain:
+        raise InputError(f"the annotations have {listed}; say which classes are tumour with --classes")
+    return [f"Tiles are labelled tumour inside outlines of {listed}."] if counts else []
+
+
+def _is_tumour_class(name: str) -> bool:
+    """QuPath adds a staining result to a class, as in "Tumor: Positive" or "Tumor: 2+"."""
+    return _tissue_named(re.sub(r"(?i): *(positive|negative|[1-3]\+)$", "", name)) == "tumour"
+
+
+def _drop_one_sided_preparations(labels: TileLabels, cohort: Cohort) -> None:
     """TCGA's normal slides are nearly all frozen, so a filter would otherwise learn that FFPE means tumour."""
     preparations = zip(cohort.members, known_values(cohort, "preparation"), strict=True)
     known = {member.slide_id: name for member, name in preparations if name and member.slide_id in labels.source}
@@ -126,28 +158,10 @@ def _leave_out_one_sided_preparations(labels: Labels, cohort: Cohort) -> None:
     for preparation in sorted(set(known.values())):
         slides = [slide for slide, name in known.items() if name == preparation]
         counts = Counter(labels.source[slide] for slide in slides)
-        low, high = sorted(counts[side] / total for side, total in totals.items())
-        if high > _MOST_IMBALANCE * low:
-            why = f"{counts['tumour']} tumour and {counts['normal']} normal slides are {preparation}"
-            labels.notes.append(f"The labels of {preparation} slides are not used, because {why}.")
+        low, high = sorted(counts[meaning] / total for meaning, total in totals.items())
+        if high > _MAX_PREPARATION_IMBALANCE * low:
+            reason = f"{counts['tumour']} tumour and {counts['normal']} normal slides are {preparation}"
+            labels.notes.append(f"The labels of {preparation} slides are not used, because {reason}.")
             for slide in slides:
                 del labels.is_tumour[slide], labels.source[slide]
-                labels.lacking[slide] = f"{why}, so the filter would learn the preparation"
-
-
-def _meanings(column: str, counts: Counter[str], settings: FilterSettings) -> dict[str, bool | None]:
-    """Whether each value means tumour. Asks where that is not certain."""
-    has = f"it has {with_counts(dict(counts.most_common()), 'slide')}"
-    if settings.tumour_value:
-        wanted = {column_key(value): value for value in settings.tumour_value}
-        if absent := [value for key, value in wanted.items() if key not in map(column_key, counts)]:
-            raise InputError(f"{column} is never {absent[0]!r} ({has}); correct --tumour-value")
-        if doubtful := [cell for cell in counts if column_key(cell) not in wanted and is_doubtful(cell)]:
-            remedy = f"leave it out with --where '{column}!={doubtful[0]}', or add it as a --tumour-value"
-            raise InputError(f"{column} says {doubtful[0]!r}, which may not be normal ({has}); {remedy}")
-        return {cell: column_key(cell) in wanted for cell in counts}
-    if settings.label and (odd := [cell for cell in counts if column_key(cell) not in {*_MEANINGS, "control"}]):
-        raise InputError(f"{column} says {odd[0]!r}, which is neither tumour nor normal ({has}); give --tumour-value")
-    if polarity(column) < 0 and any(column_key(cell) not in (*_TUMOUR, *_NORMAL) for cell in counts):
-        raise InputError(f"in a column named {column}, a yes or 1 may mean normal ({has}); give --tumour-value")
-    return {cell: _MEANINGS.get(column_key(cell)) for cell in counts}
+                labels.unlabelled[slide] = f"{reason}, so the filter would learn the preparation"

@@ -1,78 +1,79 @@
-"""How well tiles' scores match their labels, where it is patients that count."""
+"""Measures how well the tiles' scores match their labels. Every patient has the same weight in each class."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 
 from ...core.arrays import BoolArray, Floats, Indices
 from ..common.bootstrap import interval, resampled_counts
 from ..common.classification_metrics import auc
 
-# Millions of tiles become a histogram for each patient. A level's ties move an AUC by 1 / (2 x levels) or so.
-_LEVELS = 1024
+# Each patient's scores are reduced to a histogram. Ties within a bin change an AUC by about 1 / (2 x bins).
+_BINS = 1024
 
 
 @dataclass(frozen=True)
-class Estimate:
+class TileMetric:
     value: float
     interval: tuple[float, float]
 
 
 class TilesByPatient:
-    """Within each class every patient weighs the same. `patients` numbers each tile's from 0, and skips none."""
+    """`patients` gives each tile's patient as a number from 0, without gaps."""
 
-    def __init__(self, logits: NDArray[np.floating], is_positive: BoolArray, patients: Indices, seed: int = 0) -> None:
-        self._count = count = int(patients.max()) + 1
-        self._cells = cells = 2 * patients + is_positive
-        self.tiles = self._sums(None)
-        """[patients, 2] negative and positive."""
-        self._has, self._logits = self.tiles > 0, logits
-        edges = np.unique(np.quantile(logits, np.linspace(0, 1, _LEVELS), method="nearest"))
-        counts = np.bincount(cells * len(edges) + np.searchsorted(edges, logits), minlength=2 * count * len(edges))
-        self._shares = counts.reshape(count, 2, -1) / np.maximum(self.tiles, 1)[..., None]
-        # A class of one patient would be the same in every round.
-        rounds = resampled_counts(self._has @ (1, 2), seed=seed)[: None if self._has.sum(axis=0).min() > 1 else 0]
-        self._rounds = np.vstack([np.ones(count), rounds])
+    def __init__(self, logits: NDArray[np.floating], is_tumour: BoolArray, patients: Indices, seed: int = 0) -> None:
+        self._patient_count = count = int(patients.max()) + 1
+        self._logits, self._groups = logits, 2 * patients + is_tumour
+        self.tile_counts = self._sums(None)
+        """[patients, 2] the numbers of normal tiles and of tumour tiles."""
+        self._has_class = self.tile_counts > 0
 
-    def auc(self) -> Estimate:
-        """Of tiles."""
-        return _estimate(self._auc(self._rounds @ self._shares.reshape(len(self._shares), -1)))
+        edges = np.unique(np.quantile(logits, np.linspace(0, 1, _BINS), method="nearest"))
+        cells = self._groups * len(edges) + np.searchsorted(edges, logits)
+        counts = np.bincount(cells, minlength=2 * count * len(edges)).reshape(count, 2, -1)
+        self._histograms = (counts / np.maximum(self.tile_counts, 1)[..., None]).reshape(count, -1)
+        self._class_of_bin, self._rank_of_bin = np.indices((2, len(edges))).reshape(2, -1)
 
-    def own_aucs(self) -> Floats:
-        """NaN for a patient with one class."""
-        return self._auc(self._shares.reshape(len(self._shares), -1))
+        # The first row weights the patients as they are, and the others are bootstrap rounds.
+        self._weights = np.ones((1, count))
+        # A class with only one patient would be the same in every round, so it gets no interval.
+        if self._has_class.sum(axis=0).min() > 1:
+            self._weights = np.vstack([self._weights, resampled_counts(self._has_class @ (1, 2), seed=seed)])
 
-    def auc_of_means(self) -> Estimate:
-        """Of each patient's mean probability in each class."""
-        means = self._sums(probabilities(self._logits))[self._has] / self.tiles[self._has]
-        patients, classes = np.nonzero(self._has)
-        return _estimate(auc(means, classes, self._rounds[:, patients]))
+    def auc(self) -> TileMetric:
+        """The AUC of the tiles."""
+        return _with_interval(auc(self._rank_of_bin, self._class_of_bin, self._weights @ self._histograms))
 
-    def share(self, flags: BoolArray, of_positive: bool) -> Estimate:
-        """The share of a class's tiles that are flagged."""
-        side = int(of_positive)
-        own = self._sums(flags)[:, side] / np.maximum(self.tiles[:, side], 1)
+    def patient_aucs(self) -> Floats:
+        """The AUC within each patient, or NaN for a patient who has only one class."""
+        return auc(self._rank_of_bin, self._class_of_bin, self._histograms)
+
+    def auc_of_means(self) -> TileMetric:
+        """The AUC of each patient's mean probability in each class."""
+        means = self._sums(expit(self._logits.astype(float)))[self._has_class] / self.tile_counts[self._has_class]
+        patients, classes = np.nonzero(self._has_class)
+        return _with_interval(auc(means, classes, self._weights[:, patients]))
+
+    def fraction(self, flags: BoolArray, of_tumour: bool) -> TileMetric:
+        """The fraction of one class's tiles that are flagged."""
+        column = int(of_tumour)
+        of_patients = self._sums(flags)[:, column] / np.maximum(self.tile_counts[:, column], 1)
         with np.errstate(invalid="ignore"):
-            return _estimate(self._rounds @ own / (self._rounds @ self._has[:, side]))
+            return _with_interval(self._weights @ of_patients / (self._weights @ self._has_class[:, column]))
 
-    def roc(self) -> Floats:
-        """[2, points] the shares of negative and of positive tiles above each score."""
-        above = np.pad(self._shares.sum(axis=0)[:, ::-1].cumsum(axis=1), ((0, 0), (1, 0)))
-        return above / above[:, -1:]
+    def roc(self) -> tuple[Floats, Floats]:
+        """The fractions of normal tiles and of tumour tiles that each threshold keeps."""
+        from sklearn.metrics import roc_curve
+
+        normal, tumour, _ = roc_curve(self._class_of_bin, self._rank_of_bin, sample_weight=self._histograms.sum(axis=0))
+        return normal, tumour
 
     def _sums(self, values: Floats | BoolArray | None) -> Floats:
-        return np.bincount(self._cells, values, 2 * self._count).astype(float).reshape(-1, 2)
-
-    def _auc(self, weights: Floats) -> Floats:
-        classes, levels = np.indices(self._shares.shape[1:]).reshape(2, -1)
-        return auc(levels, classes, weights)
+        """[patients, 2] the sum of the tiles' values in each class."""
+        return np.bincount(self._groups, values, 2 * self._patient_count).astype(float).reshape(-1, 2)
 
 
-def probabilities(logits: NDArray[np.floating]) -> Floats:
-    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
-
-
-def _estimate(rounds: Floats) -> Estimate:
-    """The first round is the patients as they are."""
-    return Estimate(float(rounds[0]), interval(rounds[1:]))
+def _with_interval(values: Floats) -> TileMetric:
+    return TileMetric(float(values[0]), interval(values[1:]))

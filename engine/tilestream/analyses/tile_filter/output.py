@@ -1,124 +1,153 @@
-"""A filter's verdicts, and how they match the labels of the patients that it has not seen."""
+"""Writes a filter's scores, and its metrics on the patients whom it has not seen."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+from scipy.special import expit
 
 from ...cohorts.cohort import Cohort
 from ...core.arrays import BoolArray
 from ...core.errors import InputError
 from ...runs.pixels import RunPixels
 from ...runs.results.writer import Draft
-from ...runs.run import Run
-from ...tiling.regions.keep_list import is_listed
-from ...tiling.regions.verdicts import ROW, Verdicts, write_verdicts
-from .examples import Scores
-from .labels import Labels
-from .metrics import TilesByPatient, probabilities
+from ...runs.run import Record
+from ...tiling.regions.tile_lists import ROW, TileScores, is_listed, write_tile_scores
+from .classifiers import SlideLogits
+from .labels import TileLabels
+from .metrics import TilesByPatient
 from .pictures import draw_roc, draw_slides
-from .stored import Filter
+from .result import FilterMetrics
 
 _FEW_PATIENTS = 10
 
 
 @dataclass
-class Scoring:
-    run: Run
+class FilterOutput:
+    """Collects the scores of a run's slides, and then writes them."""
+
+    pixels: RunPixels
+    records: list[Record]
     threshold: float
-    labels: Labels
+    labels: TileLabels
     patient_of: dict[str, str]
     seen: set[str]
+    """The slides of the patients on whom a filter was fitted."""
     held_out: set[str]
-    """Labelled slides of patients that the filter has not seen."""
-    faults: dict[str, str]
-    rows: dict[str, Any] = field(default_factory=dict)
-    tested: dict[str, tuple[Any, BoolArray]] = field(default_factory=dict)
-    """The logits and labels of the held-out slides."""
+    """The labelled slides of the other patients."""
+    failures: dict[str, str]
+    notes: list[str]
+    _rows: dict[str, NDArray[Any]] = field(default_factory=dict)
+    _test_logits: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    _test_labels: dict[str, BoolArray] = field(default_factory=dict)
 
-    def add(self, scores: Scores) -> None:
-        slide = scores.slide_id
-        if scores.fault:
-            self.faults[slide] = scores.fault
+    def add(self, scored: SlideLogits) -> None:
+        slide = scored.slide_id
+        if scored.failure:
+            self.failures[slide] = scored.failure
             return
-        rows = self.rows[slide] = np.empty(len(scores.coords), ROW)
-        rows["x"], rows["y"] = scores.coords.T
-        chances = probabilities(scores.logits)
-        rows["score"], rows["keep"] = chances, chances >= self.threshold
+        rows = self._rows[slide] = np.empty(len(scored.coords), ROW)
+        probabilities = expit(scored.logits.astype(float))
+        rows["x"], rows["y"] = scored.coords.T
+        rows["score"], rows["keep"] = probabilities, probabilities >= self.threshold
         if slide in self.held_out and len(rows):
-            tumour = self.run.coords(slide)[self.labels.is_tumour[slide]]
-            self.tested[slide] = scores.logits, is_listed(scores.coords, tumour)
+            # Streamed tiles may arrive in another order than that of the labels.
+            tumour_coords = self.pixels.run.coords(slide)[self.labels.is_tumour[slide]]
+            self._test_logits[slide], self._test_labels[slide] = scored.logits, is_listed(scored.coords, tumour_coords)
 
-    def verdicts(self) -> dict[str, Verdicts]:
-        found = {}
-        for record in self.run.records():
-            if (slide := record["slide_id"]) not in self.faults and slide in self.patient_of:
-                size = (record["width"], record["height"]) if record["width"] else None
-                rows = self.rows.get(slide, np.empty(0, ROW))
-                found[slide] = Verdicts(slide, rows, record["tile_side"] or 0, size, slide in self.seen)
-        return found
-
-
-def write_output(
-    draft: Draft, scoring: Scoring, stored: Filter, pixels: RunPixels, cohort: Cohort, notes: list[str], seed: int
-) -> None:
-    if not scoring.rows:
-        raise InputError("no slide could be scored; {}: {}".format(*min(scoring.faults.items())))
-    verdicts = scoring.verdicts()
-    write_verdicts(draft.folder, verdicts.values())
-    draft.table("slides.csv", slides := _slide_table(scoring, cohort))
-    metrics = {"tiles": slides.tiles.sum(), "kept": slides.kept.sum(), "slides": len(verdicts)}
-    metrics |= {"failed_slides": len(scoring.faults), "fitted_patients": len(stored.fitted_on["patients"])}
-    draft.json("metrics.json", metrics | _evaluate(draft, scoring, notes, seed))
-    if scoring.faults:
-        notes.append(
-            "{} of the slides were not scored, such as {}: {}.".format(
-                len(scoring.faults), *min(scoring.faults.items())
+    def write(self, draft: Draft, cohort: Cohort, fitted_patients: int, seed: int) -> list[str]:
+        """Returns the slides of which maps were drawn."""
+        if not self._rows:
+            raise InputError(f"no slide could be scored; {first_failure(self.failures)}")
+        scores = [self._tile_scores(record) for record in self.records if record["slide_id"] not in self.failures]
+        write_tile_scores(draft.folder, scores)
+        slides = self._slide_table(cohort)
+        draft.table("slides.csv", slides)
+        metrics: FilterMetrics = {
+            "tiles": int(slides.tiles.sum()),
+            "kept": int(slides.kept.sum()),
+            "slides": len(scores),
+            "failed_slides": len(self.failures),
+            "fitted_patients": fitted_patients,
+            **self._evaluate(draft, seed),
+        }
+        draft.json("metrics.json", metrics)
+        if self.failures:
+            example = first_failure(self.failures)
+            self.notes.append(f"{len(self.failures)} of the slides were not scored, such as {example}.")
+        if empty := slides.slide_id[(slides.tiles > 0) & (slides.kept == 0) & (slides.labels != "normal")].tolist():
+            self.notes.append(
+                f"No tile is kept on {len(empty)} slides that are not labelled normal, such as {empty[0]}."
             )
-        )
-    if emptied := slides.slide_id[(slides.tiles > 0) & (slides.kept == 0) & (slides.labels != "normal")].tolist():
-        notes.append(f"{len(emptied)} slides that are not known to be normal keep no tile, such as {emptied[0]}.")
-    outlined = {slide: own[1] for slide, own in scoring.tested.items() if scoring.labels.source[slide] == "annotations"}
-    draft.facts["maps"] = draw_slides(draft, pixels, verdicts, outlined, stored.threshold, notes)
-    draft.facts |= {"arch": stored.classifier.facts["arch"], "threshold": stored.threshold, "notes": notes}
-    draft.facts["fitted_on"] = {kind: stored.fitted_on[kind] for kind in ("patients", "slides")}
+        outlined = {
+            slide: labels for slide, labels in self._test_labels.items() if self.labels.source[slide] == "annotations"
+        }
+        return draw_slides(draft, self.pixels, scores, outlined, self.threshold, self.notes)
+
+    def _tile_scores(self, record: Record) -> TileScores:
+        slide = record["slide_id"]
+        size = (record["width"], record["height"]) if record["width"] else None
+        rows = self._rows.get(slide, np.empty(0, ROW))
+        return TileScores(slide, rows, record["tile_side"] or 0, size, slide in self.seen)
+
+    def _slide_table(self, cohort: Cohort) -> pd.DataFrame:
+        reasons = {each.slide_id: each.reason for each in cohort.exclusions} | self.labels.unlabelled | self.failures
+        parts = dict.fromkeys(self.seen, "fitted") | dict.fromkeys(self.held_out, "held out")
+        table = []
+        for slide, patient in self.patient_of.items():
+            rows = self._rows.get(slide, np.empty(0, ROW))
+            table.append(
+                {
+                    "slide_id": slide,
+                    "patient_id": patient,
+                    "status": "failed" if slide in self.failures else "scored",
+                    "tiles": len(rows),
+                    "kept": int(rows["keep"].sum()),
+                    "labels": self.labels.source.get(slide, ""),
+                    "part": parts.get(slide, ""),
+                    "reason": reasons.get(slide, ""),
+                }
+            )
+        return pd.DataFrame(table)
+
+    def _evaluate(self, draft: Draft, seed: int) -> FilterMetrics:
+        slides = list(self._test_logits)
+        if self.labels.missing_class(slides):
+            if self.labels.is_tumour:
+                self.notes.append("There is no AUC, because the held-out patients do not have tiles of both classes.")
+            return {"patients": 0, "auc": None}
+        patient_ids, numbers = np.unique([self.patient_of[slide] for slide in slides], return_inverse=True)
+        logits = np.concatenate(list(self._test_logits.values()))
+        is_tumour = np.concatenate(list(self._test_labels.values()))
+        kept = np.concatenate([self._rows[slide]["keep"] for slide in slides])
+        tiles = TilesByPatient(logits, is_tumour, numbers.repeat([len(self._rows[slide]) for slide in slides]), seed)
+        auc, auc_of_means = tiles.auc(), tiles.auc_of_means()
+        sensitivity, specificity = tiles.fraction(kept, of_tumour=True), tiles.fraction(~kept, of_tumour=False)
+
+        normal_tiles, tumour_tiles = tiles.tile_counts.T
+        columns = {"patient_id": patient_ids, "normal_tiles": normal_tiles, "tumour_tiles": tumour_tiles}
+        draft.table("patients.csv", pd.DataFrame(columns).assign(auc=tiles.patient_aucs()))
+        draw_roc(draft.file("roc.png"), tiles.roc(), auc, (1 - specificity.value, sensitivity.value))
+        if len(patient_ids) < _FEW_PATIENTS:
+            self.notes.append(f"Few patients were held out ({len(patient_ids)}), so the intervals may be too narrow.")
+        if auc_of_means.interval[0] <= 0.5:
+            self.notes.append("The filter is not clearly better than chance, so the kept tiles may not be tumour.")
+        return {
+            "patients": len(patient_ids),
+            "by_slide_labels": any(self.labels.source[slide] == "tumour" for slide in slides),
+            "auc": auc.value,
+            "auc_interval": auc.interval,
+            "auc_of_means": auc_of_means.value,
+            "auc_of_means_interval": auc_of_means.interval,
+            "sensitivity": sensitivity.value,
+            "sensitivity_interval": sensitivity.interval,
+            "specificity": specificity.value,
+            "specificity_interval": specificity.interval,
+        }
 
 
-def _slide_table(scoring: Scoring, cohort: Cohort) -> pd.DataFrame:
-    excluded, table = {each.slide_id: each.reason for each in cohort.exclusions}, []
-    for slide, patient in scoring.patient_of.items():
-        rows = scoring.rows.get(slide, np.empty(0, ROW))
-        part = "held out" if slide in scoring.held_out else "fitted" if slide in scoring.seen else ""
-        reason = scoring.faults.get(slide) or scoring.labels.lacking.get(slide) or excluded.get(slide, "")
-        status, labels = "failed" if slide in scoring.faults else "scored", scoring.labels.source.get(slide, "")
-        table.append([slide, patient, status, len(rows), int(rows["keep"].sum()), labels, part, reason])
-    return pd.DataFrame(
-        table, columns=["slide_id", "patient_id", "status", "tiles", "kept", "labels", "part", "reason"]
-    )
-
-
-def _evaluate(draft: Draft, scoring: Scoring, notes: list[str], seed: int) -> dict[str, Any]:
-    slides = list(scoring.tested)
-    if scoring.labels.absent_class(slides):
-        if scoring.labels.is_tumour:
-            notes.append("No AUC can be given, as the patients that it has not seen lack tumour or normal labels.")
-        return {"patients": 0, "auc": None}
-    names, numbers = np.unique([scoring.patient_of[slide] for slide in slides], return_inverse=True)
-    logits, is_tumour = map(np.concatenate, zip(*scoring.tested.values(), strict=True))
-    kept = np.concatenate([scoring.rows[slide]["keep"] for slide in slides])
-    tiles = TilesByPatient(logits, is_tumour, numbers.repeat([len(scoring.rows[slide]) for slide in slides]), seed)
-    estimates = {"auc": tiles.auc(), "auc_of_means": tiles.auc_of_means()}
-    estimates |= {"sensitivity": tiles.share(kept, True), "specificity": tiles.share(~kept, False)}
-    counts = dict(zip(("normal_tiles", "tumour_tiles"), tiles.tiles.T, strict=True))
-    draft.table("patients.csv", pd.DataFrame({"patient_id": names, **counts, "auc": tiles.own_aucs()}))
-    draw_roc(draft.file("roc.png"), tiles.roc(), estimates)
-    if len(names) < _FEW_PATIENTS:
-        notes.append(f"Few patients were held out ({len(names)}), so the figures are less sure than they look.")
-    if estimates["auc_of_means"].interval[0] <= 0.5:
-        notes.append("It is not clearly better than chance, so what it keeps may not be tumour.")
-    metrics: dict[str, Any] = {"patients": len(names)}
-    metrics["by_slide_labels"] = any(scoring.labels.source[slide] == "tumour" for slide in slides)
-    for name, estimate in estimates.items():
-        metrics |= {name: estimate.value, f"{name}_interval": estimate.interval}
-    return metrics
+def first_failure(failures: dict[str, str]) -> str:
+    slide = min(failures)
+    return f"{slide}: {failures[slide]}"

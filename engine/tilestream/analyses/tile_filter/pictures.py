@@ -1,4 +1,4 @@
-"""A filter's curve, its verdicts on a few slides, and tiles at each end of its scores."""
+"""Draws a filter's ROC curve, maps of the kept tiles, and example tiles with high and low scores."""
 
 from pathlib import Path
 
@@ -9,70 +9,70 @@ from ...core.arrays import BoolArray, Floats, Pixels
 from ...core.errors import SlideError
 from ...runs.pixels import RunPixels
 from ...runs.results.writer import Draft
-from ...tiling.regions.verdicts import Verdicts
+from ...tiling.regions.tile_lists import TileScores
 from ..common.figures import blend, chart, palette, rasterise_tiles, save_picture, tile_sheet
-from .metrics import Estimate
+from .metrics import TileMetric
 
-DROPPED, KEPT = palette(2)
-
+_DROPPED_COLOUR, _KEPT_COLOUR = palette(2)
 _MAPS, _MAP_SIDE = 6, 700
-_EXAMPLES, _EXAMPLE_SIZE = 8, 128
+_EXAMPLE_SLIDES, _EXAMPLE_SIZE, _EXAMPLE_BAR_HEIGHT = 8, 128, 8
 
 
-def draw_roc(path: Path, curve: Floats, estimates: dict[str, Estimate]) -> None:
+def draw_roc(path: Path, curve: tuple[Floats, Floats], auc: TileMetric, at_threshold: tuple[float, float]) -> None:
+    label = f"AUC {auc.value:.3f}"
+    if np.isfinite(auc.interval).all():
+        label += f" ({auc.interval[0]:.3f} to {auc.interval[1]:.3f})"
     with chart(path, 3.8, 3.8) as figure:
-        axes, area = figure.subplots(), estimates["auc"]
-        bounds = " ({:.3f} to {:.3f})".format(*area.interval) if np.isfinite(area.interval).all() else ""
+        axes = figure.subplots()
         axes.plot([0, 1], [0, 1], color="0.8", linewidth=1)
-        axes.plot(*curve, label=f"AUC {area.value:.3f}{bounds}")
-        axes.plot(1 - estimates["specificity"].value, estimates["sensitivity"].value, "o", label="the threshold")
-        axes.set(xlabel="Share of normal tiles kept", ylabel="Share of tumour tiles kept", aspect="equal")
+        axes.plot(*curve, label=label)
+        axes.plot(*at_threshold, "o", label="The threshold")
+        axes.set(xlabel="Fraction of normal tiles kept", ylabel="Fraction of tumour tiles kept", aspect="equal")
         axes.legend(loc="lower right")
 
 
 def draw_slides(
     draft: Draft,
     pixels: RunPixels,
-    verdicts: dict[str, Verdicts],
+    scores: list[TileScores],
     outlined: dict[str, BoolArray],
     threshold: float,
     notes: list[str],
 ) -> list[str]:
-    """Of slides that it has not seen, where it can. Returns those whose maps are `maps/0.jpg` and so on."""
+    """Prefers slides that the filter has not seen. Returns the slides whose maps are `maps/0.jpg` and so on."""
     shown = sorted(
-        (each for each in verdicts.values() if len(each.rows)),
-        key=lambda each: (each.was_fitted_on, each.slide_id not in outlined, not each.rows["keep"].any()),
-    )[:_EXAMPLES]
-    for number, each in enumerate(shown[:_MAPS]):
-        save_picture(draft.file(f"maps/{number}.jpg"), _map(pixels, each, outlined.get(each.slide_id)))
+        (slide for slide in scores if len(slide.rows)),
+        key=lambda slide: (slide.was_fitted_on, slide.slide_id not in outlined, not slide.rows["keep"].any()),
+    )[:_EXAMPLE_SLIDES]
+    for number, slide in enumerate(shown[:_MAPS]):
+        save_picture(draft.file(f"maps/{number}.jpg"), _map(pixels, slide, outlined.get(slide.slide_id)))
     try:
         save_picture(draft.file("examples.jpg"), _examples(pixels, shown, threshold))
     except SlideError as error:
         notes.append(f"No tiles are shown: {error}.")
-    return [each.slide_id for each in shown[:_MAPS]]
+    return [slide.slide_id for slide in shown[:_MAPS]]
 
 
-def _map(pixels: RunPixels, verdicts: Verdicts, is_tumour: BoolArray | None) -> Pixels:
-    backdrop, downsample = pixels.backdrop(verdicts.slide_id)
+def _map(pixels: RunPixels, slide: TileScores, is_tumour: BoolArray | None) -> Pixels:
+    backdrop, downsample = pixels.backdrop(slide.slide_id)
     scale = min(1, _MAP_SIDE / max(backdrop.shape))
     small = np.asarray(cv2.resize(backdrop, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA), np.uint8)
-    values = np.column_stack([verdicts.rows["keep"], np.zeros(len(verdicts.rows)) if is_tumour is None else is_tumour])
-    means, covered = rasterise_tiles(
-        (len(small), small.shape[1]), downsample / scale, verdicts.coords, verdicts.side, values
-    )
-    picture = blend(small, np.where(means[..., :1] >= 0.5, KEPT, DROPPED), covered, 0.4)
+    values = np.column_stack([slide.rows["keep"], np.zeros(len(slide.rows)) if is_tumour is None else is_tumour])
+    means, covered = rasterise_tiles((len(small), small.shape[1]), downsample / scale, slide.coords, slide.side, values)
+    picture = blend(small, np.where(means[..., :1] >= 0.5, _KEPT_COLOUR, _DROPPED_COLOUR), covered, 0.4)
     edges = cv2.morphologyEx((means[..., 1] >= 0.5).view(np.uint8), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
     picture[edges > 0] = 0
     return picture
 
 
-def _examples(pixels: RunPixels, slides: list[Verdicts], threshold: float) -> Pixels:
-    """A column for each slide: its highest score, that nearest the threshold, and its lowest."""
+def _examples(pixels: RunPixels, slides: list[TileScores], threshold: float) -> Pixels:
+    """Each slide has a column with its highest-scoring tile, the tile nearest the threshold, and the lowest one."""
     columns = []
-    for each in slides:
-        scores = each.rows["score"].astype(float)
+    for slide in slides:
+        scores = slide.rows["score"].astype(float)
         rows = [scores.argmax(), np.abs(scores - threshold).argmin(), scores.argmin()]
-        tiles = pixels.tiles([each.slide_id] * 3, each.coords[rows], _EXAMPLE_SIZE)
-        tiles[:, -_EXAMPLE_SIZE // 16 :] = np.where(each.rows["keep"][rows, None], KEPT, DROPPED)[:, None, None]
+        tiles = pixels.tiles([slide.slide_id] * len(rows), slide.coords[rows], _EXAMPLE_SIZE)
+        colours = np.where(slide.rows["keep"][rows, None], _KEPT_COLOUR, _DROPPED_COLOUR)
+        tiles[:, -_EXAMPLE_BAR_HEIGHT:] = colours[:, None, None]
         columns.append(tiles)
     return tile_sheet(list(np.stack(columns, axis=1)))

@@ -1,8 +1,11 @@
-"""Which tiles the tumour filter keeps, and how well it tells them."""
+"""The result of `filter`: the types of its files, its summary for the terminal, and its section of the report."""
 
-from typing import Any
+from __future__ import annotations
 
-from ...runs.results.reader import Result
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
 from ..common.blocks import (
     Block,
     Caution,
@@ -18,83 +21,136 @@ from ..common.blocks import (
 )
 from ..common.result import AnalysisResult
 
-_MEASURES = {
-    "auc": "AUC of tiles",
-    "auc_of_means": "AUC of patients' mean scores",
-    "sensitivity": "share of tumour tiles kept",
-    "specificity": "share of normal tiles dropped",
-}
-_WEAK_LABELS = (
-    "Every tile of a tumour slide counts as tumour here, its stroma too. So a perfect filter falls short on tiles, "
-    "and the patients' mean scores are the fairer measure. Look at the maps."
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class FilterMetrics(TypedDict, total=False):
+    """The contents of metrics.json."""
+
+    tiles: int
+    kept: int
+    slides: int
+    failed_slides: int
+    fitted_patients: int
+    patients: int
+    """The number of held-out patients. If it is 0, `auc` is None and the keys after it are missing."""
+    auc: float | None
+    auc_interval: Sequence[float | None]
+    auc_of_means: float
+    auc_of_means_interval: Sequence[float | None]
+    sensitivity: float
+    sensitivity_interval: Sequence[float | None]
+    specificity: float
+    specificity_interval: Sequence[float | None]
+    by_slide_labels: bool
+
+
+class FilterTrainingSet(TypedDict):
+    patients: list[str]
+    slides: list[str]
+
+
+class FilterFacts(TypedDict, total=False):
+    """The keys of the manifest that `filter` writes or reads."""
+
+    settings: dict[str, Any]
+    run: str
+    splits: str | None
+    arch: str | None
+    threshold: float
+    fitted_on: FilterTrainingSet
+    maps: list[str]
+    notes: list[str]
+    table_notes: list[str]
+    label_notes: list[str]
+
+
+_SLIDE_LABELS_NOTE = (
+    "Every tile of a tumour slide counts as tumour here, including its stroma. So even a perfect filter has an AUC of "
+    "tiles below 1, and the AUC of the patients' mean scores is the fairer measure. Check the maps too."
 )
-_MOST_ROWS = 50
-
-
-def summary(result: Result) -> str:
-    """For the terminal."""
-    metrics = result.json("metrics.json")
-    lines = input_notes(result)
-    lines.append(f"kept {metrics['kept']:,} of {metrics['tiles']:,} tiles on {metrics['slides']:,} slides")
-    if metrics["patients"]:
-        lines.append(f"fitted on {metrics['fitted_patients']:,} patients; on {metrics['patients']:,} others:")
-        lines += [f"  {value} {name}" for value, name in _figures(metrics)]
-    return "\n".join([*lines, *(f"note: {note}" for note in _notes(result)), f"use it as --keep {result.path}"])
-
-
-def section(result: Result) -> Section:
-    facts, metrics = result.facts, result.json("metrics.json")
-    model = f"A fine-tuned {facts['arch']}" if facts["arch"] else "A linear classifier on the tiles' features"
-    blocks: list[Block] = [
-        Text(
-            f"{model} learnt from {metrics['fitted_patients']:,} patients to tell tumour from other tissue. It keeps "
-            f"the tiles that it scores {facts['threshold']:g} or more: {metrics['kept']:,} of {metrics['tiles']:,} "
-            f"({metrics['kept'] / max(1, metrics['tiles']):.0%}), on {metrics['slides']:,} slides."
-        ),
-        *map(Text, input_notes(result)),
-        *map(Caution, _notes(result)),
-    ]
-    if metrics["patients"]:
-        blocks += [
-            Heading(f"On {metrics['patients']:,} patients that it has not seen"),
-            Headline(_figures(metrics)),
-            Text(
-                "Each patient counts once, however many tiles they have. 95% intervals come from resampling patients."
-            ),
-            Picture(result.path / "roc.png", "What each threshold would keep.", 380),
-        ]
-    if (examples := result.path / "examples.jpg").exists():
-        caption = "A column for each slide: its highest score, the one nearest the threshold, and its lowest."
-        blocks += [Heading("Tiles"), Picture(examples, f"{caption} Orange is kept, and blue is dropped.", 900)]
-    outlines = " Black lines enclose tiles annotated as tumour." if facts["settings"]["annotations"] else ""
-    blocks += [Heading("Slides"), Text(f"Orange is kept, and blue is dropped.{outlines}")]
-    blocks += [Picture(result.path / f"maps/{number}.jpg", slide, 300) for number, slide in enumerate(facts["maps"])]
-    return Section("Tumour filter", [*blocks, _least_kept(result)])
-
-
-def _figures(metrics: dict[str, Any]) -> list[tuple[str, str]]:
-    return [(with_interval(metrics[key], metrics[f"{key}_interval"], 3), name) for key, name in _MEASURES.items()]
-
-
-def _notes(result: Result) -> list[str]:
-    return result.facts["notes"] + [_WEAK_LABELS] * result.json("metrics.json").get("by_slide_labels", False)
-
-
-def _least_kept(result: Result) -> Collapsed:
-    slides = result.table("slides.csv", ["labels", "reason"]).query("labels != 'normal'")
-    slides = slides.assign(share=slides.kept / slides.tiles.clip(lower=1)).nsmallest(_MOST_ROWS, "share")
-    rows = [[each.slide_id, each.tiles, each.kept, f"{each.share:.0%}", each.reason] for each in slides.itertuples()]
-    return Collapsed("The slides that keep least", [TableBlock(["slide", "tiles", "kept", "share", "remark"], rows)])
+_COLOURS = "Orange tiles are kept, and blue tiles are dropped."
+_MAX_SLIDE_ROWS = 50
 
 
 class FilterResult(AnalysisResult):
-    def summary(self) -> str:
-        return summary(self)
+    """What `filter` returns. Pass it as `keep` to use only the tiles that it keeps."""
 
-    def section(self) -> Section:
-        return section(self)
+    @cached_property
+    def metrics(self) -> FilterMetrics:
+        """The numbers of tiles, and the AUC, sensitivity and specificity on the held-out patients."""
+        return cast(FilterMetrics, self.json("metrics.json"))
+
+    @property
+    def slides(self) -> pd.DataFrame:
+        """One row for each slide: its tiles, its kept tiles, its labels, and why it was not used."""
+        return self.table("slides.csv", ["labels", "part", "reason"])
+
+    @property
+    def patients(self) -> pd.DataFrame:
+        """The AUC within each held-out patient. The table exists only if `metrics["patients"]` is above 0."""
+        return self.table("patients.csv")
 
     @property
     def failure(self) -> str:
-        failed = self.json("metrics.json")["failed_slides"]
-        return f"{failed} slides failed; see {self.path}" if failed else ""
+        failed = self.metrics["failed_slides"]
+        return f"{failed} slides could not be scored; see {self.path / 'slides.csv'}" if failed else ""
+
+    @property
+    def _facts(self) -> FilterFacts:
+        return cast(FilterFacts, self.facts)
+
+    def summary(self) -> str:
+        metrics, lines = self.metrics, input_notes(self)
+        lines.append(f"kept {metrics['kept']:,} of {metrics['tiles']:,} tiles on {metrics['slides']:,} slides")
+        if metrics["patients"]:
+            lines.append(f"fitted on {metrics['fitted_patients']:,} patients, and tested on {metrics['patients']:,}:")
+            lines += [f"  {value} {name}" for value, name in self._test_metrics()]
+        lines += [f"note: {note}" for note in self._notes()]
+        return "\n".join([*lines, f"use it as --keep {self.path}"])
+
+    def section(self) -> Section:
+        facts, metrics = self._facts, self.metrics
+        model = f"A fine-tuned {facts['arch']}" if facts["arch"] else "A linear classifier on the tiles' features"
+        introduction = (
+            f"{model} was trained on {metrics['fitted_patients']:,} patients to tell tumour from other tissue. It "
+            f"keeps the tiles that score {facts['threshold']:g} or more: {metrics['kept']:,} of {metrics['tiles']:,} "
+            f"({metrics['kept'] / max(1, metrics['tiles']):.0%}), on {metrics['slides']:,} slides."
+        )
+        blocks: list[Block] = [Text(introduction), *map(Text, input_notes(self)), *map(Caution, self._notes())]
+        if metrics["patients"]:
+            blocks += [
+                Heading(f"On {metrics['patients']:,} patients that it has not seen"),
+                Headline(self._test_metrics()),
+                Text("Every patient has the same weight. The 95% intervals come from resampling patients."),
+                Picture(self.path / "roc.png", "The tiles that each threshold would keep.", 380),
+            ]
+        if (examples := self.path / "examples.jpg").exists():
+            caption = "Each column is a slide, with its highest score, the score nearest the threshold, and its lowest."
+            blocks += [Heading("Tiles"), Picture(examples, f"{caption} {_COLOURS}", 900)]
+        outlines = " Black lines enclose the tiles annotated as tumour." if facts["settings"]["annotations"] else ""
+        blocks += [Heading("Slides"), Text(_COLOURS + outlines)]
+        blocks += [Picture(self.path / f"maps/{number}.jpg", slide, 300) for number, slide in enumerate(facts["maps"])]
+        return Section("Tumour filter", [*blocks, self._slides_with_least_kept()])
+
+    def _test_metrics(self) -> list[tuple[str, str]]:
+        metrics = self.metrics
+        rows = [
+            (metrics["auc"], metrics["auc_interval"], "AUC of tiles"),
+            (metrics["auc_of_means"], metrics["auc_of_means_interval"], "AUC of patients' mean scores"),
+            (metrics["sensitivity"], metrics["sensitivity_interval"], "fraction of tumour tiles kept"),
+            (metrics["specificity"], metrics["specificity_interval"], "fraction of normal tiles dropped"),
+        ]
+        return [(with_interval(value, interval, 3), name) for value, interval, name in rows]
+
+    def _notes(self) -> list[str]:
+        notes = self._facts["notes"]
+        return [*notes, _SLIDE_LABELS_NOTE] if self.metrics.get("by_slide_labels") else notes
+
+    def _slides_with_least_kept(self) -> Collapsed:
+        slides = self.slides.query("labels != 'normal'")
+        slides = slides.assign(fraction=slides.kept / slides.tiles.clip(lower=1)).nsmallest(_MAX_SLIDE_ROWS, "fraction")
+        rows = [[row.slide_id, row.tiles, row.kept, f"{row.fraction:.0%}", row.reason] for row in slides.itertuples()]
+        table = TableBlock(["Slide", "Tiles", "Kept", "Fraction kept", "Note"], rows)
+        return Collapsed("The slides with the smallest fraction of kept tiles", [table])

@@ -1,19 +1,24 @@
+"""The options of `filter`."""
+
 from dataclasses import KW_ONLY, dataclass
 
 from ...cohorts.settings import CohortSettings, SlideInputs, Tables
+from ...cohorts.tables import column_key
 from ...core.errors import InputError
 from ...core.jobs import JobConfig
-from ...core.settings import StrPath, argument, flag, option, require
+from ...core.settings import StrPath, argument, as_list, flag, option, require
 from ...tiling.settings import MAX_SIZE, RegionSettings
 from ..common.settings import DEVICE_HELP, MOVED_SLIDES_HELP, OUT_HELP, RUN_HELP, SPLITS_HELP, TABLE_HELP
+
+SAMPLE_TYPE = "sample_type"
 
 
 @dataclass(frozen=True, kw_only=True)
 class FilterRegions(RegionSettings):
-    """Annotations label tiles here. Masks and `keep` still say which tiles count."""
+    """Here annotations label the tiles and select none. Masks and `keep` still select tiles."""
 
     annotations: StrPath | None = option(
-        None, "A folder of outlines of tumour: tiles outside them are taken as normal."
+        None, "A folder of tumour outlines. The tiles outside them are labelled normal."
     )
 
 
@@ -24,13 +29,13 @@ class FilterCohort(CohortSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class FilterSettings:
-    label: str | None = option(None, "The column that says tumour or normal. By default sample_type, or the barcode's.")
-    tumour_value: list[str] | None = option(None, "What it says for tumour; all else is normal.")
-    threshold: float | None = option(None, "Keep tiles that score at least this: 0.5, or the stored filter's.")
-    model: StrPath | None = option(None, "Apply the filter in this folder, and fit none.")
-    split: int | None = option(None, "With --splits, the one whose training patients it is fitted on. By default 0.")
-    folds: int = option(5, "Without --splits, one in so many patients is held out.")
-    ignore_site: bool = option(False, "Let a site's patients be both fitted on and held out.")
+    label: str | None = option(None, "The column that says tumour or normal. By default, sample_type or the barcode.")
+    tumour_value: list[str] | None = option(None, "The value that means tumour. All others then mean normal.")
+    threshold: float | None = option(None, "The lowest score of a kept tile. By default 0.5, or that of --model.")
+    model: StrPath | None = option(None, "Apply the filter of this earlier result instead of fitting one.")
+    split: int | None = option(None, "The split in --splits whose training patients are used. By default 0.")
+    folds: int = option(5, "Without --splits, one in this many patients is held out.")
+    ignore_site: bool = option(False, "Allow a site to have both training patients and held-out patients.")
     seed: int = option(0, "Another seed holds out other patients, and draws other tiles.")
 
     def __post_init__(self) -> None:
@@ -41,15 +46,15 @@ class FilterSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TuningSettings:
-    arch: str | None = option(None, "Fine-tune this timm model, such as inception_v4, in place of a head on features.")
-    weights: StrPath | None = option(None, "A weights file or folder to start from, in place of a download.")
+    arch: str | None = option(None, "Fine-tune this timm model, such as inception_v4, instead of using the features.")
+    weights: StrPath | None = option(None, "A weights file or folder to start from instead of a download.")
     from_scratch: bool = option(False, "Start from random weights.")
-    size: int | None = option(None, "Resize its tiles to so many pixels a side. By default the run's.")
-    tiles: int = option(64, "Tiles that it draws from each slide in an epoch.")
-    batch: int = option(64, "Tiles a step.")
-    epochs: int = option(20, "At most.")
-    patience: int = option(3, "Stop after so many epochs without a lower validation loss.")
-    learning_rate: float | None = option(None, "Adam's rate: 0.0001, or 0.001 from scratch.")
+    size: int | None = option(None, "The model's input size in pixels. By default, the run's tile size.")
+    tiles: int = option(64, "The number of tiles to draw from each slide in an epoch.")
+    batch: int = option(64, "The number of tiles in a batch.")
+    epochs: int = option(20, "The maximum number of epochs.")
+    patience: int = option(3, "Stop after this many epochs without a lower validation loss.")
+    learning_rate: float | None = option(None, "Adam's learning rate. By default 0.0001, or 0.001 from scratch.")
 
     def __post_init__(self) -> None:
         for name in ("tiles", "epochs", "patience"):
@@ -74,3 +79,11 @@ class FilterConfig(JobConfig, FilterSettings, TuningSettings, FilterRegions, Fil
     out: StrPath | None = option(None, OUT_HELP)
     slides: SlideInputs | None = option(None, MOVED_SLIDES_HELP)
     device: str = option("auto", DEVICE_HELP)
+
+    def validate(self) -> None:
+        if self.model:
+            self.refuse("--model applies a filter that is already fitted", "arch", "splits")
+        if self.split is not None and not self.splits:
+            raise InputError("--split chooses a split in a split file; give --splits too")
+        if self.label and column_key(self.label) != SAMPLE_TYPE and not as_list(self.table):
+            raise InputError(f"--label {self.label} is a column of a table; give --table too")

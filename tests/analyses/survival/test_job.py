@@ -16,13 +16,11 @@ import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.runs import feature_run
 from tests.support.survival import outcomes_of, planted_cohort
-from tilestream.analyses.survival import neural, proportions as shares
-from tilestream.analyses.survival.cautions import batch_table
-from tilestream.analyses.survival.patients import Patients
-from tilestream.analyses.survival.result import section
+from tilestream.analyses.survival import cluster_model, neural
+from tilestream.analyses.survival.baselines import batch_table
+from tilestream.analyses.survival.patients import PatientSlides
+from tilestream.analyses.survival.result import SurvivalResult
 from tilestream.analyses.survival.statistics import log_rank
-from tilestream.reporting.page import render_page
-from tilestream.runs.results.reader import Result
 from tilestream.training.loop import DivergedError
 
 QUICK = ("--k", 4, "--method", "kmeans", "--alpha", 0.1, "--baselines", "none")
@@ -31,9 +29,9 @@ QUICK = ("--k", 4, "--method", "kmeans", "--alpha", 0.1, "--baselines", "none")
 def survival(*arguments, out):
     done = tilestream("survival", *arguments, "--out", out)
     assert done.status == 0, done.err
-    result = Result(out, "survival")
-    page = render_page("", None, [section(result)]).decode()
-    return SimpleNamespace(result=result, metrics=result.json("metrics.json"), printed=done.out, page=page)
+    result = SurvivalResult(out, "survival")
+    page = result.section().to_html()
+    return SimpleNamespace(result=result, metrics=result.metrics, printed=done.out, page=page)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +84,7 @@ def test_stage_is_the_kaplan_meier_rate_of_its_training_patients(cohort, fitted)
     assert rows.risk[frame.stage[rows.index] == "Stage IA"].mean() == pytest.approx(area)
 
 
-def test_the_final_model_is_scikit_survivals_on_the_shares(cohort, fitted):
+def test_the_final_model_is_scikit_survivals_on_the_proportions(cohort, fitted):
     frame, ratios = cohort.frame.groupby("patient_id").first(), fitted.result.table("hazard_ratios.csv")
     theirs = CoxPHSurvivalAnalysis(fitted.metrics["final"]["alpha"], ties="efron")
     theirs.fit(
@@ -105,8 +103,8 @@ def test_validation_chooses_among_the_candidates(fitted):
     assert np.mean([each["val_c_index"] for each in fitted.metrics["splits"]]) >= best["val_c_index"] - 1e-12
 
 
-def test_shares_are_of_all_of_a_patients_tiles():
-    pooled = Patients(["a", "b"], [["1", "2"], ["3"]]).pooled(
+def test_proportions_are_of_all_of_a_patients_tiles():
+    pooled = PatientSlides(["a", "b"], [["1", "2"], ["3"]]).proportions(
         np.array([[1, 0], [0, 1], [0.5, 0.5]]), np.array([30, 10, 2])
     )
     assert pooled.tolist() == [[0.75, 0.25], [0.5, 0.5]]
@@ -114,8 +112,10 @@ def test_shares_are_of_all_of_a_patients_tiles():
 
 def test_a_patients_texture_predicts_nothing_and_clusters_see_only_training(tmp_path, monkeypatch):
     noise, seen = planted_cohort(tmp_path, 150, effect=0, slides=3, tiles=6, texture=4), []
-    fit_on = shares.fit_on
-    monkeypatch.setattr(shares, "fit_on", lambda tiles, own: seen.append(tiles.slide_ids) or fit_on(tiles, own))
+    fit_on = cluster_model.fit_cluster_model
+    monkeypatch.setattr(
+        cluster_model, "fit_cluster_model", lambda tiles, own: seen.append(tiles.slide_ids) or fit_on(tiles, own)
+    )
     done = survival(noise.run.path, *noise.arguments, *QUICK[2:], "--k", 40, out=tmp_path / "out")
     low, high = done.metrics["c_index_interval"]
     assert low < 0.5 < high and done.metrics["log_rank"]["p"] > 0.05
@@ -218,7 +218,7 @@ def test_the_final_model_scores_a_new_run(cohort, fitted, tmp_path):
     assert "another encoder width" in tilestream("survival", other, *model).err
     assert "would replace the model" in tilestream("survival", new.run.path, *model, "--out", fitted.result.path).err
     assert "leave out --k" in tilestream("survival", new.run.path, *model, "--k", 3).err
-    assert "holds scores" in tilestream("survival", new.run.path, "--model", tmp_path / "bare").err
+    assert "holds predictions and no model" in tilestream("survival", new.run.path, "--model", tmp_path / "bare").err
 
 
 def test_every_row_of_the_papers_table_on_slides(painted, tmp_path):
@@ -240,7 +240,7 @@ def test_every_row_of_the_papers_table_on_slides(painted, tmp_path):
         done.result.table("predictions.csv").dropna(subset=["risk", "survival"]).groupby("model").size() == 30
     ).all()
     assert done.page.count("<figcaption>Cluster ") == 4
-    assert "chosen by --annotations" in tilestream("survival", painted.run.path, "--model", tmp_path / "out").err
+    assert "tiles chosen by --annotations" in tilestream("survival", painted.run.path, "--model", tmp_path / "out").err
 
 
 def test_without_slides_the_numbers_still_come(tmp_path):
@@ -252,7 +252,7 @@ def test_without_slides_the_numbers_still_come(tmp_path):
 
 
 @pytest.mark.parametrize("fault", [DivergedError("nan"), torch.OutOfMemoryError()])
-def test_a_failed_baseline_costs_only_its_row(tmp_path, monkeypatch, fault):
+def test_a_failed_baseline_is_left_out_with_a_note(tmp_path, monkeypatch, fault):
     own = planted_cohort(tmp_path, 30)
     monkeypatch.setattr(neural, "fit", mock.Mock(side_effect=fault))
     arguments = (*QUICK[:6], "--folds", 2, "--baselines", "stage,deepsurv-mil")
@@ -266,7 +266,7 @@ def test_a_small_cohort_with_the_default_k(tmp_path):
     arguments = ("--folds", 2, "--method", "kmeans", "--alpha", 100)
     done = survival(own.run.path, *own.arguments, *arguments, out=tmp_path / "out")
     ratios = done.result.table("hazard_ratios.csv")
-    assert "6 events say little about each of 50 clusters" in done.printed and len(ratios) == 50
+    assert "6 events are too few to estimate the effects of 50 clusters" in done.printed and len(ratios) == 50
     assert all(ratios[name].between(ratios.low, ratios.high).all() for name in ("hazard_ratio", "light_ratio"))
     assert (ratios.low < 1).all() and (ratios.high > 1).all()
 
@@ -282,7 +282,7 @@ def test_capped_ages_and_spellings_of_sex_change_nothing(tmp_path):
     assert found[0]["clinical"] == found[1]["clinical"]
 
 
-def test_one_new_patient_without_an_event_is_scored_and_not_judged(fitted, tmp_path):
+def test_one_new_patient_without_an_event_is_scored_without_metrics(fitted, tmp_path):
     new = planted_cohort(tmp_path, 1, name="new")
     new.frame.assign(recurred=0, days=50).to_csv(new.arguments[1], index=False)
     done = survival(new.run.path, "--model", fitted.result.path, *new.arguments, out=tmp_path / "out")
@@ -298,3 +298,45 @@ def test_gaps_in_the_clinical_columns_cost_no_patient(tmp_path):
     done = survival(own.run.path, *own.arguments, *QUICK[:6], "--folds", 2, out=tmp_path / "out")
     assert done.metrics["models"]["clinical"]["title"] == "Age and sex, Cox" and "hold no stages" in done.printed
     assert done.result.table("predictions.csv").query("model == 'clinical'").survival.between(0, 1).sum() == 40
+
+
+QUICK_KEYWORDS = {"time": "days", "event": "recurred", "k": 4, "method": "kmeans", "alpha": 0.1, "folds": 2}
+
+
+def test_python_takes_runs_frames_and_results(fitted, tmp_path):
+    own = planted_cohort(tmp_path, 30, name="new")
+    result = ts.survival(own.run, table=own.frame, **QUICK_KEYWORDS)
+    from_file = ts.survival(str(own.run.path), table=str(own.arguments[1]), out=str(tmp_path / "b"), **QUICK_KEYWORDS)
+    assert result.metrics == from_file.metrics and result.path == own.run.path / "survival"
+    assert len(result.predictions) == 4 * 30 and len(result.hazard_ratios) == 4
+    scored = ts.survival(own.run, model=fitted.result, out=tmp_path / "scored")
+    assert len(scored.scores) == 30 and scored.trained_in == str(fitted.result.path)
+    with pytest.raises(ts.InputError, match="`event_value`"):
+        ts.survival(own.run, table=own.frame.assign(OS_5yr=own.frame.recurred), time="days", event="OS_5yr")
+
+
+def test_normal_slides_are_never_pooled_with_the_tumour_unasked(fitted, tmp_path):
+    planted = planted_cohort(tmp_path, 30, slides=2, tiles=4)
+    ids = [f"C3L-{number:05}-{suffix}" for number in range(30) for suffix in (21, 26)]
+    run = feature_run(tmp_path / "cptac", zip(ids, map(planted.run.features, planted.frame.slide_id), strict=True))
+    slides = planted.frame.assign(slide_id=ids, patient_id=[name[:9] for name in ids])
+    patients = slides.drop(columns="slide_id").drop_duplicates()
+    options = QUICK_KEYWORDS | {"baselines": "none"}
+    for arguments in ({"table": patients, **options}, {"model": fitted.result}):
+        with pytest.raises(ts.InputError, match="60 CPTAC slides, such as C3L-00000-21, may be of normal tissue"):
+            ts.survival(run, **arguments)
+    typed = ts.survival(run, table=slides.assign(Specimen_Type=["tumor_tissue", "normal_tissue"] * 30), **options)
+    assert typed.metrics["slides"] == 30 and list(typed.excluded.slide_id) == ids[1::2]
+    assert ts.survival(run, table=patients, include_normal=True, **options).metrics["slides"] == 60
+
+    names = ["TCGA-AA-0001-01A-01-TS1", "TCGA-AA-0001-11A-01-TS1"]
+    tcga = feature_run(tmp_path / "tcga", {name: np.full((5 + n, 8), n) for n, name in enumerate(names)})
+    scored = ts.survival(tcga, model=fitted.result)
+    assert list(scored.scores.tiles) == [5] and list(scored.excluded.slide_id) == names[1:]
+
+
+def test_a_training_patient_is_known_however_accents_are_stored(tmp_path):
+    trained, other = planted_cohort(tmp_path / "a", 30, name="\u00e9"), planted_cohort(tmp_path / "b", 2, 1, name="q")
+    model = ts.survival(trained.run, table=trained.frame, baselines="none", **QUICK_KEYWORDS)
+    scored = ts.survival(other.run, model=model, table=other.frame.assign(patient_id=["E\u0301001", "new"]))
+    assert list(scored.scores.in_training) == [True, False]

@@ -6,8 +6,8 @@ import pytest
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.survival import planted_cohort
-from tilestream.analyses.survival.covariates import stage_group
-from tilestream.analyses.survival.outcomes import Outcome, read_outcomes
+from tilestream.analyses.survival.baselines import stage_group
+from tilestream.analyses.survival.outcomes import PatientOutcome, read_outcomes
 from tilestream.analyses.survival.settings import OutcomeSettings
 
 
@@ -45,7 +45,7 @@ def recoded(**columns):
         (changed("recurred", 9, 4, 5), "--event-value 1", "'9' (1 patient), '9' may or may not"),
         (recoded(), "--event-value yes", "no events of the kind 'yes'"),
         (recoded(), "--event-value 1 --censored-value 1", "give it once"),
-        (recoded(censorship=1), "--event censorship", "either may mean censored"),
+        (recoded(censorship=1), "--event censorship", "does not show which value means censored"),
         (lambda frame: frame[:12], "", "column 'recurred', rows 2, 3, 4, 5, 6, 7, 8, 9, ...: 6 patients are too few"),
         (recoded(days=lambda frame: frame.days / 30 // 1 + 1), "", "check --time-unit"),
         (recoded(), "--time-unit years", "years is longer than a life"),
@@ -72,10 +72,10 @@ def test_bad_input_is_named(cohort, tmp_path, change, flags, message):
     assert done.status == 2 and message in done.err.splitlines()[-1] and not (tmp_path / "out").exists()
 
 
-def read(tmp_path, text, *columns, **options):
+def read(tmp_path, text, time, event, **options):
     (tmp_path / "t.csv").write_text(text)
     cohort = ts.load_cohort(tmp_path / "t.csv")
-    return read_outcomes(cohort, OutcomeSettings(*columns, **options)), cohort
+    return read_outcomes(cohort, OutcomeSettings(time=time, event=event, **options)), cohort
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,60 @@ def read(tmp_path, text, *columns, **options):
     ],
 )
 def test_codings_of_events(tmp_path, event, censored, options):
-    found, _ = read(tmp_path, f"patient_id,t,e\na,10,{event}\nb,20,{censored}\n", "t", "e", **options)
-    assert found == {"a": Outcome(10, True, ""), "b": Outcome(20, False, "")}
+    found, _ = read(tmp_path, f"patient_id,t,event\na,10,{event}\nb,20,{censored}\n", "t", "event", **options)
+    assert found == {"a": PatientOutcome(10, True, ""), "b": PatientOutcome(20, False, "")}
+
+
+CERTAIN_NAMES = [
+    "event",
+    "recurred",
+    "Death",
+    "died_of_disease",
+    "death_5yr",
+    "recurrence_within_2_years",
+    "new_tumor_event",
+    "OS_event",
+    "progression_free_survival_event",
+    "DiseaseFreeSurvivalEvent",
+    "event_free_survival_event",
+    "relapse_status",
+]
+CONVENTIONAL_NAMES = ["status", "e", "OS", "PFI", "DFS_STATUS"]
+UNCLEAR_NAMES = [
+    "NED_status",
+    "OS_5yr",
+    "5yr_survival",
+    "DFS_2y",
+    "disease_free",
+    "disease_free_status",
+    "event_free",
+    "survival_status",
+    "recurrence_free_survival",
+    "metastasis_absent",
+    "recurrence_negative",
+    "ER_status",
+    "no_event",
+    "censoring_event",
+    "OS_censor",
+]
+
+
+@pytest.mark.parametrize("column", CERTAIN_NAMES + CONVENTIONAL_NAMES + UNCLEAR_NAMES)
+@pytest.mark.parametrize(("yes", "no"), [("1", "0"), ("yes", "no")])
+def test_a_code_is_the_event_only_where_the_name_makes_that_certain(tmp_path, column, yes, no):
+    text = f"patient_id,t,{column}\na,10,{yes}\nb,20,{no}\n"
+    if column in CERTAIN_NAMES or (column in CONVENTIONAL_NAMES and yes == "1"):
+        found, _ = read(tmp_path, text, "t", column)
+        assert (found["a"].event, found["b"].event) == (True, False)
+    else:
+        with pytest.raises(ts.InputError, match="--event-value"):
+            read(tmp_path, text, "t", column)
+
+
+@pytest.mark.parametrize("value", ["1:NED", "1:Alive", "1:DiseaseFree", "1:No recurrence"])
+def test_a_labelled_code_must_name_an_event(tmp_path, value):
+    with pytest.raises(ts.InputError, match="may mean censored"):
+        read(tmp_path, f"patient_id,t,event\na,10,{value}\nb,20,0:Other\n", "t", "event")
 
 
 def test_gaps_and_zeros_are_listed_and_units_converted(tmp_path):
@@ -108,7 +160,7 @@ def test_gaps_and_zeros_are_listed_and_units_converted(tmp_path):
 def test_times_in_two_columns(tmp_path):
     text = "patient_id,status,days_to_death,last\na,Dead,300,250\nb,Alive,'--,900\nc,Dead,'--,40\n"
     found, cohort = read(tmp_path, text, "days_to_death", "status", follow_up="last")
-    assert found == {"a": Outcome(300, True, ""), "b": Outcome(900, False, "")}
+    assert found == {"a": PatientOutcome(300, True, ""), "b": PatientOutcome(900, False, "")}
     assert cohort.reasons() == {"no days_to_death": 1}
 
 

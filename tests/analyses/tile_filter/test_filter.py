@@ -1,4 +1,4 @@
-"""The tumour filter, and selection by its verdicts."""
+"""The tumour filter, and selection by its scores."""
 
 import json
 import shutil
@@ -12,18 +12,17 @@ from sklearn.metrics import roc_auc_score
 
 import tilestream as ts
 from tests.support.command import tilestream
+from tests.support.outlines import feature, ring, write
 from tests.support.runs import feature_run
-from tilestream.analyses.common.folds import pretraining_note
-from tilestream.analyses.tile_filter.labels import filter_cohort
+from tilestream.analyses.common.cohort import pretraining_note
 from tilestream.analyses.tile_filter.metrics import TilesByPatient
-from tilestream.analyses.tile_filter.result import section
-from tilestream.analyses.tile_filter.settings import FilterCohort
+from tilestream.analyses.tile_filter.result import FilterResult
 from tilestream.cohorts.columns import Member
 from tilestream.core.devices import CPU
 from tilestream.runs.feed import TileAppearance, TileFeed
 from tilestream.runs.pixels import RunPixels
 from tilestream.runs.results.reader import Result
-from tilestream.tiling.regions.verdicts import ROW, StoredVerdicts, Verdicts
+from tilestream.tiling.regions.tile_lists import ROW, StoredTileScores, TileScores
 
 SMALL = "tilestream.demo.encoder:small"
 
@@ -41,7 +40,7 @@ def fitted(painted, tmp_path_factory):
     shutil.copytree(painted.annotations, folder / "outlines", ignore=shutil.ignore_patterns("demo-1.*", "demo-2.*"))
     flags = "--annotations", folder / "outlines", "--table", painted.table
     succeeds("filter", painted.run.path, *flags, "--out", folder / "filter")
-    return Result(folder / "filter")
+    return FilterResult(folder / "filter")
 
 
 def tcga_run(path, patients=20, seed=0, width=8):
@@ -55,7 +54,7 @@ def tcga_run(path, patients=20, seed=0, width=8):
 
 
 def agreement(run, outlines, kept):
-    """The share of the run's tiles that are kept exactly if they are annotated."""
+    """The fraction of the run's tiles that are kept exactly if they are annotated."""
     inside = run.select(annotations=outlines)
     sets = [[set(map(tuple, each.coords(s).tolist())) for each in (inside, kept)] for s in run.slides.slide_id]
     return 1 - sum(len(first ^ second) for first, second in sets) / run.slides.tiles.sum()
@@ -71,7 +70,7 @@ def test_a_head_learns_annotations_and_reports_on_other_patients(painted, fitted
 
     scores, labels, weights = [], [], []
     for slide in held_out.index:
-        rows = StoredVerdicts(fitted.path).of(slide).rows
+        rows = StoredTileScores(fitted.path).of(slide).rows
         outline = shapely.from_geojson((painted.annotations / f"{slide}.geojson").read_text())
         inside = shapely.intersects_xy(outline, rows["x"] + 64, rows["y"] + 64)
         scores += [*rows["score"]]
@@ -79,7 +78,7 @@ def test_a_head_learns_annotations_and_reports_on_other_patients(painted, fitted
         weights += [*(1 / np.bincount(inside)[inside.astype(int)])]
     assert metrics["auc"] == pytest.approx(roc_auc_score(labels, scores, sample_weight=weights), abs=1e-3)
     assert 0.9 < metrics["auc_interval"][0] < metrics["auc"] < metrics["auc_interval"][1]
-    assert any("patients that it has not seen" in getattr(block, "text", "") for block in section(fitted).blocks)
+    assert any("patients that it has not seen" in getattr(block, "text", "") for block in fitted.section().blocks)
 
 
 def test_a_model_is_fine_tuned_on_pixels_and_scores_a_run_without_features(painted, tmp_path, torch_device):
@@ -117,8 +116,8 @@ def test_a_feed_gives_the_runs_own_tiles(painted):
 
 def test_barcodes_label_slides_and_the_filter_finds_the_tumour_in_them(tmp_path):
     run = tcga_run(tmp_path / "run")
-    assert "its stroma too" in succeeds("filter", run.path).out
-    rows = StoredVerdicts(run.path / "filter").of("TCGA-00-0000-01A-01-TS1").rows
+    assert "including its stroma" in succeeds("filter", run.path).out
+    rows = StoredTileScores(run.path / "filter").of("TCGA-00-0000-01A-01-TS1").rows
     assert rows["keep"][:40].all() and rows["keep"][40:].mean() < 0.15
     assert Result(run.path / "filter").json("metrics.json")["auc_of_means"] == 1
 
@@ -261,7 +260,7 @@ def test_a_slide_with_broken_features_is_named_and_the_rest_are_scored(tmp_path)
         ("--annotations OUTLINES --epochs 1", "give --arch too"),
         ("--annotations OUTLINES --arch inceptoin_v4", "use inception_v4"),
         ("--annotations OUTLINES --arch test_resnet --weights TABLE", "cannot load the weights"),
-        ("--model OUTLINES", "run `tilestream filter` first"),
+        ("--model OUTLINES", "holds no model"),
         ("--threshold 1", "between 0 and 1"),
     ],
 )
@@ -274,18 +273,18 @@ def test_bad_input_is_named(painted, tmp_path, flags, message):
 
 
 @given(st.integers(0, 999), st.sampled_from([8, 16, 24, 50]), st.sampled_from([16, 12, 8]), st.integers(3, 40))
-def test_verdicts_carry_over_by_area(seed, side, stride, other_stride):
+def test_scores_carry_over_by_area(seed, side, stride, other_stride):
     rng = np.random.default_rng(seed)
     own, others = (np.argwhere(np.ones((1 + 100 // step,) * 2)) * step for step in (stride, other_stride))
     rows = np.zeros(len(own), ROW)
     (rows["x"], rows["y"]), rows["keep"] = own.T, rng.random(len(own)) < 0.5
-    verdicts = Verdicts("a", rows := rng.permutation(rows)[: len(own) // 2], 16.0, (200, 200), False)
+    verdicts = TileScores("a", rows := rng.permutation(rows)[: len(own) // 2], 16.0, (200, 200), False)
     assert np.array_equal(verdicts.judge(verdicts.coords, 16.0, None)[0], rows["keep"])
 
-    painted = np.zeros((2, 200, 200))
+    covered = np.zeros((2, 200, 200))
     for x, y, _, keep in rows.tolist():
-        painted[int(keep), x : x + 16, y : y + 16] += 1
-    dropped, kept = np.array([painted[:, x : x + side, y : y + side].sum((1, 2)) for x, y in others]).T
+        covered[int(keep), x : x + 16, y : y + 16] += 1
+    dropped, kept = np.array([covered[:, x : x + side, y : y + side].sum((1, 2)) for x, y in others]).T
     expected = (kept >= dropped) & (kept + dropped >= 0.1 * side**2)
     scored = {(x, y): keep for x, y, _, keep in rows.tolist()} if side == 16 else {}
     expected = [scored.get((x, y), by_area) for (x, y), by_area in zip(others.tolist(), expected, strict=True)]
@@ -303,11 +302,13 @@ def test_the_auc_counts_patients_and_its_interval_covers_the_truth():
     tiles, frame = TilesByPatient(scores, labels, owners), pd.DataFrame({"s": scores, "l": labels, "p": owners})
     weights = 1 / frame.groupby(["p", "l"]).s.transform("size")
     assert tiles.auc().value == pytest.approx(roc_auc_score(labels, scores, sample_weight=weights), abs=1e-4)
-    assert tiles.own_aucs()[3] == pytest.approx(roc_auc_score(labels[owners == 3], scores[owners == 3]), abs=2e-3)
+    assert tiles.patient_aucs()[3] == pytest.approx(roc_auc_score(labels[owners == 3], scores[owners == 3]), abs=2e-3)
     means = frame.assign(s=1 / (1 + np.exp(-scores))).groupby(["p", "l"], as_index=False).s.mean()
     assert tiles.auc_of_means().value == pytest.approx(roc_auc_score(means.l, means.s))
     kept = (frame.s > 0)[labels].groupby(frame.p).mean().mean()
-    assert tiles.share(scores > 0, of_positive=True).value == pytest.approx(kept)
+    assert tiles.fraction(scores > 0, of_tumour=True).value == pytest.approx(kept)
+
+    assert np.trapezoid(*tiles.roc()[::-1]) == pytest.approx(tiles.auc().value)
 
     assert np.isnan(TilesByPatient(*cohort(np.random.default_rng(0), 1)).auc().interval).all()
 
@@ -316,7 +317,34 @@ def test_the_auc_counts_patients_and_its_interval_covers_the_truth():
     assert sum(low < 0.6915 < high for low, high in intervals) >= 10
 
 
-def test_ids_that_end_in_an_extension_need_no_table(tmp_path):
-    run = feature_run(tmp_path, {name: np.full((2, 4), len(name)) for name in ("a", "a.jpeg", "b.svs")})
-    cohort, _ = filter_cohort(run, [], None, FilterCohort())
-    assert {member.slide_id: member.patient_id for member in cohort.members} == {n: n for n in run.slides.slide_id}
+def outlined_run(folder, name, slide_ids="abcd"):
+    """One outline of the given class holds the top row of each slide's tiles, which differ from the others."""
+    rows = np.eye(2)[(np.arange(16) < 4).astype(int)]
+    run = feature_run(folder / "run", {slide: rows + number / 99 for number, slide in enumerate(slide_ids)})
+    for slide in slide_ids:
+        write(folder / f"outlines/{slide}.geojson", feature(ring(0, 0, 1024, 256), name=name))
+    return run
+
+
+@pytest.mark.parametrize("name", ["Stroma", "Fold", "Region 1", "Tissue", "Tumor bed", "non-tumor", "Tumor: Stroma"])
+def test_a_single_class_of_unknown_meaning_is_asked_about(tmp_path, name):
+    with pytest.raises(ts.InputError, match=rf"'{name}' \(4 outlines\); say which classes are tumour with `classes`"):
+        ts.filter(outlined_run(tmp_path, name), annotations=tmp_path / "outlines")
+
+
+@pytest.mark.parametrize("name", [None, "Invasive carcinoma", "Tumor: Negative"])
+def test_tumour_outlines_and_outlines_without_a_class_are_learnt(tmp_path, name):
+    run = outlined_run(tmp_path, name)
+    result = ts.filter(run, annotations=str(tmp_path / "outlines"))
+    assert np.array_equal(run.select(keep=result).coords("a"), run.coords("a")[:4])
+
+
+def test_python_takes_frames_and_results_and_ids_that_end_in_an_extension_need_no_table(tmp_path):
+    names = ["\u00e9", "b", "b.jpeg", "c.svs", "d", "e"]
+    run = feature_run(tmp_path / "run", {name: np.full((2, 4), n % 2 + n / 50) for n, name in enumerate(names)})
+    table = pd.DataFrame({"slide_id": [f"{name}.svs" for name in names], "patient_id": names, "tumour": [0, 1] * 3})
+    result = ts.filter(run, table=table, label="tumour", folds=3)
+    assert result.slides.set_index("slide_id").kept[names].tolist() == [0, 2] * 3 and result.metrics["patients"] == 2
+    applied = ts.filter(str(run.path), model=result, out=tmp_path / "applied")
+    assert list(applied.slides.slide_id) == list(applied.slides.patient_id) == sorted(names)
+    assert list(applied.slides.part == "fitted") == list(result.slides.part == "fitted")

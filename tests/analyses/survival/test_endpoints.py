@@ -9,13 +9,13 @@ import pandas as pd
 import pytest
 
 import tilestream as ts
-from tilestream.analyses.survival.covariates import stage_group
-from tilestream.analyses.survival.outcomes import Outcome, read_outcomes
-from tilestream.analyses.survival.patients import Patients, binned
+from tilestream.analyses.survival.baselines import stage_group
+from tilestream.analyses.survival.outcomes import PatientOutcome, read_outcomes
+from tilestream.analyses.survival.patients import PatientSlides
 from tilestream.analyses.survival.settings import OutcomeSettings
 from tilestream.analyses.survival.statistics import concordance
 
-PAGE = (Path(__file__).parents[2] / "docs" / "endpoints.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[3] / "docs" / "endpoints.md").read_text("utf-8")
 TCGA, CPTAC = re.findall(r"```py\n(.*?)```", PAGE, re.DOTALL)
 
 CDR = """bcr_patient_barcode,type,age_at_initial_pathologic_diagnosis,gender,ajcc_pathologic_tumor_stage,\
@@ -49,14 +49,14 @@ def test_the_endpoint_on_generated_tables(tmp_path, monkeypatch):
     exec(CPTAC, {})
     cohort = ts.load_cohort(["tcga-recurrence.csv", "cptac-recurrence.csv"])
     assert read_outcomes(cohort, OutcomeSettings(time="days", event="recurred", strata="cohort")) == {
-        "TCGA-AA-0001": Outcome(300, True, "TCGA"),
-        "TCGA-AA-0002": Outcome(400, True, "TCGA"),
-        "TCGA-AA-0005": Outcome(600, False, "TCGA"),
-        "TCGA-AA-0006": Outcome(700, False, "TCGA"),
-        "TCGA-AA-0007": Outcome(100, False, "TCGA"),
-        "C3L-00001": Outcome(250, True, "CPTAC"),
-        "C3L-00002": Outcome(420, False, "CPTAC"),
-        "C3L-00004": Outcome(900, False, "CPTAC"),
+        "TCGA-AA-0001": PatientOutcome(300, True, "TCGA"),
+        "TCGA-AA-0002": PatientOutcome(400, True, "TCGA"),
+        "TCGA-AA-0005": PatientOutcome(600, False, "TCGA"),
+        "TCGA-AA-0006": PatientOutcome(700, False, "TCGA"),
+        "TCGA-AA-0007": PatientOutcome(100, False, "TCGA"),
+        "C3L-00001": PatientOutcome(250, True, "CPTAC"),
+        "C3L-00002": PatientOutcome(420, False, "CPTAC"),
+        "C3L-00004": PatientOutcome(900, False, "CPTAC"),
     }
     assert cohort.reasons() == {"no days": 1, "no recurred": 1}
     assert cohort.numbers("any_new_tumour") == [1, 1, 0, 0, 1, 1, 0, 0]
@@ -65,7 +65,7 @@ def test_the_endpoint_on_generated_tables(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("event", ["recurred", "any_new_tumour", "PFI", "DFI"])
-def test_the_manuals_figures_are_the_real_tables(real_data, tmp_path, monkeypatch, event):
+def test_the_manuals_numbers_are_the_real_tables(real_data, tmp_path, monkeypatch, event):
     monkeypatch.chdir(tmp_path)
     shutil.copy(real_data / "tables" / "tcga-cdr-lusc.csv", "tcga-cdr.csv")
     exec(TCGA, {})
@@ -74,6 +74,6 @@ def test_the_manuals_figures_are_the_real_tables(real_data, tmp_path, monkeypatc
     known = read_outcomes(cohort, OutcomeSettings(time=f"{event}.time" if event.isupper() else "days", event=event))
     stages = map(stage_group, cohort.text("ajcc_pathologic_tumor_stage" if event.isupper() else "stage"))
     ranks = np.array([["", "I", "II", "III", "IV"].index(stage) for stage in stages], float)
-    outcomes = binned(Patients([member.patient_id for member in cohort.members], []).outcomes(known), 180)
+    outcomes = PatientSlides([member.patient_id for member in cohort.members], []).outcomes(known).binned(180)
     c_index = concordance(ranks[ranks > 0], outcomes[ranks > 0])
     assert f"| `{event}` | {len(outcomes)} | {outcomes.events.sum()} | {c_index:.3f} |" in PAGE

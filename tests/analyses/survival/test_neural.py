@@ -11,9 +11,14 @@ from sksurv.nonparametric import kaplan_meier_estimator
 
 import tilestream as ts
 from tests.support.runs import feature_run
-from tilestream.analyses.survival.neural import neural_scores
-from tilestream.analyses.survival.neural_heads import DiscreteHazards, Outcomes, ProportionalHazards
-from tilestream.analyses.survival.neural_task import Labelled, Task
+from tilestream.analyses.survival.neural import (
+    DiscreteHazards,
+    LabelledPatients,
+    NeuralFold,
+    ProportionalHazards,
+    SurvivalTargets,
+    neural_scores,
+)
 from tilestream.analyses.survival.settings import BASELINES, QUICK, NeuralSettings
 from tilestream.core.devices import CPU, resolve_device
 from tilestream.runs.pixels import RunPixels
@@ -27,7 +32,9 @@ SMALL = NeuralSettings(
 def outcomes(seed, count):
     rng = np.random.default_rng(seed)
     events = np.append(True, rng.random(count - 1) < 0.6)
-    return Outcomes(torch.from_numpy(rng.integers(1, 6, count)), torch.from_numpy(events), torch.ones(count).double())
+    return SurvivalTargets(
+        torch.from_numpy(rng.integers(1, 6, count)), torch.from_numpy(events), torch.ones(count).double()
+    )
 
 
 @given(st.integers(0, 999), st.integers(2, 40))
@@ -48,8 +55,8 @@ def test_with_nothing_to_go_by_both_give_the_kaplan_meier_curve():
     known = outcomes(0, 2000)
     expected = kaplan_meier_estimator(known.events.numpy(), known.bins.numpy())[1]
     discrete = DiscreteHazards(known, horizon=8)
-    assert discrete.curves(discrete.start[None])[0, :5].tolist() == pytest.approx(expected, abs=1e-3)
-    discrete.loss((start := discrete.start.clone().requires_grad_()).expand(2000, -1), *known).backward()
+    assert discrete.curves(discrete.initial_outputs[None])[0, :5].tolist() == pytest.approx(expected, abs=1e-3)
+    discrete.loss((start := discrete.initial_outputs.clone().requires_grad_()).expand(2000, -1), *known).backward()
     assert len(start) == 9 and start.grad.abs().max() < 1e-3
     risks = torch.full((2000, 1), 70.0).double()
     curve = [float(ProportionalHazards().survival(risks[:1], horizon, risks, known)) for horizon in range(6)]
@@ -59,13 +66,15 @@ def test_with_nothing_to_go_by_both_give_the_kaplan_meier_curve():
 @pytest.mark.parametrize("name", NEURAL)
 def test_each_recovers_the_planted_risk(painted, name, torch_device):
     table = pd.read_csv(painted.table)
-    # Every patient is scored: the necrosis share is shown to no model.
+    # Every patient is scored: the necrosis proportion is shown to no model.
     train, val, test = (
-        Labelled([[slide] for slide in part.slide_id], part.days.to_numpy() // 180 + 1, part.recurred.to_numpy() > 0)
+        LabelledPatients(
+            [[slide] for slide in part.slide_id], part.days.to_numpy() // 180 + 1, part.recurred.to_numpy() > 0
+        )
         for part in (table[:24], table[24:], table)
     )
     pixels, device = RunPixels(painted.run.select(annotations=painted.annotations)), resolve_device(torch_device)
-    risk, survival = neural_scores(name, Task(pixels, train, val, test.slides, 4, SMALL, device, 0))
+    risk, survival = neural_scores(name, NeuralFold(pixels, train, val, test.slides, 4, SMALL, device, 0))
     assert spearmanr(risk, table.planted_necrosis)[0] > 0.6 and spearmanr(risk, survival)[0] < -0.8
     assert 0 <= survival.min() < survival.max() <= 1
 
@@ -79,12 +88,12 @@ def test_a_patients_slides_are_one_bag_and_other_test_patients_have_no_say(tmp_p
         "odd": np.full((3, 6), 99),
     }
     pixels = RunPixels(feature_run(tmp_path, features))
-    train = Labelled([[str(number)] for number in range(10)], rng.integers(1, 4, 10), np.arange(10) < 6)
-    nobody = Labelled([], np.empty(0, int), np.empty(0, bool))
+    train = LabelledPatients([[str(number)] for number in range(10)], rng.integers(1, 4, 10), np.arange(10) < 6)
+    nobody = LabelledPatients([], np.empty(0, int), np.empty(0, bool))
     first, second = (
-        np.array(neural_scores(name, Task(pixels, train, nobody, test, 9, SMALL, CPU, 0)))
+        np.array(neural_scores(name, NeuralFold(pixels, train, nobody, test, 9, SMALL, CPU, 0)))
         for test in ([["10", "11"], ["10"]], [["both"], ["odd"]])
     )
     assert first[:, 0] == pytest.approx(second[:, 0]) and first[0, 0] != first[0, 1]
     with pytest.raises(ts.SlideError, match="is not known to the run"):
-        neural_scores(name.replace("mil", "tiles"), Task(pixels, train, nobody, [["10"]], 4, SMALL, CPU, 0))
+        neural_scores(name.replace("mil", "tiles"), NeuralFold(pixels, train, nobody, [["10"]], 4, SMALL, CPU, 0))
