@@ -10,19 +10,19 @@ import numpy as np
 import pytest
 import torch
 from sklearn import cluster, mixture
+from sklearn.datasets import load_digits
 from sklearn.manifold import trustworthiness
 from sklearn.metrics import normalized_mutual_info_score
 from tests.support.runs import feature_run
 
 import tilestream as ts
 from benchmarks.lung import SIDE, needs_images, shuffled_images, write_mosaic
-from tilestream.analyses.clusters.model import fit_clusters
-from tilestream.analyses.clusters.models.em import Em
-from tilestream.analyses.clusters.models.kmeans import fit_kmeans, rough_centres
-from tilestream.analyses.clusters.models.pca import fit_pca
-from tilestream.analyses.clusters.models.rows import Rows
-from tilestream.analyses.clusters.settings import ClusterSettings
-from tilestream.analyses.clusters.umap import umap
+from tilestream.analyses.clusters.pictures import umap_embedding
+from tilestream.analyses.common.clustering.gaussians import ExpectationMaximisation
+from tilestream.analyses.common.clustering.kmeans import fit_kmeans, initial_centroids
+from tilestream.analyses.common.clustering.matrix import ChunkedMatrix, fit_pca
+from tilestream.analyses.common.clustering.model import TileFeatures, fit_cluster_model
+from tilestream.analyses.common.clustering.settings import ClusterSettings
 from tilestream.core.devices import resolve_device
 
 K, SLIDES, TRAINING = 50, 20, 14
@@ -47,7 +47,7 @@ def features(count, width, seed=0, device="cpu"):
 
 def projected(count, device="cpu"):
     rows = features(count, 512, device=device)
-    return fit_pca(Rows.of(rows), 128)(rows)
+    return fit_pca(ChunkedMatrix.of(rows), 128)(rows)
 
 
 def timed(work, *arguments):
@@ -60,11 +60,11 @@ def test_one_pass(benchmark, report, device, kind):
     """Noise has no clusters, so that every row is near most components: the worst case."""
     count = 50_000 if device == "cpu" else 4_000_000
     matrix = projected(count, device) if kind == "features" else torch.randn(count, 128, device=device)
-    em = Em(rows := Rows.of(matrix), "full")
-    start = em.run(em.start(rough_centres(rows, K, np.random.default_rng(0))), 2).gaussians
+    em = ExpectationMaximisation(rows := ChunkedMatrix.of(matrix), "full")
+    start = em.run(em.start(initial_centroids(rows, K, np.random.default_rng(0))), 2).gaussians
     benchmark.pedantic(em.step, (start,), rounds=3)
     rate = count / benchmark.stats["min"]
-    report("rows/s", rate, "20 million on an H100" * (device == "cuda"))
+    report("rows/s", rate, "20 million on an H100" if device == "cuda" else "")
     for dtype in np.float64, np.float32:
         sample, peer = matrix[:20_000].cpu().numpy().astype(dtype), mixture.GaussianMixture(K, reg_covar=1e-3)
         stored = (each.cpu().numpy().astype(dtype) for each in (start.weights, start.means, start.whitening))
@@ -107,24 +107,20 @@ def test_the_papers_dimensions(benchmark, report, device, tmp_path):
 
 def test_kmeans(benchmark, report, device):
     matrix = projected(200_000, device)
-    found = benchmark.pedantic(fit_kmeans, (Rows.of(matrix), K, np.random.default_rng(0)))
+    found = benchmark.pedantic(fit_kmeans, (ChunkedMatrix.of(matrix), K, np.random.default_rng(0)))
     peer, seconds = timed(cluster.KMeans(K, random_state=0).fit, matrix.cpu().numpy())
     report("times scikit-learn's speed", seconds / benchmark.stats["min"])
     report("% more inertia", 100 * (found.inertia * len(matrix) / peer.inertia_ - 1))
 
 
 def test_umap(benchmark, report):
-    """umap-learn is timed after it has compiled."""
-    peer = pytest.importorskip("umap").UMAP
-    from sklearn.datasets import load_digits
-
-    for name, matrix in {"digits": load_digits().data.astype(np.float32), "features": projected(4000).numpy()}.items():
-        theirs = peer(random_state=0, n_jobs=1).fit_transform(matrix)
-        ours, seconds = timed(umap, torch.from_numpy(matrix), 0)
-        report(f"{name}: seconds", seconds)
-        kept = [100 * trustworthiness(matrix, places, n_neighbors=15) for places in (ours, theirs)]
-        report(f"{name}: % trustworthiness", kept[0], f"umap-learn {kept[1]:.2f}")
-    benchmark.pedantic(umap, (projected(10_000), 0))
+    """The first call includes importing umap-learn, and compiling it if Numba's cache is empty."""
+    digits = load_digits().data.astype(np.float32)
+    started = time.process_time()
+    points = umap_embedding(torch.from_numpy(digits), 0)
+    report("digits, first call: CPU seconds", time.process_time() - started)
+    report("digits: % trustworthiness", 100 * trustworthiness(digits, points, n_neighbors=15))
+    benchmark.pedantic(umap_embedding, (projected(10_000), 0), warmup_rounds=1)
     report("10,000 rows: seconds", benchmark.stats["min"])
 
 
@@ -145,9 +141,10 @@ def test_lung_tissues(benchmark, report, lung, k):
     ids, default = list(lung.slides.slide_id), ClusterSettings(k=k)
     tissues = np.concatenate([lung.coords(each)[:, 1] // SIDE for each in ids])
     is_test = np.repeat(np.arange(SLIDES) >= TRAINING, lung.slides.tiles)
+    training = TileFeatures.for_fitting(lung, ids[:TRAINING], default.pca, resolve_device("auto"))
 
     def scores(settings):
-        labels = fit_clusters(lung, ids[:TRAINING], settings, resolve_device("auto")).assign(lung, ids).labels
+        labels = fit_cluster_model(training, settings).assign(lung, ids).labels
         votes = np.bincount(3 * labels[~is_test] + tissues[~is_test], minlength=3 * k).reshape(k, 3)
         right = votes.argmax(axis=1)[labels] == tissues
         information = normalized_mutual_info_score(tissues[is_test], labels[is_test])

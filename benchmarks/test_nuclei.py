@@ -24,7 +24,7 @@ def test_detection(report, mpp):
     for name, tuned in (("other patients", False), ("patients tuned on", True), ("all", None)):
         f1, count_error = detection(segmented(mpp, tuned))
         report(f"F1 %, {name}", 100 * f1, {0.25: "80", 0.5: "75"}.get(mpp, ""))
-        report(f"count error %, {name}", 100 * count_error, "12" * (mpp == 0.25))
+        report(f"count error %, {name}", 100 * count_error, "12" if mpp == 0.25 else "")
 
 
 @pytest.mark.parametrize("strength", [0.5, 2])

@@ -13,10 +13,9 @@ from tests.support.plain_cyclegan import PlainCycleGAN
 from tests.support.runs import feature_run
 from tests.support.top_tiles import LOOKS, tumour_run
 
-from tilestream.analyses.translate.draws import draw
-from tilestream.analyses.translate.recipe import recipe_for
+from tilestream.analyses.translate.cyclegan import draw_steps
 from tilestream.analyses.translate.settings import TranslateSettings
-from tilestream.analyses.translate.training import Task, make_stepper
+from tilestream.analyses.translate.training import TrainingInputs, make_stepper, resolve_preset
 from tilestream.core.devices import cudnn_benchmark
 from tilestream.runs.results.reader import Result
 from tilestream.training.ranks import Ranks
@@ -32,7 +31,7 @@ def command(benchmark, report, *arguments):
     report("CPU seconds", after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
 
 
-def seconds_a_step(step, is_cuda):
+def seconds_per_step(step, is_cuda):
     """`step` waits for its loss, as the loop does."""
     warm_up, timed = (10, 100) if is_cuda else (1, 1)
     for number in range(warm_up + timed):
@@ -48,16 +47,16 @@ def test_step(benchmark, report, device, compiled):
     if compiled and not is_cuda:
         pytest.skip("compiling takes minutes")
     tiles = np.random.default_rng(0).integers(256, size=(8, 286, 286, 3), dtype=np.uint8)
-    task = Task(recipe_for(TranslateSettings(), 256, 0.5, 4), ["a", "b"], tiles, [4, 4])
-    stepper = make_stepper(task, Ranks.of_this_process(device), LoopSettings(compile=compiled))
-    draws = torch.from_numpy(draw(task.counts, task.recipe.steps, 1, 30, 0)).to(device)
+    inputs = TrainingInputs(resolve_preset(TranslateSettings(), 256, 0.5, 4), ["a", "b"], tiles, [4, 4])
+    stepper = make_stepper(inputs, Ranks.of_this_process(device), LoopSettings(compile=compiled))
+    draws = torch.from_numpy(draw_steps(inputs.counts, inputs.parameters.steps, 1, 30, 0)).to(device)
     plain, (a, b) = PlainCycleGAN(device), torch.rand(2, 1, 3, 256, 256, device=device)
     with cudnn_benchmark():
-        theirs = seconds_a_step(lambda _: plain.step(a, b), is_cuda)
-        ours = benchmark.pedantic(seconds_a_step, [lambda at: stepper([draws[at]], 2e-4)["loss"].item(), is_cuda])
+        theirs = seconds_per_step(lambda _: plain.step(a, b), is_cuda)
+        ours = benchmark.pedantic(seconds_per_step, [lambda at: stepper([draws[at]], 2e-4)["loss"].item(), is_cuda])
     report("plain float32, ms a step", 1000 * theirs)
     report("ms a step", 1000 * ours)
-    report("times the plain step", theirs / ours, "3" * is_cuda)
+    report("times the plain step", theirs / ours, "3" if is_cuda else "")
 
 
 @pytest.mark.parametrize(("seed", "differ"), [*((seed, True) for seed in range(5)), (0, False)])

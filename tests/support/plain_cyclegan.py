@@ -49,9 +49,12 @@ class PlainCycleGAN(nn.Module):
     def __init__(self, device, width=64, blocks=9):
         super().__init__()
         self.to_b, self.to_a = generator(width, blocks), generator(width, blocks)
-        self.judges = nn.ModuleList([discriminator(width), discriminator(width)])
+        self.discriminators = nn.ModuleList([discriminator(width), discriminator(width)])
         self.to(device)
-        groups = [*self.to_b.parameters(), *self.to_a.parameters()], *(each.parameters() for each in self.judges)
+        groups = (
+            [*self.to_b.parameters(), *self.to_a.parameters()],
+            *(each.parameters() for each in self.discriminators),
+        )
         self.optimisers = [torch.optim.Adam(group, 2e-4, (0.5, 0.999)) for group in groups]
 
     def step(self, a, b, through_pool=lambda side, fakes: fakes):
@@ -59,11 +62,15 @@ class PlainCycleGAN(nn.Module):
         fakes = self.to_a(b), self.to_b(a)
         total = 5 * (l1_loss(self.to_a(a), a) + l1_loss(self.to_b(b), b))
         total = total + 10 * (l1_loss(self.to_a(fakes[1]), a) + l1_loss(self.to_b(fakes[0]), b))
-        total = total + sum(self._missed(judge(fake), 1) for judge, fake in zip(self.judges, fakes, strict=True))
+        total = total + sum(
+            self._squared_error(critic(fake), 1) for critic, fake in zip(self.discriminators, fakes, strict=True)
+        )
         total = self._update(0, total)
-        for side, (judge, real) in enumerate(zip(self.judges, (a, b), strict=True)):
+        for side, (critic, real) in enumerate(zip(self.discriminators, (a, b), strict=True)):
             fake = through_pool(side, fakes[side].detach())
-            total += self._update(1 + side, (self._missed(judge(real), 1) + self._missed(judge(fake), 0)) / 2)
+            total += self._update(
+                1 + side, (self._squared_error(critic(real), 1) + self._squared_error(critic(fake), 0)) / 2
+            )
         return total.item()
 
     def _update(self, which, loss):
@@ -73,5 +80,5 @@ class PlainCycleGAN(nn.Module):
         return loss.detach()
 
     @staticmethod
-    def _missed(scores, target):
+    def _squared_error(scores, target):
         return mse_loss(scores, torch.full_like(scores, target))

@@ -1,1 +1,1 @@
-"""`cluster` and `search`: kinds of tiles, and tiles of a kind."""
+"""`cluster` groups tiles with similar features."""

@@ -1,100 +1,166 @@
-"""`cluster`: fits clusters or takes stored ones, assigns every tile, and draws what it found."""
+"""Fits clusters or loads stored ones, assigns every tile, and writes the result."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
 
 from ...cohorts.settings import CohortSettings
-from ...core.devices import resolve_device
+from ...core.devices import Device, resolve_device
+from ...runs.pixels import RunPixels
 from ...runs.progress import plain_console
-from ...runs.results.reader import Result, default_output
-from ...runs.results.writer import write_result
+from ...runs.results.reader import default_output
+from ...runs.results.writer import Draft, write_result
+from ...runs.run import Run, open_run
 from ...tiling.settings import RegionSettings
-from .assignment import ClusterAssignment, assign
-from .atlas import draw_atlas
-from .model import ClusterModel, fit_cluster_model
-from .pictures import draw_maps, draw_shares, draw_umap
-from .result import ClusterResult
-from .settings import ClusterConfig, ClusterSettings, PictureSettings
-from .slides import ClusterInputs
-from .tables import TileFiles, write_tables
-from .tiles import TileRows
+from ..common.clustering.model import (
+    ClusterAssignment,
+    ClusterModel,
+    TileFeatures,
+    assign,
+    draw_atlas,
+    fit_cluster_model,
+)
+from ..common.clustering.settings import ClusterSettings
+from ..common.run_tiles import UsableSlides, tile_table
+from ..common.stored_models import open_model
+from .pictures import draw_maps, draw_proportions, draw_umap
+from .result import ClusterFacts, ClusterResult
+from .settings import ClusterConfig, PictureSettings
 
 MODEL = "model.safetensors"
 
 
-def _cluster(
-    inputs: ClusterInputs,
-    out: Path | None,
-    source: ClusterSettings | Path,
-    split: tuple[Path, int] | None,
-    pictures: PictureSettings,
-    device_name: str,
-    tell: Callable[[str], object],
-) -> Result:
-    """`source` says how to fit, or is an earlier result whose model to apply."""
-    device, out = resolve_device(device_name), out or default_output(inputs.run, "cluster")
-    pixels, choice = inputs.open()
-    run, slide_ids = pixels.run, choice.slide_ids
-    question = {
-        "tables": inputs.tables,
-        "splits": split and split[0],
-        "model": source if isinstance(source, Path) else None,
-    }
-    with write_result(out, "cluster", inputs.cohort, inputs.regions, pictures, runs=[run], question=question) as draft:
-        draft.used_slides(slide_ids)
-        if isinstance(source, Path):
-            model, tiles = ClusterModel.load(Result(source, "cluster", as_model=True).path / MODEL, device), None
-        else:
-            tell("reading the features")
-            tiles = TileRows.for_fitting(run, choice.training(*split) if split else slide_ids, source.pca, device)
-            model = fit_cluster_model(tiles, source, tell)
+def run(config: ClusterConfig) -> ClusterResult:
+    device, cohort, regions = resolve_device(config.device), config.part(CohortSettings), config.part(RegionSettings)
+    selected = open_run(config.run).select(**asdict(regions))
+    pixels, slides = RunPixels(selected, config.slides), UsableSlides(selected, config.table, cohort)
+    out = Path(config.out or default_output(selected.path, "cluster"))
+    settings = cohort, regions, config.part(PictureSettings)
+    question = {"tables": config.table, "splits": config.splits, "model": config.model}
+    with (
+        plain_console(quiet=False).status("reading the features", refresh_per_second=2) as status,
+        write_result(
+            out, "cluster", *settings, runs=[selected], question=question, not_in_question=("maps", "umap")
+        ) as draft,
+    ):
+        draft.used_slides(slides.slide_ids)
+        model, tiles = _model_and_tiles(config, selected, slides, device, status.update)
         model.save(draft.file(MODEL))
-        tell("assigning the tiles")
-        if not tiles or tiles.slide_ids != slide_ids:
-            tiles = model.tiles_of(run, slide_ids)
-            tiles.rows.keep()
-        found = assign(tiles, model.clusters, TileFiles(draft, tiles))
-        write_tables(draft, found, choice, set(model.fit["slides"]))
-        tell("drawing")
-        notes = _notes(model, found) + choice.notes() + draw_atlas(draft, pixels, found.best)
-        draw_shares(draft, found)
-        draw_umap(draft, tiles, found, pictures.umap, model.settings.seed)
-        draft.facts["settings"] |= asdict(model.settings) | ({"splits": split[0], "split": split[1]} if split else {})
-        draft.facts |= {
-            "tiles": len(tiles.rows),
-            "slides": len(slide_ids),
-            "failed_slides": choice.failed,
-            "dimensions": tiles.rows.width,
-            "explained_variance": model.projection and model.projection.explained,
-            "fit": model.fit | {"slides": len(model.fit["slides"])},
-            "maps": draw_maps(draft, pixels, found, pictures.maps),
-            "notes": notes,
-            "cohort_notes": choice.cohort_notes,
-        }
-    return Result(out)
+
+        status.update("assigning the tiles")
+        assignment = assign(tiles, model.clusters, _PosteriorWriter(draft, tiles))
+        _write_tables(draft, assignment, slides, set(model.fit["slides"]))
+
+        status.update("drawing the pictures")
+        notes = _notes(model, assignment) + slides.notes() + draw_atlas(draft, pixels, assignment.best)
+        draw_proportions(draft, assignment)
+        status.update("computing the UMAP, which takes over a minute the first time")
+        draw_umap(draft, tiles, assignment, config.umap, model.settings.seed)
+        status.update("drawing the maps")
+        maps = draw_maps(draft, pixels, assignment, config.maps)
+
+        draft.facts["settings"] |= asdict(model.settings)
+        if config.splits:
+            draft.facts["settings"] |= {"splits": config.splits, "split": config.split or 0}
+        draft.facts |= ClusterFacts(
+            tiles=len(tiles.rows),
+            slides=len(slides.slide_ids),
+            failed_slides=slides.failed,
+            dimensions=tiles.rows.width,
+            explained_variance=model.projection.explained if model.projection else None,
+            fit={**model.fit, "slides": len(model.fit["slides"])},  # type: ignore[typeddict-item]
+            maps=maps,
+            notes=notes,
+            cohort_notes=slides.cohort_notes,
+        )
+    return ClusterResult(out)
 
 
-def _notes(model: ClusterModel, found: ClusterAssignment) -> list[str]:
+def _model_and_tiles(
+    config: ClusterConfig, run: Run, slides: UsableSlides, device: Device, show_status: Callable[[str], object]
+) -> tuple[ClusterModel, TileFeatures]:
+    """Returns the stored or newly fitted model, and the projected features of all the usable slides."""
+    if config.model:
+        model = ClusterModel.load(open_model(Path(config.model), "cluster").path / MODEL, device)
+    else:
+        training = slides.training_slides(Path(config.splits), config.split or 0) if config.splits else slides.slide_ids
+        tiles = TileFeatures.for_fitting(run, training, config.pca, device)
+        model = fit_cluster_model(tiles, config.part(ClusterSettings), show_status)
+        if training == slides.slide_ids:
+            return model, tiles
+    tiles = model.tiles_of(run, slides.slide_ids)
+    tiles.rows.keep()
+    return model, tiles
+
+
+class _PosteriorWriter:
+    """Takes posteriors in chunks of any size, and writes a slide's file as soon as all its tiles have arrived."""
+
+    def __init__(self, draft: Draft, tiles: TileFeatures) -> None:
+        self._draft, self._run = draft, tiles.run
+        self._remaining = deque(zip(tiles.slide_ids, tiles.counts, strict=True))
+        self._posteriors: list[Tensor] = []
+        self._labels: list[Tensor] = []
+
+    def __call__(self, posteriors: Tensor, labels: Tensor) -> None:
+        self._posteriors.append(posteriors.half().cpu())
+        self._labels.append(labels.cpu())
+        if not self._completes_a_slide(sum(map(len, self._labels))):
+            return
+        posteriors, labels = torch.cat(self._posteriors), torch.cat(self._labels)
+        while self._completes_a_slide(len(labels)):
+            slide_id, count = self._remaining.popleft()
+            np.savez(
+                self._draft.file(f"tiles/{slide_id}.npz"),
+                coords=self._run.coords(slide_id),
+                clusters=labels[:count].numpy(),
+                posteriors=posteriors[:count].numpy(),
+            )
+            posteriors, labels = posteriors[count:], labels[count:]
+        self._posteriors, self._labels = [posteriors], [labels]
+
+    def _completes_a_slide(self, tiles: int) -> bool:
+        return bool(self._remaining and tiles >= self._remaining[0][1])
+
+
+def _write_tables(draft: Draft, assignment: ClusterAssignment, slides: UsableSlides, fitted: Collection[str]) -> None:
+    slide_ids, k = assignment.slide_ids, assignment.shares.shape[1]
+    by_slide = {
+        "slide_id": slide_ids,
+        "patient_id": [slides.patient_of(slide_id) for slide_id in slide_ids],
+        "fitted_on": ["yes" if slide_id in fitted else "no" for slide_id in slide_ids],
+        "tiles": assignment.tiles,
+    }
+    proportions = {f"cluster_{number}": column.round(8) for number, column in enumerate(assignment.shares.T)}
+    draft.table("shares.csv", pd.DataFrame(by_slide | proportions))
+
+    counts = np.array([np.bincount(labels, minlength=k) for labels in assignment.labels_by_slide()])
+    sizes = counts.sum(axis=0)
+    by_cluster = {
+        "cluster": range(k),
+        "tiles": sizes,
+        "share": sizes / sizes.sum(),
+        "slides": (counts > 0).sum(axis=0),
+        "main_slide": np.where(sizes, np.array(slide_ids)[counts.argmax(axis=0)], ""),
+        "main_slide_share": counts.max(axis=0) / np.where(sizes, sizes, np.nan),
+    }
+    draft.table("clusters.csv", pd.DataFrame(by_cluster))
+
+    typical = assignment.best
+    draft.table("best_tiles.csv", tile_table(typical.slide_ids, typical.coords, cluster=typical.clusters))
+    draft.table("left_out.csv", pd.DataFrame(slides.left_out.items(), columns=["slide_id", "reason"]))
+
+
+def _notes(model: ClusterModel, assignment: ClusterAssignment) -> list[str]:
     notes, k = [], model.settings.k
     if not model.fit["converged"]:
-        notes.append(f"The fit had not settled after {model.fit['steps']} passes; --iterations allows more.")
-    if empty := int((np.bincount(found.labels, minlength=k) == 0).sum()):
-        notes.append(f"{empty} of the {k} clusters have no tile: these tiles are too few or too alike for so many.")
+        notes.append(f"The fit did not converge in {model.fit['steps']} passes. Raise --iterations to allow more.")
+    if empty := int((np.bincount(assignment.labels, minlength=k) == 0).sum()):
+        notes.append(f"{empty} of the {k} clusters have no tile. The tiles are too few or too similar for this --k.")
     return notes
-
-
-def run(config: ClusterConfig) -> ClusterResult:
-    inputs = ClusterInputs(
-        config.run, config.table, config.part(CohortSettings), config.part(RegionSettings), config.slides
-    )
-    split, source = (
-        (config.splits, config.split or 0) if config.splits else None,
-        config.model or config.part(ClusterSettings),
-    )
-    with plain_console(quiet=False).status("starting", refresh_per_second=2) as status:
-        return ClusterResult(
-            _cluster(inputs, config.out, source, split, config.part(PictureSettings), config.device, status.update).path
-        )

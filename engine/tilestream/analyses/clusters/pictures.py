@@ -1,124 +1,180 @@
-"""Clusters on their slides, each slide's shares, and the UMAP."""
+"""The pictures of `cluster`: maps of the slides, a chart of their proportions, and a UMAP of the tiles."""
+
+import os
+import warnings
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 
 import cv2
+import numba
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
+
+from tilestream_kernels.caches import _temporary_folder
 
 from ...core.arrays import Indices, Pixels
+from ...core.devices import Device
 from ...core.prefetch import prefetch
 from ...runs.pixels import RunPixels
 from ...runs.results.writer import Draft
-from ..common.figures import chart, palette, save_picture
-from .assignment import ClusterAssignment
-from .atlas import SLIDES_AT_ONCE
-from .tables import tile_table
-from .tiles import TileRows
-from .umap import NEIGHBOURS, umap
+from ..common.clustering.matrix import ChunkedMatrix, fit_pca
+from ..common.clustering.model import ClusterAssignment, TileFeatures
+from ..common.figures import blend, chart, palette, save_picture
+from ..common.neighbours import NeighbourSearch
+from ..common.run_tiles import SLIDES_AT_ONCE, tile_table
 
-_NAMED_SLIDES, _COLOURED_SLIDES, _LONGEST_NAME = 60, 8, 28
-_OPACITY, _USUAL_GREY, _KEYS_ACROSS = 0.6, 170, 25
+_MAX_NAMED_SLIDES, _HIGHLIGHTED_SLIDES, _MAX_NAME_LENGTH = 60, 8, 28
+_OPACITY, _TYPICAL_GREY, _LEGEND_COLUMNS = 0.6, 170, 25
+_UMAP_NEIGHBOURS = 15
 
 
-def draw_maps(draft: Draft, pixels: RunPixels, found: ClusterAssignment, most: int) -> list[str]:
-    """Returns the slides that were drawn. One whose file cannot be had is drawn on white."""
-    colours, labels = palette(found.shares.shape[1]), found.labels_by_slide()
+def draw_maps(draft: Draft, pixels: RunPixels, assignment: ClusterAssignment, limit: int) -> list[str]:
+    """Returns the ids of the slides that were drawn. A slide whose file cannot be read is drawn on white."""
+    colours, labels = palette(assignment.shares.shape[1]), assignment.labels_by_slide()
 
     def draw(_: int, number: int) -> str:
-        slide_id = found.slide_ids[number]
-        save_picture(draft.file(f"maps/{slide_id}.jpg"), _map(pixels, slide_id, colours[labels[number]]))
+        slide_id = assignment.slide_ids[number]
+        save_picture(draft.file(f"maps/{slide_id}.jpg"), _slide_map(pixels, slide_id, colours[labels[number]]))
         return slide_id
 
-    drawn = list(prefetch(draw, _spread(len(labels), most).tolist(), SLIDES_AT_ONCE))
+    chosen = np.linspace(0, len(labels) - 1, min(len(labels), limit)).round().astype(int)
+    drawn = list(prefetch(draw, chosen.tolist(), SLIDES_AT_ONCE))
     if drawn:
-        _draw_key(draft, colours)
+        _draw_legend(draft, colours)
     return drawn
 
 
-def draw_shares(draft: Draft, found: ClusterAssignment) -> None:
-    """Slides with the same main cluster lie together."""
-    shares, is_named = found.shares, len(found.shares) <= _NAMED_SLIDES
-    order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
-    with chart(draft.file("shares.png"), 7.5, max(2.2, 1 + 0.115 * len(shares)) if is_named else 5) as figure:
+def _slide_map(pixels: RunPixels, slide_id: str, colours: Pixels) -> Pixels:
+    """Overlapping tiles are cut to their middles, because a mix of two colours would look like a third cluster."""
+    run = pixels.run
+    thumbnail, downsample = pixels.backdrop(slide_id)
+    coords, side = run.coords(slide_id), run.usable_record(slide_id)["tile_side"] or 1
+    margin = side * (run.info["settings"].get("overlap") or 0) / 2
+    starts = np.rint((coords + margin) / downsample).astype(int)
+    ends = np.rint((coords + side - margin) / downsample).astype(int)
+    overlay, covered = np.zeros_like(thumbnail), np.zeros(thumbnail.shape[:2], bool)
+    boxes = np.hstack([starts, np.maximum(ends, starts + 1)]).clip(0).tolist()
+    for (left, top, right, bottom), colour in zip(boxes, colours, strict=True):
+        overlay[top:bottom, left:right] = colour
+        covered[top:bottom, left:right] = True
+    # The tissue under the tiles is made grey, because the stain would shift the colours away from the legend's.
+    grey = np.asarray(cv2.cvtColor(thumbnail, cv2.COLOR_RGB2GRAY), np.uint8)[..., None]
+    return np.where(covered[..., None], blend(grey, overlay, covered, _OPACITY), thumbnail)
+
+
+def _draw_legend(draft: Draft, colours: Pixels) -> None:
+    rows, columns = np.divmod(np.arange(len(colours)), _LEGEND_COLUMNS)
+    as_on_maps = (_OPACITY * colours + (1 - _OPACITY) * _TYPICAL_GREY) / 255
+    with chart(draft.file("maps/key.png"), 7.5, 0.1 + 0.3 * (rows[-1] + 1)) as figure:
         axes = figure.subplots()
-        image = axes.imshow(100 * shares[order], cmap="magma_r", aspect="auto", vmin=0)
-        axes.set(xlabel="Cluster", ylabel="" if is_named else f"{len(shares):,} slides", yticks=[])
+        axes.scatter(columns, rows, 300, as_on_maps, marker="s", linewidths=0)
+        for number, position in enumerate(zip(columns, rows, strict=True)):
+            axes.annotate(str(number), position, size=7, ha="center", va="center")
+        axes.set(xlim=(-0.5, _LEGEND_COLUMNS - 0.5), ylim=(rows[-1] + 0.5, -0.5))
+        axes.set_axis_off()
+
+
+def draw_proportions(draft: Draft, assignment: ClusterAssignment) -> None:
+    """Draws a row for each slide. The slides are sorted by their largest cluster."""
+    proportions, count = assignment.shares, len(assignment.shares)
+    has_names = count <= _MAX_NAMED_SLIDES
+    order = np.lexsort((-proportions.max(axis=1), proportions.argmax(axis=1)))
+    with chart(draft.file("shares.png"), 7.5, max(2.2, 1 + 0.115 * count) if has_names else 5) as figure:
+        axes = figure.subplots()
+        image = axes.imshow(100 * proportions[order], cmap="magma_r", aspect="auto", vmin=0)
+        axes.set(xlabel="Cluster", ylabel="" if has_names else f"{count:,} slides", yticks=[])
         axes.locator_params("x", integer=True)
-        if is_named:
-            axes.set_yticks(range(len(order)), [_short(found.slide_ids[each]) for each in order], fontsize=6.5)
+        if has_names:
+            axes.set_yticks(range(count), [_shorten(assignment.slide_ids[each]) for each in order], fontsize=6.5)
         figure.colorbar(image, label="% of the slide's tiles", aspect=30)
 
 
-def draw_umap(draft: Draft, tiles: TileRows, found: ClusterAssignment, size: int, seed: int) -> None:
-    """Of a uniform sample."""
-    if (size := min(size, len(tiles.rows))) <= NEIGHBOURS:
+def draw_umap(draft: Draft, tiles: TileFeatures, assignment: ClusterAssignment, size: int, seed: int) -> None:
+    """Embeds a uniform sample of `size` tiles, and plots it coloured by cluster and by slide."""
+    size = min(size, len(tiles.rows))
+    if size <= _UMAP_NEIGHBOURS:
         return
-    numbers = np.sort(np.random.default_rng(seed).choice(len(tiles.rows), size, replace=False))
-    places, labels, slides = umap(tiles.rows.take(numbers), seed), found.labels[numbers], tiles.slides_of(numbers)
-    draft.table(
-        "umap.csv", tile_table(*tiles.locate(numbers), cluster=labels, umap_1=places[:, 0], umap_2=places[:, 1])
-    )
-    shuffled = np.random.default_rng(seed).permutation(size)  # so that no slide is drawn on top of all others
-    places, labels, slides = places[shuffled], labels[shuffled], slides[shuffled]
-    dots = {"s": np.clip(25_000 / size, 1, 16), "linewidths": 0}
+    indices = np.sort(np.random.default_rng(seed).choice(len(tiles.rows), size, replace=False))
+    points, labels = umap_embedding(tiles.rows.take(indices), seed), assignment.labels[indices]
+    table = tile_table(*tiles.locate(indices), cluster=labels, umap_1=points[:, 0], umap_2=points[:, 1])
+    draft.table("umap.csv", table)
+
+    order = np.random.default_rng(seed).permutation(size)  # No slide should be drawn on top of all the others.
+    points, labels, slides = points[order], labels[order], tiles.slides_of(indices)[order]
+    dot_size = float(np.clip(25_000 / size, 1, 16))
     with chart(draft.file("umap.png"), 9.5, 4.6) as figure:
         by_cluster, by_slide = figure.subplots(1, 2, sharex=True, sharey=True)
-        by_cluster.scatter(*places.T, c=palette(found.shares.shape[1])[labels] / 255, **dots)
+        by_cluster.scatter(*points.T, c=palette(assignment.shares.shape[1])[labels] / 255, s=dot_size, linewidths=0)
+        box = {"boxstyle": "round,pad=0.12", "facecolor": "white", "alpha": 0.75, "linewidth": 0}
         for label in np.unique(labels):
-            box = {"boxstyle": "round,pad=0.12", "facecolor": "white", "alpha": 0.75, "linewidth": 0}
-            by_cluster.text(*_middle(places[labels == label]), str(label), size=6, ha="center", va="center", bbox=box)
-        # As in the paper, a few slides stand out from the rest: thousands of colours would show nothing.
-        largest = np.argsort(-np.bincount(slides), kind="stable")[:_COLOURED_SLIDES]
-        largest = largest[np.isin(largest, slides)]
-        by_slide.scatter(*places[~np.isin(slides, largest)].T, color="0.85", **dots)
-        colours = np.zeros((len(found.slide_ids), 3))
+            x, y = _central_point(points[labels == label])
+            by_cluster.text(x, y, str(label), size=6, ha="center", va="center", bbox=box)
+
+        # As in the paper, only a few slides are coloured, because thousands of colours could not be told apart.
+        largest = _most_frequent(slides, _HIGHLIGHTED_SLIDES)
+        is_highlighted = np.isin(slides, largest)
+        colours = np.zeros((len(assignment.slide_ids), 3))
         colours[largest] = palette(len(largest)) / 255
-        shown = np.isin(slides, largest)
-        by_slide.scatter(*places[shown].T, c=colours[slides[shown]], **dots | {"s": max(5, dots["s"])})
-        keys = [by_slide.scatter([], [], color=colours[slide]) for slide in largest]
-        names = [_short(found.slide_ids[slide]) for slide in largest]
-        figure.legend(keys, names, loc="outside right center", fontsize=7, handletextpad=0.1)
+        by_slide.scatter(*points[~is_highlighted].T, color="0.85", s=dot_size, linewidths=0)
+        by_slide.scatter(*points[is_highlighted].T, c=colours[slides[is_highlighted]], s=max(5, dot_size), linewidths=0)
+        handles = [by_slide.scatter([], [], color=colours[slide]) for slide in largest]
+        names = [_shorten(assignment.slide_ids[slide]) for slide in largest]
+        figure.legend(handles, names, loc="outside right center", fontsize=7, handletextpad=0.1)
         for axes, title in ((by_cluster, "By cluster"), (by_slide, "By slide")):
             axes.set(title=title, xticks=[], yticks=[], xlabel="UMAP 1", ylabel="UMAP 2")
 
 
-def _map(pixels: RunPixels, slide_id: str, colours: Pixels) -> Pixels:
-    """Colours are never blended, as two would look like a third cluster: overlapping tiles show their middles."""
-    run, (backdrop, downsample) = pixels.run, pixels.backdrop(slide_id)
-    side = run.usable_record(slide_id)["tile_side"] or 1
-    margin = side * (run.info["settings"].get("overlap") or 0) / 2
-    starts, ends = (np.rint((run.coords(slide_id) + each) / downsample).astype(int) for each in (margin, side - margin))
-    painted, covered = np.zeros_like(backdrop), np.zeros(backdrop.shape[:2], np.uint8)
-    boxes = np.hstack([starts, np.maximum(ends, starts + 1)]).clip(0).tolist()
-    for (left, top, right, bottom), colour in zip(boxes, colours, strict=True):
-        painted[top:bottom, left:right], covered[top:bottom, left:right] = colour, 1
-    # Over grey, since stain would shift the colours from those of the key.
-    grey = cv2.cvtColor(cv2.cvtColor(backdrop, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    return np.asarray(
-        cv2.copyTo(cv2.addWeighted(painted, _OPACITY, grey, 1 - _OPACITY, 0), covered, backdrop), np.uint8
+def umap_embedding(rows: Tensor, seed: int) -> NDArray[np.float32]:
+    """Returns [N, 2] points, from cuML if it is installed and the rows are on a GPU, and otherwise from umap-learn."""
+    device, matrix, seed = Device.of(rows.device), rows.cpu().numpy(), seed % 2**32
+    with device.selected():
+        device.release_cached_memory()  # Other libraries cannot use the memory that PyTorch has reserved.
+        if device.is_cuda and find_spec("cuml"):
+            return import_module("cuml").UMAP(n_neighbors=_UMAP_NEIGHBOURS, random_state=seed).fit_transform(matrix)
+        centred = matrix - matrix.mean(axis=0)  # faiss's float32 distances lose precision far from the origin.
+        squared_distances, neighbours = NeighbourSearch(_UMAP_NEIGHBOURS, allow_gpu=device.is_cuda)(centred, centred)
+    reducer = _import_umap().UMAP(
+        _UMAP_NEIGHBOURS,
+        precomputed_knn=(neighbours, np.sqrt(squared_distances.clip(min=0))),
+        init=_pca_layout(rows, seed),
+        compatibility_layout=False,  # The older optimiser is slower, and is compiled again in every process.
+        random_state=seed,
+        n_jobs=1,
     )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"precomputed_knn\[2\]")  # It says that new points cannot be added later.
+        return reducer.fit_transform(centred)
 
 
-def _draw_key(draft: Draft, colours: Pixels) -> None:
-    down, across = np.divmod(np.arange(len(colours)), _KEYS_ACROSS)
-    with chart(draft.file("maps/key.png"), 7.5, 0.1 + 0.3 * (down[-1] + 1)) as figure:
-        axes = figure.subplots()
-        axes.scatter(
-            across, down, 300, (_OPACITY * colours + (1 - _OPACITY) * _USUAL_GREY) / 255, marker="s", linewidths=0
-        )
-        for number, place in enumerate(zip(across, down, strict=True)):
-            axes.annotate(str(number), place, size=7, ha="center", va="center")
-        axes.set(xlim=(-0.5, _KEYS_ACROSS - 0.5), ylim=(down[-1] + 0.5, -0.5))
-        axes.set_axis_off()
+def _pca_layout(rows: Tensor, seed: int) -> NDArray[np.float32]:
+    """The initial points. umap-learn's own PCA start fails on one column and on identical rows."""
+    layout = np.zeros((len(rows), 2))
+    layout[:, : rows.shape[1]] = fit_pca(ChunkedMatrix.of(rows), 2)(rows).cpu().numpy()
+    layout *= 10 / max(np.abs(layout).max(), 1e-30)
+    return (layout + np.random.default_rng(seed).normal(0, 1e-3, layout.shape)).astype(np.float32)
 
 
-def _spread(count: int, most: int) -> Indices:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+def _import_umap() -> ModuleType:
+    """The first import after an installation compiles for about a minute, and Numba stores the code on disk."""
+    try:
+        return import_module("umap")
+    except RuntimeError:  # Numba found no folder that it can write.
+        os.environ["NUMBA_CACHE_DIR"] = _temporary_folder()
+        numba.config.reload_config()
+        return import_module("umap")
 
 
-def _middle(places: NDArray[np.float32]) -> NDArray[np.float32]:
-    """One of the points, as the median of a cluster in two parts may lie between them."""
-    return places[np.square(places - np.median(places, axis=0)).sum(axis=1).argmin()]
+def _most_frequent(values: Indices, count: int) -> Indices:
+    distinct, counts = np.unique(values, return_counts=True)
+    return distinct[np.argsort(-counts, kind="stable")[:count]]
 
 
-def _short(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+def _central_point(points: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Returns the point nearest to the median, because the median of a cluster in two parts may lie between them."""
+    return points[np.square(points - np.median(points, axis=0)).sum(axis=1).argmin()]
+
+
+def _shorten(name: str) -> str:
+    return name if len(name) <= _MAX_NAME_LENGTH else name[: _MAX_NAME_LENGTH - 1] + "…"

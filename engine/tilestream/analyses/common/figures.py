@@ -1,4 +1,4 @@
-"""The look that all charts share."""
+"""Charts, colours and pictures of tiles, in one style for all analyses."""
 
 from __future__ import annotations
 
@@ -19,34 +19,35 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-# Okabe and Ito's, which colour-blind readers tell apart.
-_FEW_COLOURS = ((0, 114, 178), (213, 94, 0), (0, 158, 115), (204, 121, 167), (230, 159, 0), (86, 180, 233))
+_GAP = 4
+# The palette of Okabe and Ito, whose colours colour-blind readers can tell apart.
+_OKABE_ITO = ((0, 114, 178), (213, 94, 0), (0, 158, 115), (204, 121, 167), (230, 159, 0), (86, 180, 233))
 _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "font.size": 9,
     "legend.frameon": False,
-    "text.parse_math": False,  # a label such as "$5 to $10" stays text
+    "text.parse_math": False,  # A label such as "$5 to $10" must stay text.
 }
 
 
 @contextmanager
 def chart(path: Path, width: float = 5.5, height: float = 4) -> Iterator[Figure]:
-    """A figure of so many inches, saved on leaving."""
+    """Yields a Matplotlib figure of this size in inches, and saves it at the end of the `with` block."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.rcsetup import cycler
 
-    with rc_context(_STYLE | {"axes.prop_cycle": cycler(color=palette(len(_FEW_COLOURS)) / 255)}):
+    with rc_context(_STYLE | {"axes.prop_cycle": cycler(color=palette(len(_OKABE_ITO)) / 255)}):
         figure = Figure((width, height), layout="constrained")
         yield figure
         figure.savefig(path, dpi=150)
 
 
 def palette(count: int) -> Pixels:
-    """[count, 3] colours, of which neighbours differ clearly."""
-    if count <= len(_FEW_COLOURS):
-        return np.array(_FEW_COLOURS[:count], np.uint8)
+    """Returns [count, 3] RGB colours, in which neighbouring colours differ clearly."""
+    if count <= len(_OKABE_ITO):
+        return np.array(_OKABE_ITO[:count], np.uint8)
     steps = np.arange(count)
     hsv = np.column_stack(
         [steps * 137.508 % 360, np.take((0.9, 0.55), steps % 2), np.take((0.95, 0.8, 0.6), steps % 3)]
@@ -54,16 +55,13 @@ def palette(count: int) -> Pixels:
     return (255 * cv2.cvtColor(hsv[None].astype(np.float32), cv2.COLOR_HSV2RGB)[0]).astype(np.uint8)
 
 
-_GAP = 4
-
-
 def save_picture(path: Path, pixels: Pixels) -> None:
-    """As JPEG or PNG, by the suffix."""
+    """Saves a JPEG or a PNG, according to the suffix."""
     Image.fromarray(pixels).save(path, quality=90)
 
 
 def tile_sheet(rows: Sequence[Sequence[Pixels] | Pixels]) -> Pixels:
-    """Rows of square tiles of one size. Rows may be short or empty."""
+    """Arranges square tiles of one size in a grid. A row may be short or empty."""
     step = max((len(tile) for row in rows for tile in row[:1]), default=1) + _GAP
     sheet = np.full((len(rows) * step - _GAP, max(1, *map(len, rows)) * step - _GAP, 3), WHITE, np.uint8)
     for down, row in enumerate(rows):
@@ -75,7 +73,10 @@ def tile_sheet(rows: Sequence[Sequence[Pixels] | Pixels]) -> Pixels:
 def rasterise_tiles(
     shape: tuple[int, int], downsample: float, coords: Indices, side: float, values: NDArray[np.number]
 ) -> tuple[NDArray[np.float32], BoolArray]:
-    """For each pixel of a reduced slide, the mean of the `values` [N, C] of the tiles over it, and whether any is."""
+    """Draws the tiles' `values` [N, C] at the scale of a thumbnail.
+
+    Returns for each pixel the mean over the tiles that cover it, and whether any tile does.
+    """
     height, width = shape
     left, top = np.clip(np.rint(coords / downsample).astype(np.int64), 0, (width - 1, height - 1)).T
     right, bottom = np.clip(np.rint((coords + side) / downsample).astype(np.int64), 0, (width, height)).T
@@ -92,7 +93,7 @@ def rasterise_tiles(
 
 
 def blend(backdrop: Pixels, colours: NDArray[np.number], covered: BoolArray, opacity: float = 0.55) -> Pixels:
-    """`colours` [H, W, 3] over a slide's picture, where it is `covered`."""
+    """Blends `colours` [H, W, 3] into the `covered` pixels of a slide's thumbnail, which is RGB or grey."""
     drawn = np.array(cv2.merge([backdrop] * 3) if backdrop.shape[2] == 1 else backdrop, np.uint8)
     cv2.copyTo(cv2.addWeighted(drawn, 1 - opacity, colours.astype(np.uint8), opacity, 0), covered.view(np.uint8), drawn)
     return drawn

@@ -1,1 +1,1 @@
-"""`morphometry`: what the tiles that a classifier attends to look like, in numbers."""
+"""`morphometry` measures the nuclei in the tiles that a classifier attends to, and analyses ratings of them."""

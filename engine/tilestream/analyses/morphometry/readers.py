@@ -1,108 +1,130 @@
-"""The model against readers' calls of the same patients."""
+"""Compares the model's predictions with human readers' predictions for the same patients."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ...cohorts.columns import canonical_value
 from ...cohorts.ids import PATIENT_COLUMNS, SLIDE_COLUMNS, SlideIndex, patient_name, slide_name
-from ...cohorts.tables import Table, column_key, read_table
+from ...cohorts.settings import Tables
+from ...cohorts.tables import Table, column_key
 from ...core.errors import InputError
 from ...runs.results.reader import Result
 from ..common.classification_metrics import performance
-from .answers import PERSON_COLUMNS, is_unsure, people, yes_or_no
-from .statistics import holm, mcnemar_test
+from ..common.nuclei.compare import holm, mcnemar_test
+from .ratings import PERSON_COLUMNS, is_unsure, read_answer_tables, row_authors, yes_or_no
+from .result import READER_METRICS
 
-_CALL_COLUMNS = ("call", "prediction", "answer")
-_NOT_CALLS = ("label", "truth", "ground_truth", "reference", "predicted", "model", "correct")
-_SCORES = ("accuracy", "sensitivity", "specificity")
-
-
-def compare_readers(paths: list[Path], classifier: Result) -> tuple[pd.DataFrame, list[str]]:
-    """A row for each reader, with the model's scores on the patients whom they called; and notes."""
-    cases, calls = _Cases(classifier), dict[str, dict[str, int]]()
-    for path in paths:
-        table = read_table(path, (*PATIENT_COLUMNS, *SLIDE_COLUMNS))
-        for reader, patient, call, column, row in cases.calls(table):
-            if calls.setdefault(reader, {}).setdefault(patient, call) != call:
-                raise InputError(f"{table.place(column, [row])}: {reader} calls {patient} in two ways; keep one")
-    if not calls:
-        raise InputError(f"{paths[0]} has no call for any tested patient; fill it in")
-    rows = pd.DataFrame([{"reader": reader} | cases.scores(own) for reader, own in calls.items()])
-    return rows.assign(p_holm=holm(rows.p)), cases.notes
+_ID_COLUMNS = (*PATIENT_COLUMNS, *SLIDE_COLUMNS)
+_ANSWER_COLUMNS = ("call", "prediction", "answer")
+_TRUTH_AND_MODEL_COLUMNS = ("label", "truth", "ground_truth", "reference", "predicted", "model", "correct")
 
 
-class _Cases:
+class _Answer(NamedTuple):
+    reader: str
+    patient: str
+    class_index: int
+    column: str
+    row: int
+
+
+def compare_readers(tables: Tables, classifier: Result) -> tuple[pd.DataFrame, list[str]]:
+    """Returns a row for each reader, with their metrics and the model's on the same patients, and notes."""
+    test_set = _TestPatients(classifier)
+    by_reader: dict[str, dict[str, int]] = {}
+    for table in read_answer_tables(tables, _ID_COLUMNS, "add a header row that names it"):
+        for answer in test_set.answers(table):
+            earlier = by_reader.setdefault(answer.reader, {})
+            if earlier.setdefault(answer.patient, answer.class_index) != answer.class_index:
+                place = table.place(answer.column, [answer.row])
+                raise InputError(f"{place}: {answer.reader} gives two classes for {answer.patient}; keep one")
+    if not by_reader:
+        raise InputError("--readers has no prediction for any tested patient; fill in the table")
+    rows = pd.DataFrame([{"reader": reader} | test_set.metrics(answers) for reader, answers in by_reader.items()])
+    return rows.assign(p_holm=holm(rows.p)), test_set.notes
+
+
+class _TestPatients:
+    """The labelled patients on whom a classifier was tested."""
+
     def __init__(self, classifier: Result) -> None:
-        self.classes: list[str] = classifier.facts["classes"]
-        self._choices = " or ".join(self.classes)
-        self.label, self.notes = column_key(classifier.facts["label"] or "label"), list[str]()
+        self.notes: list[str] = []
+        self._classes: list[str] = classifier.facts["classes"]
+        self._choices = " or ".join(self._classes)
+        self._label = column_key(classifier.facts["label"] or "label")
         patients = classifier.table("patients.csv", ("label", "predicted"))
-        self.patients = patients[patients.label != ""].set_index("patient_id")
-        self.by_name = {name.casefold(): name for name in self.patients.index}
+        self._patients = patients[patients.label != ""].set_index("patient_id")
+        self._by_name = {name.casefold(): name for name in self._patients.index}
         slides = classifier.table("predictions.csv")
-        self.by_slide = dict(zip(slides.slide_id, slides.patient_id, strict=True))
-        self.slides = SlideIndex(self.by_slide)
+        self._by_slide = dict(zip(slides.slide_id, slides.patient_id, strict=True))
+        self._slides = SlideIndex(self._by_slide)
 
-    def calls(self, table: Table) -> Iterator[tuple[str, str, int, str, int]]:
-        """Reader, patient, class, and the column and row where it stands."""
-        patients, columns, readers = self._patients(table), self._call_columns(table), people(table)
+    def answers(self, table: Table) -> Iterator[_Answer]:
+        patients, columns, authors = self._row_patients(table), self._answer_columns(table), row_authors(table)
         for column in columns:
-            # Unless rows name their readers, a column does, or failing that the file.
-            is_a_name = not table.first_of(PERSON_COLUMNS) and column not in (*_CALL_COLUMNS, self.label)
-            for row, cell in enumerate(table.columns[column]):
-                if (call := self._class_of(cell)) is None and not is_unsure(cell):
-                    raise InputError(f"{table.place(column, [row])}: {cell!r} is no class; write {self._choices}")
-                if call is not None and (patient := patients[row]):
-                    yield table.titles[column] if is_a_name else readers[row], patient, call, column, row
+            # The reader is named by the row, or else by the column's title, or else by the file.
+            title_is_reader = not table.first_of(PERSON_COLUMNS) and column not in (*_ANSWER_COLUMNS, self._label)
+            for row, (cell, patient) in enumerate(zip(table.columns[column], patients, strict=True)):
+                class_index = self._class_of(cell)
+                if class_index is None and not is_unsure(cell):
+                    raise InputError(f"{table.place(column, [row])}: {cell!r} is not a class; write {self._choices}")
+                if class_index is not None and patient:
+                    reader = table.titles[column] if title_is_reader else authors[row]
+                    yield _Answer(reader, patient, class_index, column, row)
 
-    def scores(self, calls: dict[str, int]) -> dict[str, Any]:
-        own = self.patients.loc[list(calls)]
-        truth, model = (own[name].map(self.classes.index).to_numpy(int) for name in ("label", "predicted"))
-        reader, row = np.array(list(calls.values())), dict[str, Any](patients=len(calls))
-        for who, called in (("reader", reader), ("model", model)):
-            scores = performance(np.eye(len(self.classes))[called], truth)
-            row |= {f"{who}_{name}": float(scores[name]) for name in _SCORES}
+    def metrics(self, answers: dict[str, int]) -> dict[str, Any]:
+        """`answers` holds one reader's class for each patient."""
+        patients = self._patients.loc[list(answers)]
+        truth, model = (patients[name].map(self._classes.index).to_numpy(int) for name in ("label", "predicted"))
+        reader = np.array(list(answers.values()))
+        row: dict[str, Any] = {"patients": len(answers)}
+        for who, predicted in (("reader", reader), ("model", model)):
+            metrics = performance(np.eye(len(self._classes))[predicted], truth)
+            row |= {f"{who}_{name}": float(metrics[name]) for name in READER_METRICS}
         return row | {"p": mcnemar_test(reader == truth, model == truth).p}
 
     def _class_of(self, cell: str) -> int | None:
-        """Classes such as negative and positive may be called by any words for no and yes."""
-        names, answers = [canonical_value(name) for name in self.classes], [yes_or_no(name) for name in self.classes]
-        if canonical_value(cell) in set(names) - {""}:
-            return names.index(canonical_value(cell))
-        is_binary = answers in ([False, True], [True, False])
-        return answers.index(yes_or_no(cell)) if is_binary and yes_or_no(cell) is not None else None
+        """For classes such as negative and positive, any word for no or yes is accepted."""
+        word, names = canonical_value(cell), [canonical_value(name) for name in self._classes]
+        if word != "" and word in names:
+            return names.index(word)
+        meaning, meanings = yes_or_no(cell), [yes_or_no(name) for name in self._classes]
+        is_binary = meanings in ([False, True], [True, False])
+        return meanings.index(meaning) if is_binary and meaning is not None else None
 
-    def _patients(self, table: Table) -> list[str | None]:
-        """Each row's, if the model was tested on them."""
+    def _row_patients(self, table: Table) -> list[str | None]:
+        """Returns each row's patient, or None if the model was not tested on them."""
         if column := table.first_of(PATIENT_COLUMNS):
-            names = [cell if cell.casefold() in self.by_name else patient_name(cell) for cell in table.columns[column]]
+            names = [cell if cell.casefold() in self._by_name else patient_name(cell) for cell in table.columns[column]]
         else:
-            found = (self.slides.find(slide_name(cell)) for cell in table.columns[table.first_of(SLIDE_COLUMNS) or ""])
-            names = [self.by_slide[slides[0]] if slides else "" for slides in found]
-        patients = [self.by_name.get(name.casefold()) for name in names]
+            found = (self._slides.find(slide_name(cell)) for cell in table.columns[table.first_of(SLIDE_COLUMNS) or ""])
+            names = [self._by_slide[slides[0]] if slides else "" for slides in found]
+        patients = [self._by_name.get(name.casefold()) for name in names]
         if not any(patients):
-            example = next(iter(self.by_name.values()), "none here")
-            raise InputError(f"{table.path} names no tested patient with a label; use their ids ({example})")
+            remedy = f"use ids such as {self._patients.index[0]}" if self._by_name else "the classifier has none"
+            raise InputError(f"{table.path} names no tested patient with a label; {remedy}")
         if untested := patients.count(None):
-            self.notes.append(f"{untested:,} rows of {table.path.name} name no tested patient, and were left out.")
+            self.notes.append(f"Rows of {table.path.name} that name no tested patient were left out ({untested:,}).")
         return patients
 
-    def _call_columns(self, table: Table) -> list[str]:
-        """Those that hold classes in half their cells, other than the truth and the model's."""
-        others = [key for key in table.columns if key not in (*PATIENT_COLUMNS, *SLIDE_COLUMNS, *PERSON_COLUMNS, "")]
-        answers = {key: [self._class_of(cell) for cell in table.columns[key] if not is_unsure(cell)] for key in others}
-        columns = [
-            key for key, own in answers.items() if own and own.count(None) <= len(own) / 2 and key not in _NOT_CALLS
-        ]
-        columns = [key for key in columns if key != self.label] or columns
+    def _answer_columns(self, table: Table) -> list[str]:
+        """Returns the columns in which at least half the answers are classes, except for the truth and the model's."""
+        candidates = [key for key in table.columns if key not in (*_ID_COLUMNS, *PERSON_COLUMNS, "")]
+        columns = []
+        for key in candidates:
+            classes = [self._class_of(cell) for cell in table.columns[key] if not is_unsure(cell)]
+            if classes and classes.count(None) <= len(classes) / 2 and key not in _TRUTH_AND_MODEL_COLUMNS:
+                columns.append(key)
+        columns = [key for key in columns if key != self._label] or columns
         if table.first_of(PERSON_COLUMNS) and len(columns) > 1:
-            columns = [key for key in columns if key in _CALL_COLUMNS]
+            columns = [key for key in columns if key in _ANSWER_COLUMNS]
         if not columns:
-            raise InputError(f"{table.path} has no column of calls; write {self._choices} under `call`, or a name")
-        if unused := [table.titles[key] for key in others if key not in columns]:
-            self.notes.append(f"These columns of {table.path.name} were not taken as calls: {', '.join(unused)}.")
+            raise InputError(
+                f"{table.path} has no column of predictions; "
+                f"write {self._choices} in a column named `prediction`, or named after the reader"
+            )
+        if unused := [table.titles[key] for key in candidates if key not in columns]:
+            self.notes.append(f"These columns of {table.path.name} were not read as predictions: {', '.join(unused)}.")
         return columns

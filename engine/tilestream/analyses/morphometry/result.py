@@ -1,185 +1,179 @@
-"""Nuclei and rated features of the tiles that a classifier attends to."""
+"""The result of `morphometry`."""
 
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict, cast
 
 import pandas as pd
 
-from ...runs.results.reader import Result
-from ..common.blocks import (
-    Block,
-    Caution,
-    Collapsed,
-    Heading,
-    Headline,
-    Picture,
-    Section,
-    TableBlock,
-    Text,
-    with_interval,
-)
+from ..common.blocks import Block, Caution, Collapsed, Heading, Headline, Picture, Section, TableBlock, Text
+from ..common.nuclei import Unit
+from ..common.nuclei.compare import comparison_blocks, format_p, measure_title
 from ..common.result import AnalysisResult
-from .settings import FEATURES, TITLES
 
-_SIDES = ("first", "second")
-_LEVEL = 0.05
+READER_METRICS = ("accuracy", "sensitivity", "specificity")
 
+_SIGNIFICANCE_LEVEL = 0.05
 
-def section(result: Result) -> Section:
-    facts, tiles, tables = result.facts, _measured(result), _comparisons(result)
-
-    def tables_of(name: str, otherwise: str) -> list[Block]:
-        return comparison_blocks(tables[tables.table == name]) or [Text(otherwise)]
-
-    blocks: list[Block] = [Headline(_headline(tiles)), *map(Caution, facts["notes"])]
-    if facts["settings"]["by"] == "tile":
-        blocks.append(
-            Caution("These tests count tiles. Tiles of one patient are alike, so the p values are too small.")
-        )
-    if facts["examples"]:
-        no_errors = "No class has both correct and incorrect predictions among these patients."
-        blocks += [
-            Text(
-                f"Nuclei were outlined automatically, in tiles {facts['side_um']:.0f} µm wide. Top tiles are those "
-                "that the model weighed most: they show what it looks for, and would differ between its calls even if "
-                "the tumours did not. Random tiles of all tested patients show whether the tumours differ too."
-            ),
-            Picture(result.path / "measures.png", "A dot is one patient's mean, and a line the mean of the patients."),
-            *_examples(result),
-            Heading("Top tiles of correctly predicted slides"),
-            *tables_of("top", "Fewer than two classes have a correctly predicted slide in the best folds."),
-            Heading("Random tiles of all tested patients"),
-            *[Caution("These come from the whole tissue, not from tumour alone. Give `heatmap` the --annotations.")]
-            * (facts["random_from"] != "annotations"),
-            *tables_of("random", "Fewer than two classes have random tiles."),
-            Heading("Correct against incorrect predictions"),
-            Collapsed("In top tiles", tables_of("top errors", no_errors)),
-            Collapsed("In random tiles", tables_of("random errors", no_errors)),
-        ]
-    if translated := comparison_blocks(tables[tables.table == "translated"]):
-        blocks += [
-            Heading("Translated tiles"),
-            Collapsed("Against their originals, and against real tiles", translated),
-        ]
-    return Section(f"Morphometry: {facts['label']}", [*blocks, *_rating_blocks(result), *_reader_blocks(result)])
+ExampleStrip = TypedDict("ExampleStrip", {"tiles": str, "class": str, "file": str, "count": int})
 
 
-def summary(result: Result) -> str:
-    """For the terminal."""
-    tables, lines = _comparisons(result), ["; ".join(map(" ".join, _headline(_measured(result))))]
-    for name in ("top", "random"):
-        differing = tables.measure[(tables.table == name) & (tables.p_holm < _LEVEL)].unique()
-        is_tested = tables.p[tables.table == name].notna().any()
-        found = ", ".join(differing) or ("nothing" if is_tested else "too few patients to test")
-        lines.append(f"  classes differ in {name} tiles (Holm p < {_LEVEL}): {found}")
-    to_rate = [f"give raters {result.path / 'rating'} and nothing else; their sheets come back as --ratings"]
-    to_rate *= "raters" not in result.facts
-    return "\n".join([*lines, *result.facts["notes"], *to_rate, f"wrote {result.path}"])
+class MorphometryFacts(TypedDict):
+    """What `morphometry` adds to the manifest."""
+
+    classes: list[str]
+    label: str | None
+    random_from: str
+    notes: list[str]
+    side_um: float | None
+    examples: list[ExampleStrip]
+    raters: NotRequired[int]
 
 
-def comparison_blocks(table: pd.DataFrame) -> list[Block]:
-    """A table for each two groups of a table from jobs/morphometry/compare.py."""
-    blocks: list[Block] = []
-    for (first, second, unit), own in table.groupby([*_SIDES, "unit"], sort=False):
-        sizes = [own[f"{side}_n"].max() for side in _SIDES]
-        groups = [
-            f"{name} ({size:,} {unit}{'s' * int(size != 1)})" for name, size in zip((first, second), sizes, strict=True)
-        ]
-        header = "", *groups, "Difference (95% interval)", "Test", "p", "p, Holm"
-        rated = f"; for a rated feature, the {unit}s in which it was seen" * bool(own.measure.isin(FEATURES).any())
-        caption = f"Mean (range) of {unit}s{rated}. The difference is the second group less the first."
-        blocks.append(TableBlock(header, [_cells(row) for row in own.to_dict("records")], caption))
-    return blocks
-
-
-def _measured(result: Result) -> pd.DataFrame:
-    """Real tiles only."""
-    return result.table("tiles.csv").dropna(subset="count").query("role in ('top', 'random')")
-
-
-def _comparisons(result: Result) -> pd.DataFrame:
-    return result.table("comparisons.csv", _SIDES)
-
-
-def _headline(tiles: pd.DataFrame) -> list[tuple[str, str]]:
-    pictures = tiles.drop_duplicates("picture")
-    counts = {"patients": tiles.patient_id.nunique(), "tiles": len(pictures), "nuclei": pictures["count"].sum()}
-    return [(f"{count:,.0f}", name) for name, count in counts.items()]
-
-
-def _examples(result: Result) -> list[Block]:
-    strips: list[Block] = [
-        Picture(result.path / each["file"], f"{each['tiles']}, {each['class']}", 200 * each["count"])
-        for each in result.facts["examples"]
-    ]
-    return [Collapsed("The outlines, in one tile each of a few patients", strips)]
-
-
-def _cells(row: dict[str, Any]) -> list[object]:
-    if row["measure"] in FEATURES:
-        shares = ((row[f"{side}_n"], row[f"{side}_mean"]) for side in _SIDES)
-        groups = [f"{n * share:.0f} of {n} ({share:.0%})" if n else None for n, share in shares]
-        difference = None if pd.isna(row["difference"]) else f"{100 * row['difference']:+.0f} points"
-    else:
-        digits = 3 if row["measure"] == "circularity" else 1
-        groups = [_spanned(digits, *(row[f"{side}_{name}"] for name in ("mean", "min", "max"))) for side in _SIDES]
-        difference = _spanned(digits, row["difference"], row["low"], row["high"])
-    test = row["test"].replace(" ", "\N{NO-BREAK SPACE}")
-    return [_title(row["measure"]), *groups, difference, test, _p(row["p"]), _p(row["p_holm"])]
-
-
-def _title(measure: str) -> str:
-    return TITLES.get(measure) or measure.replace("_", " ").capitalize()
-
-
-def _spanned(digits: int, *values: float | None) -> str:
-    value, *span = (None if pd.isna(each) else each for each in values)
-    return with_interval(value, span, digits)
-
-
-def _p(value: float) -> str | None:
-    return None if pd.isna(value) else "<\N{NO-BREAK SPACE}0.001" if value < 0.001 else f"{value:.3f}"
-
-
-def _rating_blocks(result: Result) -> list[Block]:
-    if "raters" not in result.facts:
-        waiting = "Bridges, halos, nucleoli, keratin pearls and necrosis await a pathologist's blinded rating."
-        where = f"The sheet is in {result.path.name}/rating. Raters must not see this report, which shows its tiles."
-        return [Heading("Ratings"), Text(f"{waiting} {where}")]
-    raters, agreement = result.facts["raters"], result.table("agreement.csv")
-    blocks: list[Block] = [
-        Heading("Ratings"),
-        Text(
-            f"{raters} rater{'s' * (raters > 1)} saw the tiles in shuffled order, under meaningless names. A tile has "
-            "a feature if most of its raters saw it, and a patient has it if any of their tiles does."
-        ),
-    ]
-    rows = [[_title(feature), *rest] for feature, *rest in agreement.itertuples(index=False)]
-    header = "", "Tiles with several raters", "Ties, left out", "Pairs that agree", "Fleiss's kappa"
-    return blocks + [TableBlock(header, rows, "Agreement between raters.")] * bool(rows)
-
-
-def _reader_blocks(result: Result) -> list[Block]:
-    if not result.facts["settings"]["readers"]:
-        return []
-    readers, scores = result.table("readers.csv", ("reader",)), ("accuracy", "sensitivity", "specificity")
-
-    def pairs(row: dict[str, Any]) -> list[str]:
-        return [" / ".join(_spanned(2, row[f"{who}_{name}"], None) for who in ("reader", "model")) for name in scores]
-
-    rows: list[list[object]] = [
-        [Path(row["reader"]).name, row["patients"], *pairs(row), _p(row["p"]), _p(row["p_holm"])]
-        for row in readers.to_dict("records")
-    ]
-    rows += [["Mean", None, *pairs(readers.mean(numeric_only=True).to_dict()), None, None]] * (len(readers) > 1)
-    caption = "Reader / model, on the patients whom that reader called. McNemar's test compares who was right."
-    header = "Reader", "Patients", *map(str.capitalize, scores), "p", "p, Holm"
-    return [Heading("The model against readers"), TableBlock(header, rows, caption)]
+class _StoredSettings(TypedDict):
+    by: Unit
+    readers: list[str] | None
 
 
 class MorphometryResult(AnalysisResult):
+    """The nuclear measures and the rated features of the tiles that a classifier attends to."""
+
+    @property
+    def tiles(self) -> pd.DataFrame:
+        """A row for each tile, with its position, patient, measures and ratings. Raters must not see it."""
+        return self.table("tiles.csv", ("label", "target"))
+
+    @property
+    def comparisons(self) -> pd.DataFrame:
+        """A row for each test, with the two groups' sizes and means, their difference, `p` and `p_holm`."""
+        return self.table("comparisons.csv", ("first", "second"))
+
+    @property
+    def agreement(self) -> pd.DataFrame | None:
+        """The agreement between raters on each feature, or None if no ratings were given."""
+        return self.table("agreement.csv") if "raters" in self._facts else None
+
+    @property
+    def readers(self) -> pd.DataFrame | None:
+        """The metrics of each reader and of the model on the same patients, or None if no readers were given."""
+        return self.table("readers.csv", ("reader",)) if self._settings["readers"] else None
+
+    @property
+    def _facts(self) -> MorphometryFacts:
+        return cast(MorphometryFacts, self.facts)
+
+    @property
+    def _settings(self) -> _StoredSettings:
+        return self.facts["settings"]
+
     def summary(self) -> str:
-        return summary(self)
+        comparisons = self.comparisons
+        lines = ["; ".join(f"{count} {name}" for count, name in self._headline())]
+        for name in ("top", "random"):
+            tests = comparisons[comparisons.table == name]
+            differing = ", ".join(tests.measure[tests.p_holm < _SIGNIFICANCE_LEVEL].unique()) or "none"
+            outcome = differing if tests.p.notna().any() else "too few patients to test"
+            lines.append(f"  differences between classes in {name} tiles (Holm p < {_SIGNIFICANCE_LEVEL}): {outcome}")
+        lines += self._facts["notes"]
+        if "raters" not in self._facts:
+            lines.append(f"give raters only the folder {self.path / 'rating'}, and pass their sheets as --ratings")
+        lines.append(f"wrote {self.path}")
+        return "\n".join(lines)
 
     def section(self) -> Section:
-        return section(self)
+        facts, comparisons = self._facts, self.comparisons
+        blocks: list[Block] = [Headline(self._headline())]
+        blocks += map(Caution, facts["notes"])
+        if self._settings["by"] == "tile":
+            blocks.append(
+                Caution("These tests count tiles. Tiles of one patient are alike, so the p values are too small.")
+            )
+        if facts["examples"]:
+            blocks += self._nuclei_blocks(comparisons)
+        if translated := comparison_blocks(comparisons[comparisons.table == "translated"]):
+            blocks.append(Heading("Translated tiles"))
+            blocks.append(Collapsed("Compared with their originals and with real tiles", translated))
+        return Section(f"Morphometry: {facts['label']}", blocks + self._rating_blocks() + self._reader_blocks())
+
+    def _headline(self) -> list[tuple[str, str]]:
+        real = self.tiles.dropna(subset="count").query("role in ('top', 'random')")
+        distinct = real.drop_duplicates("picture")
+        counts = {"patients": real.patient_id.nunique(), "tiles": len(distinct), "nuclei": distinct["count"].sum()}
+        return [(f"{count:,.0f}", name) for name, count in counts.items()]
+
+    def _nuclei_blocks(self, comparisons: pd.DataFrame) -> list[Block]:
+        def tables(name: str, if_empty: str) -> list[Block]:
+            return comparison_blocks(comparisons[comparisons.table == name]) or [Text(if_empty)]
+
+        facts = self._facts
+        examples = [
+            Picture(self.path / strip["file"], f"{strip['tiles']}, {strip['class']}", 200 * strip["count"])
+            for strip in facts["examples"]
+        ]
+        blocks: list[Block] = [
+            Text(
+                f"Nuclei were outlined automatically, in tiles {facts['side_um']:.0f} µm wide. Top tiles are those "
+                "with the most attention, so they show what the model looks for. They would differ between the "
+                "predicted classes even if the tumours did not. Random tiles show whether the tumours differ too."
+            ),
+            Picture(self.path / "measures.png", "A dot is one patient's mean, and a line is the mean over patients."),
+            Collapsed("Examples of the outlines, with one tile for each of a few patients", examples),
+            Heading("Top tiles of correctly predicted slides"),
+        ]
+        blocks += tables("top", "Fewer than two classes have a correctly predicted slide in the best folds.")
+        blocks.append(Heading("Random tiles of all tested patients"))
+        if facts["random_from"] != "annotations":
+            blocks.append(
+                Caution("These tiles come from the whole tissue. To sample only tumour, run `heatmap --annotations`.")
+            )
+        blocks += tables("random", "Fewer than two classes have random tiles.")
+        no_errors = "No class has both correct and incorrect predictions among these patients."
+        blocks += [
+            Heading("Correct compared with incorrect predictions"),
+            Collapsed("In top tiles", tables("top errors", no_errors)),
+            Collapsed("In random tiles", tables("random errors", no_errors)),
+        ]
+        return blocks
+
+    def _rating_blocks(self) -> list[Block]:
+        if (agreement := self.agreement) is None:
+            text = (
+                "No pathologist has rated bridges, halos, nucleoli, keratin pearls and necrosis yet. The blinded "
+                f"sheet is in {self.path.name}/rating. Raters must not see this report, because it shows the tiles."
+            )
+            return [Heading("Ratings"), Text(text)]
+        raters = "One rater" if self._facts["raters"] == 1 else f"{self._facts['raters']} raters"
+        blocks: list[Block] = [
+            Heading("Ratings"),
+            Text(
+                f"{raters} saw the tiles in shuffled order, under meaningless names. A tile has a feature if most of "
+                "its raters saw it, and a patient has the feature if any of their tiles has it."
+            ),
+        ]
+        if len(agreement):
+            header = "", "Tiles with several raters", "Ties, left out", "Pairs that agree", "Fleiss's kappa"
+            rows = list(agreement.assign(feature=agreement.feature.map(measure_title)).itertuples(index=False))
+            blocks.append(TableBlock(header, rows, "Agreement between raters."))
+        return blocks
+
+    def _reader_blocks(self) -> list[Block]:
+        if (readers := self.readers) is None:
+            return []
+        rows: list[list[object]] = [
+            [Path(row.reader).name, row.patients, *_reader_and_model(row), format_p(row.p), format_p(row.p_holm)]
+            for _, row in readers.iterrows()
+        ]
+        if len(readers) > 1:
+            rows.append(["Mean", None, *_reader_and_model(readers.mean(numeric_only=True)), None, None])
+        header = "Reader", "Patients", *map(str.capitalize, READER_METRICS), "p", "p, Holm"
+        caption = (
+            "Each cell shows reader / model, on the patients whom that reader classified. "
+            "McNemar's test compares their accuracy."
+        )
+        return [Heading("The model compared with readers"), TableBlock(header, rows, caption)]
+
+
+def _reader_and_model(row: pd.Series) -> list[str]:
+    def formatted(column: str) -> str:
+        return "-" if pd.isna(row[column]) else f"{row[column]:.2f}"
+
+    return [f"{formatted(f'reader_{name}')} / {formatted(f'model_{name}')}" for name in READER_METRICS]

@@ -1,1 +1,1 @@
-"""Finds similar tiles."""
+"""`search` finds the tiles that are most similar to a given tile."""

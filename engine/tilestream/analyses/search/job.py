@@ -1,109 +1,140 @@
-"""`search`: the tiles most like a given one, by the cosine of their features. Exact, in one pass."""
+"""Finds the tiles whose features have the highest cosine similarity to a given tile's, in one exact pass."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import faiss
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ...cohorts.ids import SlideIndex, slide_name
 from ...cohorts.settings import CohortSettings
 from ...core.arrays import Indices
-from ...core.devices import CPU
 from ...core.errors import InputError
+from ...core.prefetch import prefetch
 from ...runs.pixels import RunPixels
-from ...runs.results.reader import Result, default_output
+from ...runs.results.reader import default_output
 from ...runs.results.writer import Draft, write_result
-from ...runs.run import Run
+from ...runs.run import Run, open_run
 from ...slides.reader import WHITE
 from ...tiling.settings import RegionSettings
-from ..clusters.atlas import readable_tiles
-from ..clusters.slides import ClusterInputs
-from ..clusters.tables import tile_table
-from ..clusters.tiles import TileRows, finite_features
 from ..common.figures import save_picture, tile_sheet
-from .result import SearchResult
+from ..common.neighbours import NeighbourSearch
+from ..common.run_tiles import (
+    SLIDES_AT_ONCE,
+    TileIndex,
+    UsableSlides,
+    finite_features,
+    read_available_tiles,
+    tile_table,
+)
+from .result import QueryTile, SearchFacts, SearchResult
 from .settings import SearchConfig, SearchSettings
 
-_SHOWN, _ACROSS, _SIDE = 40, 5, 192
+_MAX_SHOWN, _SHEET_COLUMNS, _TILE_SIZE = 40, 5, 192
+_VALUES_PER_CHUNK = 1 << 22
 
 
-def _search(inputs: ClusterInputs, slide: str, x: int, y: int, out: Path | None, settings: SearchSettings) -> Result:
-    pixels, choice = inputs.open()
-    # The tile itself may lie outside the cohort and the regions that are searched.
-    slide_id, corner, query = _tile_at(Run(inputs.run), slide, x, y)
-    slide_ids, patient = choice.slide_ids, choice.patient_of(slide_id)
-    if settings.other_patients:
-        slide_ids = [
-            each for each in slide_ids if each != slide_id and not (patient and choice.patient_of(each) == patient)
-        ]
-    tiles, out = TileRows(pixels.run, slide_ids, CPU), out or default_output(inputs.run, "search")
-    question = {"tables": inputs.tables, "query": {"slide_id": slide_id, "x": corner[0], "y": corner[1]}}
-    with write_result(
-        out, "search", settings, inputs.cohort, inputs.regions, runs=[pixels.run], question=question
-    ) as draft:
-        draft.used_slides([slide_id, *slide_ids])
-        cosines, numbers = _nearest(tiles, query, settings.count + 1)
-        found_ids, coords = tiles.locate(numbers)
-        table = tile_table(found_ids, coords, cosine=cosines.astype(np.float64).round(6))
-        table = table[(table.slide_id != slide_id) | (coords != corner).any(axis=1)].head(settings.count)
+def run(config: SearchConfig) -> SearchResult:
+    cohort, regions, whole_run = config.part(CohortSettings), config.part(RegionSettings), open_run(config.run)
+    selected = whole_run.select(**asdict(regions))
+    pixels, slides = RunPixels(selected, config.slides), UsableSlides(selected, config.table, cohort)
+
+    # The query may lie outside the cohort and the regions that are searched.
+    slide_id = _find_slide(whole_run, config.slide)
+    row, corner = _find_tile(whole_run, slide_id, config.x, config.y)
+    features = finite_features(whole_run, slide_id, 1, slice(row, row + 1))
+    query = QueryTile(slide_id=slide_id, x=int(corner[0]), y=int(corner[1]))
+
+    searched, patient = slides.slide_ids, slides.patient_of(slide_id)
+    if config.other_patients:
+        searched = [each for each in searched if each != slide_id]
+        if patient:
+            searched = [each for each in searched if slides.patient_of(each) != patient]
+    tiles = TileIndex(selected, searched)
+
+    out = Path(config.out or default_output(selected.path, "search"))
+    settings, question = (config.part(SearchSettings), cohort, regions), {"tables": config.table, "query": query}
+    with write_result(out, "search", *settings, runs=[selected], question=question) as draft:
+        draft.used_slides([slide_id, *searched])
+        cosines, indices = _nearest(tiles, features, config.count + 1)
+        table = tile_table(*tiles.locate(indices), cosine=cosines.astype(np.float64).round(6))
+        is_query = (table.slide_id == slide_id) & (table.x == query["x"]) & (table.y == query["y"])
+        table = table[~is_query].head(config.count)
         if table.empty:
-            raise InputError(f"{inputs.run} has no other tile to search; check the flags that narrow it")
+            raise InputError(f"{selected.path} has no other tile to search; check the options that narrow the search")
         draft.table("nearest.csv", table)
         notes = _draw(draft, pixels, [slide_id, *table.slide_id], np.vstack([corner, table[["x", "y"]]]))
-        if settings.other_patients and not patient:
+        if config.other_patients and not patient:
             notes.append(f"The patient of {slide_id} is unknown, so only that slide is left out; give --table.")
-        draft.facts |= {"query": question["query"], "tiles": len(tiles.rows), "cohort_notes": choice.cohort_notes}
-        draft.facts |= {"failed_slides": choice.failed, "notes": notes + choice.notes()}
-    return Result(out)
+        draft.facts |= SearchFacts(
+            query=query,
+            tiles=int(tiles.counts.sum()),
+            cohort_notes=slides.cohort_notes,
+            failed_slides=slides.failed,
+            notes=notes + slides.notes(),
+        )
+    return SearchResult(out)
 
 
-def _draw(draft: Draft, pixels: RunPixels, slide_ids: list[str], coords: Indices) -> list[str]:
-    """The first tile is the query. One that cannot be had leaves a gap, so that the others keep their rank."""
-    count = min(len(coords), 1 + _SHOWN)
-    images, notes = readable_tiles(pixels, slide_ids[:count], coords[:count], _SIDE)
-    if 0 in images:
-        save_picture(draft.file("query.jpg"), images.pop(0))
-    if images:
-        ranked = [images.get(rank, np.full((_SIDE, _SIDE, 3), WHITE, np.uint8)) for rank in range(1, count)]
-        rows = [ranked[start : start + _ACROSS] for start in range(0, len(ranked), _ACROSS)]
-        save_picture(draft.file("nearest.jpg"), tile_sheet(rows))
-    return notes
-
-
-def _tile_at(run: Run, slide: str, x: int, y: int) -> tuple[str, Indices, NDArray[np.float32]]:
-    """The tile with this top left, or else the one around this point: its slide, top left and unit features."""
+def _find_slide(run: Run, name: str) -> str:
     index = SlideIndex(record["slide_id"] for record in run.each_record())
-    named = index.find(slide) or index.find(slide_name(slide)) or [slide]
-    if len(named) > 1:
-        raise InputError(f"{slide} may be {' or '.join(sorted(named))}; give the whole id")
-    coords, side = run.coords(slide_id := named[0]), run.usable_record(slide_id)["tile_side"] or 1
+    matches = index.find(name) or index.find(slide_name(name)) or [name]
+    if len(matches) > 1:
+        raise InputError(f"{name} may be {' or '.join(sorted(matches))}; give the whole id")
+    return matches[0]
+
+
+def _find_tile(run: Run, slide_id: str, x: int, y: int) -> tuple[int, Indices]:
+    """Returns the row and the corner of the tile with this top left, or else of the tile most centred on the point."""
+    coords, side = run.coords(slide_id), run.usable_record(slide_id)["tile_side"] or 1
     offsets = np.array([x, y], np.float64) - coords
-    if not len(around := np.flatnonzero(((offsets >= 0) & (offsets < side)).all(axis=1))):
+    covering = np.flatnonzero(((offsets >= 0) & (offsets < side)).all(axis=1))
+    if not len(covering):
         remedy = "give a point on its tissue, in level-0 pixels"
         if len(coords):
-            remedy += ", such as x={}, y={}".format(*coords[np.abs(offsets).sum(axis=1).argmin()])
+            nearest_x, nearest_y = coords[np.abs(offsets).sum(axis=1).argmin()]
+            remedy += f", such as x={nearest_x}, y={nearest_y}"
         raise InputError(f"{slide_id} has no tile at x={x}, y={y}; {remedy}")
-    distances = np.abs(offsets[around] - side / 2).sum(axis=1)
-    row = around[np.where(offsets[around].any(axis=1), distances, -1).argmin()]
-    query = finite_features(run, slide_id)[row : row + 1].astype(np.float32)
-    faiss.normalize_L2(query)
-    return slide_id, coords[row], query
+    distances = np.abs(offsets[covering] - side / 2).sum(axis=1)
+    distances[~offsets[covering].any(axis=1)] = -1
+    row = int(covering[distances.argmin()])
+    return row, coords[row]
 
 
-def _nearest(tiles: TileRows, query: NDArray[np.float32], count: int) -> tuple[NDArray[np.float32], Indices]:
-    best, start = faiss.ResultHeap(1, count, keep_max=True), 0
-    for chunk in tiles.rows.chunks(8 * tiles.rows.width):
-        faiss.normalize_L2(rows := chunk.numpy())
-        cosines, numbers = faiss.knn(query, rows, min(count, len(rows)), faiss.METRIC_INNER_PRODUCT)
-        best.add_result(cosines, numbers + start)
-        start += len(rows)
+def _nearest(tiles: TileIndex, query: NDArray[np.float16], count: int) -> tuple[NDArray[np.float32], Indices]:
+    """Returns the highest cosines in descending order, and the indices of their tiles."""
+
+    def read(_: int, number: int) -> NDArray[np.float16]:
+        return finite_features(tiles.run, tiles.slide_ids[number], tiles.counts[number])
+
+    search, best = NeighbourSearch(count, faiss.METRIC_INNER_PRODUCT), faiss.ResultHeap(1, count, keep_max=True)
+    unit_query, chunk_rows, start = _normalised(query), max(1, _VALUES_PER_CHUNK // query.shape[1]), 0
+    for features in prefetch(read, range(len(tiles.slide_ids)), SLIDES_AT_ONCE):
+        for first in range(0, len(features), chunk_rows):
+            cosines, indices = search(unit_query, _normalised(features[first : first + chunk_rows]))
+            best.add_result(cosines, start + first + indices)
+        start += len(features)
     best.finalize()
     return best.D[best.I >= 0], best.I[best.I >= 0]
 
 
-def run(config: SearchConfig) -> SearchResult:
-    inputs = ClusterInputs(
-        config.run, config.table, config.part(CohortSettings), config.part(RegionSettings), config.slides
-    )
-    return SearchResult(_search(inputs, config.slide, config.x, config.y, config.out, config.part(SearchSettings)).path)
+def _normalised(features: NDArray[np.float16]) -> NDArray[np.float32]:
+    rows = torch.from_numpy(features).float().numpy()  # PyTorch converts float16 faster than NumPy does.
+    faiss.normalize_L2(rows)
+    return rows
+
+
+def _draw(draft: Draft, pixels: RunPixels, slide_ids: list[str], coords: Indices) -> list[str]:
+    """The first tile is the query. A tile that cannot be read leaves a gap, so that the others keep their positions."""
+    count = min(len(coords), 1 + _MAX_SHOWN)
+    images, notes = read_available_tiles(pixels, slide_ids[:count], coords[:count], _TILE_SIZE)
+    if 0 in images:
+        save_picture(draft.file("query.jpg"), images.pop(0))
+    if images:
+        blank = np.full((_TILE_SIZE, _TILE_SIZE, 3), WHITE, np.uint8)
+        ranked = [images.get(rank, blank) for rank in range(1, count)]
+        rows = [ranked[start : start + _SHEET_COLUMNS] for start in range(0, len(ranked), _SHEET_COLUMNS)]
+        save_picture(draft.file("nearest.jpg"), tile_sheet(rows))
+    return notes

@@ -1,41 +1,75 @@
-"""A tile, and those most like it."""
+"""The result of `search`."""
+
+from typing import NotRequired, TypedDict, cast
+
+import pandas as pd
 
 from ...core.terminal import format_table
-from ...runs.results.reader import Result
-from ..common.blocks import Caution, Collapsed, Picture, Section, TableBlock, Text
+from ..common.blocks import Block, Caution, Collapsed, Picture, Section, TableBlock, Text
 from ..common.result import AnalysisResult
 
-_MOST_ROWS = 100
+_ROWS_IN_SUMMARY, _ROWS_IN_REPORT = 50, 100
 
 
-def section(result: Result) -> Section:
-    nearest = result.table("nearest.csv").head(_MOST_ROWS)
-    query = "{slide_id} at x={x}, y={y}".format(**result.facts["query"])
-    pictures = [
-        Picture(result.path / name, caption, width)
-        for name, caption, width in (("query.jpg", query, 140), ("nearest.jpg", "The most alike first, by rows.", 700))
-        if name in result.facts["files"]
-    ]
-    table = TableBlock(["Slide", "x", "y", "Similarity (1 is identical)"], list(nearest.itertuples(index=False)))
-    text = Text(f"Of {result.facts['tiles']:,} tiles, the encoder finds these most like that of {query}.")
-    return Section(
-        "Similar tiles", [text, *map(Caution, result.facts["notes"]), *pictures, Collapsed("Where they are", [table])]
-    )
+class QueryTile(TypedDict):
+    slide_id: str
+    x: int
+    y: int
+
+
+class SearchFacts(TypedDict):
+    """What `search` adds to the manifest."""
+
+    query: QueryTile
+    tiles: int
+    failed_slides: int
+    notes: list[str]
+    cohort_notes: NotRequired[list[str]]
 
 
 class SearchResult(AnalysisResult):
-    def summary(self) -> str:
-        notes = [*self.facts["cohort_notes"], *(f"note: {note}" for note in self.facts["notes"])]
-        nearest = self.table("nearest.csv")
-        table = format_table(nearest.head(50).round(4).to_dict("records"))
-        return "\n".join(
-            [table, *notes, f"the nearest {len(nearest):,} of {self.facts['tiles']:,} tiles; see {self.path}"]
-        )
+    """The tiles that are most similar to one tile."""
 
-    def section(self) -> Section:
-        return section(self)
+    @property
+    def query(self) -> QueryTile:
+        """The slide and the top left of the tile that was searched for."""
+        return self._facts["query"]
+
+    @property
+    def nearest(self) -> pd.DataFrame:
+        """The `slide_id`, `x`, `y` and `cosine` of the similar tiles, starting with the most similar."""
+        return self.table("nearest.csv")
 
     @property
     def failure(self) -> str:
-        failed = self.facts["failed_slides"]
-        return f"{failed} slides failed; see {self.path}" if failed else ""
+        failed = self._facts["failed_slides"]
+        return f"{failed} of the slides could not be read, and were not searched" if failed else ""
+
+    @property
+    def _facts(self) -> SearchFacts:
+        return cast(SearchFacts, self.facts)
+
+    def summary(self) -> str:
+        facts, nearest = self._facts, self.nearest
+        lines = [
+            format_table(nearest.head(_ROWS_IN_SUMMARY).round(4).to_dict("records")),
+            *facts.get("cohort_notes", []),
+            *(f"note: {note}" for note in facts["notes"]),
+            f"the nearest {len(nearest):,} of {facts['tiles']:,} tiles; see {self.path}",
+        ]
+        return "\n".join(lines)
+
+    def section(self) -> Section:
+        query = f"{self.query['slide_id']} at x={self.query['x']}, y={self.query['y']}"
+        blocks: list[Block] = [
+            Text(f"Of {self._facts['tiles']:,} tiles, these have the features most similar to the tile of {query}.")
+        ]
+        blocks += map(Caution, self._facts["notes"])
+        if (path := self.path / "query.jpg").exists():
+            blocks.append(Picture(path, query, 140))
+        if (path := self.path / "nearest.jpg").exists():
+            blocks.append(Picture(path, "The tiles are in order of similarity, row by row.", 700))
+        rows = list(self.nearest.head(_ROWS_IN_REPORT).itertuples(index=False))
+        table = TableBlock(["Slide", "x", "y", "Similarity (1 is identical)"], rows)
+        blocks.append(Collapsed("Their positions", [table]))
+        return Section("Similar tiles", blocks)

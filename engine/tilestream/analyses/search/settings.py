@@ -1,3 +1,5 @@
+"""The options of `search`."""
+
 from dataclasses import KW_ONLY, dataclass
 
 from ...cohorts.settings import CohortSettings, SlideInputs, Tables
@@ -9,7 +11,7 @@ from ..common.settings import MOVED_SLIDES_HELP, OUT_HELP, RUN_HELP, TABLE_HELP
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    count: int = option(20, "How many tiles to find.")
+    count: int = option(20, "The number of tiles to find.")
     other_patients: bool = option(False, "Leave out the tile's own slide, and its patient's other slides.")
 
     def __post_init__(self) -> None:

@@ -1,1 +1,1 @@
-"""`translate`: a CycleGAN turns each class's top tiles into the other's."""
+"""`translate` trains a CycleGAN that turns the top tiles of each class into the other class."""

@@ -1,77 +1,136 @@
-"""Held-out tiles as a CycleGAN redraws them in the other class, and what that does to their nuclei."""
+"""The result of `translate`."""
 
-from typing import Any
+from typing import TypedDict, cast
 
-from ...runs.results.reader import Result
+import pandas as pd
+
 from ..common.blocks import Block, Caution, Collapsed, Heading, Headline, Picture, Section, Text
+from ..common.nuclei.compare import comparison_blocks
 from ..common.result import AnalysisResult
-from ..morphometry.result import comparison_blocks
+from .settings import Preset
 
-_HEADLINES = {"count": "nuclei in a tile", "area": "nuclear area in µm²"}
-_WAYS = {
-    True: ", toward real {target} tiles' {target_mean:.1f}",
-    False: ", not toward real {target} tiles' {target_mean:.1f}",
-    None: "",
-}
+_HEADLINE_MEASURES = {"count": "nuclei in a tile", "area": "nuclear area in µm²"}
 
 
-def section(result: Result) -> Section:
-    facts, classes = result.facts, result.facts["classes"]
-    training, held_out = (result.table(name, ("label",)) for name in ("training_tiles.csv", "tiles.csv"))
-    headlines = _headlines(result)
-    blocks: list[Block] = [
-        Headline(headlines) if headlines else Caution("These tiles are too coarse to measure nuclei in."),
-        Text(
-            f"A CycleGAN learnt to redraw tiles whose {facts['label']} is {classes[0]} as {classes[1]}, and back, "
-            f"from the {len(training):,} tiles that the classifier weighed most in "
-            f"{training.patient_id.nunique():,} training patients. What it changes in {len(held_out):,} tiles of "
-            f"{held_out.patient_id.nunique():,} other patients shows how the two classes' top tiles differ."
-        ),
-        Caution(
-            "Redrawn tiles are invented, and no evidence about a patient. They show any difference between the two "
-            "sets of tiles, stain and scanner included, whether or not the classifier relies on it."
-        ),
-    ]
-    if facts["settings"]["preset"] == "small":
-        preview = f"These are the small networks, at {facts['working_mpp']:.2g} µm/px: both rows lack finer detail."
-        blocks.append(Caution(preview))
-    for name in sorted(set(classes) - set(held_out.label)):
-        blocks.append(Caution(f"No held-out patient was correctly predicted as {name}, so one direction is untried."))
-    for sheet in facts["sheets"]:
-        caption = "Above, held-out tiles of class {label}. Below, the same redrawn as {target}.".format(**sheet)
-        blocks.append(Picture(result.path / sheet["file"], caption, 960))
-    if headlines:
-        blocks += [
-            Heading("Nuclei before and after"),
-            Picture(result.path / "changes.png", "Each line is a held-out patient's mean."),
-            *comparison_blocks(result.table("comparison.csv", ("first", "second"))),
-        ]
-    losses = Picture(result.path / "losses.png", f"Losses over {facts['steps']:,} steps.", 540)
-    blocks.append(Collapsed("Training", [losses]))
-    return Section("Translation between classes", blocks)
+class TranslationSheet(TypedDict):
+    """A picture of tiles of the class `label` above their translations to `target`."""
+
+    label: str
+    target: str
+    file: str
 
 
-def summary(result: Result) -> str:
-    return "\n".join(
-        [*(f"{value} {what}" for value, what in _headlines(result)), f"sheets and tables in {result.path}"]
-    )
+class TranslateFacts(TypedDict):
+    """What `translate` adds to the manifest."""
+
+    label: str | None
+    classes: list[str]
+    mpp: float
+    working_mpp: float
+    steps: int
+    sheets: list[TranslationSheet]
 
 
-def _headlines(result: Result) -> list[tuple[str, str]]:
-    changes: list[dict[str, Any]] = result.json("metrics.json")["changes"]
-    return [
-        (
-            "{before:.1f} to {after:.1f}".format(**each),
-            _HEADLINES[each["measure"]] + (", {label} made {target}" + _WAYS[each["toward"]]).format(**each),
-        )
-        for each in changes
-        if each["measure"] in _HEADLINES and None not in (each["before"], each["after"])
-    ]
+class MeasureChange(TypedDict):
+    """The mean of one measure over held-out patients, before and after the translation from `label` to `target`."""
+
+    label: str
+    target: str
+    measure: str
+    before: float | None
+    after: float | None
+    target_mean: float | None
+    """The mean in real tiles of the target class, or None if that class has no held-out tile."""
+    toward: bool | None
+    """Whether the measure moved toward `target_mean`."""
+
+
+class TranslateMetrics(TypedDict):
+    """The contents of metrics.json."""
+
+    changes: list[MeasureChange]
+
+
+class _StoredSettings(TypedDict):
+    preset: Preset
 
 
 class TranslateResult(AnalysisResult):
+    """Held-out tiles that a CycleGAN translated into the other class, and the changes in their nuclei."""
+
+    @property
+    def metrics(self) -> TranslateMetrics:
+        """Its `changes` give each nuclear measure before and after translation, in each direction."""
+        return self.json("metrics.json")
+
+    @property
+    def tiles(self) -> pd.DataFrame:
+        """A row for each held-out tile, with its picture files and its measures before and after translation."""
+        return self.table("tiles.csv", ("label", "target"))
+
+    @property
+    def training_tiles(self) -> pd.DataFrame:
+        """A row for each tile that the CycleGAN was trained on."""
+        return self.table("training_tiles.csv", ("label",))
+
+    @property
+    def comparisons(self) -> pd.DataFrame:
+        """A row for each test of the translated tiles against their originals or real tiles of the target class."""
+        return self.table("comparison.csv", ("first", "second"))
+
+    @property
+    def losses(self) -> pd.DataFrame:
+        """The mean training losses over the steps since the previous row."""
+        return self.table("losses.csv")
+
     def summary(self) -> str:
-        return summary(self)
+        lines = [f"{value} {description}" for value, description in self._headlines()]
+        return "\n".join([*lines, f"sheets and tables in {self.path}"])
 
     def section(self) -> Section:
-        return section(self)
+        facts = cast(TranslateFacts, self.facts)
+        settings: _StoredSettings = self.facts["settings"]
+        training, held_out, headlines = self.training_tiles, self.tiles, self._headlines()
+        first, second = facts["classes"]
+        blocks: list[Block] = [
+            Headline(headlines) if headlines else Caution("These tiles are too coarse to measure nuclei in."),
+            Text(
+                f"A CycleGAN learnt to translate tiles whose {facts['label']} is {first} into {second}, and back. It "
+                f"was trained on the {len(training):,} tiles with the most attention in "
+                f"{training.patient_id.nunique():,} training patients. Its changes to {len(held_out):,} tiles of "
+                f"{held_out.patient_id.nunique():,} other patients show how the two classes' top tiles differ."
+            ),
+            Caution(
+                "Translated tiles are synthetic, and are not evidence about a patient. They show any difference "
+                "between the two sets of tiles, including stain and scanner, whether or not the classifier uses it."
+            ),
+        ]
+        if settings["preset"] == "small":
+            scale = f"{facts['working_mpp']:.2g} µm/px"
+            blocks.append(Caution(f"The small preset works at {scale}, so both rows of tiles lack finer detail."))
+        for name in sorted({first, second} - set(held_out.label)):
+            blocks.append(
+                Caution(f"No held-out patient was correctly predicted as {name}, so one direction was not tested.")
+            )
+        for sheet in facts["sheets"]:
+            caption = f"Held-out tiles of class {sheet['label']} are above their translations to {sheet['target']}."
+            blocks.append(Picture(self.path / sheet["file"], caption, 960))
+        if headlines:
+            blocks.append(Heading("Nuclei before and after"))
+            blocks.append(Picture(self.path / "changes.png", "Each line is a held-out patient's mean."))
+            blocks += comparison_blocks(self.comparisons)
+        losses = Picture(self.path / "losses.png", f"Losses over {facts['steps']:,} steps.", 540)
+        blocks.append(Collapsed("Training", [losses]))
+        return Section("Translation between classes", blocks)
+
+    def _headlines(self) -> list[tuple[str, str]]:
+        headlines = []
+        for change in self.metrics["changes"]:
+            if change["measure"] not in _HEADLINE_MEASURES or change["before"] is None or change["after"] is None:
+                continue
+            description = f"{_HEADLINE_MEASURES[change['measure']]}, {change['label']} translated to {change['target']}"
+            if change["toward"] is not None:
+                direction = "toward" if change["toward"] else "not toward"
+                description += f", {direction} the {change['target_mean']:.1f} of real {change['target']} tiles"
+            headlines.append((f"{change['before']:.1f} to {change['after']:.1f}", description))
+        return headlines

@@ -5,18 +5,28 @@ import pytest
 from hypothesis import given, strategies as st
 from scipy import stats
 
-from tilestream.analyses.morphometry.statistics import fisher_test, holm, mcnemar_test, paired_t_test, t_test
+from tilestream.analyses.common.nuclei.compare import fisher_test, holm, mcnemar_test, paired_t_test, t_test
 
 
 @given(st.integers(2, 30), st.integers(2, 30), st.integers(0, 99))
-def test_t_tests_match_scipy(few, many, seed):
+def test_t_tests_follow_the_textbook_formulas(few, many, seed):
+    def expected(difference, variance, freedom):
+        margin = stats.t.ppf(0.975, freedom) * variance**0.5
+        p = 2 * stats.t.sf(abs(difference) / variance**0.5, freedom)
+        return pytest.approx((difference, difference - margin, difference + margin, p))
+
     rng = np.random.default_rng(seed)
     first, second, later = rng.normal(0, 1, few), rng.normal(1, 3, many), rng.normal(1, 1, few)
-    for ours, theirs in (
-        (t_test(first, second), stats.ttest_ind(second, first, equal_var=False)),
-        (paired_t_test(first, later), stats.ttest_rel(later, first)),
-    ):
-        assert ours[1:] == pytest.approx((*theirs.confidence_interval(), theirs.pvalue))
+    a, b = first.var(ddof=1) / few, second.var(ddof=1) / many
+    freedom = (a + b) ** 2 / (a**2 / (few - 1) + b**2 / (many - 1))
+    assert t_test(first, second) == expected(second.mean() - first.mean(), a + b, freedom)
+    changes = later - first
+    assert paired_t_test(first, later) == expected(changes.mean(), changes.var(ddof=1) / few, few - 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_constant_group_is_tested_without_a_warning():
+    assert t_test([1, 1, 1], [2, 3, 5]).p == pytest.approx(stats.ttest_1samp([2, 3, 5], 1).pvalue)
 
 
 def test_too_little_data_gives_no_p():

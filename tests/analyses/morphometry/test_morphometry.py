@@ -10,12 +10,10 @@ from scipy import stats
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.runs import feature_run
+from tilestream.analyses.common.nuclei.compare import FEATURES, compare_classes, compare_outcomes
 from tilestream.analyses.common.nuclei.measure import MEASURES
-from tilestream.analyses.morphometry.compare import compare_classes, compare_outcomes
 from tilestream.analyses.morphometry.ratings import read_ratings
 from tilestream.analyses.morphometry.readers import compare_readers
-from tilestream.analyses.morphometry.result import section
-from tilestream.analyses.morphometry.settings import FEATURES
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import TissueStyle, generate_tissue
 from tilestream.runs.pixels import RunPixels
@@ -72,8 +70,8 @@ def run(made, tmp_path):
 def measured(run, *flags):
     done = tilestream("morphometry", run, *flags)
     assert done.status == 0, done.err
-    result = Result(run / "morphometry")
-    assert section(result).blocks
+    result = ts.open_result(run / "morphometry")
+    assert result.section().blocks
     return result
 
 
@@ -102,7 +100,7 @@ def test_planted_differences_are_found_by_patient(made):
 
 def test_tiles_are_counted_on_request_with_a_caution(run):
     result = measured(run, "--by", "tile")
-    assert row_of(result, "top", "count").first_n == 6 and "too small" in str(section(result))
+    assert row_of(result, "top", "count").first_n == 6 and "too small" in str(result.section())
 
 
 def test_the_sheet_gives_nothing_away_and_shows_tiles_at_full_detail(made):
@@ -213,20 +211,20 @@ def ratings(tmp_path, *texts, blanks="auto"):
 )
 def test_ratings_as_people_write_them(tmp_path, cells, blanks, wanted):
     rows = map(",".join, zip(["b", "C", "pictures/d.jpg", "f"], cells.split(","), strict=True))
-    verdicts = ratings(tmp_path, " ".join(["picture,necrosis", *rows]), blanks=blanks).verdicts()
-    assert verdicts.necrosis.fillna(-1).tolist() == wanted
+    majority = ratings(tmp_path, " ".join(["picture,necrosis", *rows]), blanks=blanks).majority()
+    assert majority.necrosis.fillna(-1).tolist() == wanted
 
 
 def test_a_column_without_a_tick_is_not_rated(tmp_path):
     found = ratings(tmp_path, "picture,necrosis,keratin_pearls b,, c,x,")
-    assert found.verdicts().to_dict("list") == {"necrosis": [0, 1]} and "taken as no" in found.notes[0]
+    assert found.majority().to_dict("list") == {"necrosis": [0, 1]} and "taken as no" in found.notes[0]
 
 
 def test_raters_vote(tmp_path):
     found = ratings(tmp_path, "rater,picture,necrosis A,b,y ,c,n ,d,y B,b,y ,c,n ,d,n", "picture,necrosis b,n c,n")
-    assert found.verdicts().necrosis.fillna(-1).tolist() == [1, 0, -1]
-    agreeing, share = (1 / 3 + 1 + 0) / 3, (2 / 3 + 0 + 1 / 2) / 3
-    chance = share**2 + (1 - share) ** 2
+    assert found.majority().necrosis.fillna(-1).tolist() == [1, 0, -1]
+    agreeing, prevalence = (1 / 3 + 1 + 0) / 3, (2 / 3 + 0 + 1 / 2) / 3
+    chance = prevalence**2 + (1 - prevalence) ** 2
     assert found.agreement().iloc[0, 1:].tolist() == pytest.approx([3, 1, agreeing, (agreeing - chance) / (1 - chance)])
 
 
@@ -237,7 +235,7 @@ def test_raters_vote(tmp_path):
         ("picture,necrosis b, c,", "has no ratings"),
         ("tile,necrosis b,y", "no 'picture' column"),
         ("picture,necrosis b,y b,n", "twice, differently"),
-        ("picture,necrosis b,✓ c,x", "x beside yes"),
+        ("picture,necrosis b,✓ c,x", "both x and yes"),
         ("picture,necrosis b,y ,n", "has no picture"),
         ("picture,necrosis,keratin_pearls b,y, c,,y d,n,", "--blanks"),
     ],
@@ -258,19 +256,22 @@ def test_readers_are_set_against_the_model_on_their_own_patients(run, tmp_path):
         "Bo": [4, 0.5, 0, 1, 0.5],
         "Cy": [2, 1, 1, 0.5, 1],
     }
-    assert "p16, age" in result.facts["notes"][0] and "1 rows of long.csv" in result.facts["notes"][1]
+    assert (
+        "p16, age" in result.facts["notes"][0]
+        and "long.csv that name no tested patient were left out (1)" in result.facts["notes"][1]
+    )
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("patient,Ann 00,neg 01,pos 02,postive", "row 4: 'postive' is no class"),
+        ("patient,Ann 00,neg 01,pos 02,postive", "row 4: 'postive' is not a class"),
         ("patient,Ann 0,neg 1,pos", "no tested patient"),
-        ("patient,age 00,50", "no column of calls"),
-        ("patient,Ann 00,neg 00,pos", "in two ways"),
+        ("patient,age 00,50", "no column of predictions"),
+        ("patient,Ann 00,neg 00,pos", "two classes for 00"),
     ],
 )
-def test_unclear_calls_are_named(made, tmp_path, text, cause):
+def test_unclear_predictions_are_named(made, tmp_path, text, cause):
     (tmp_path / "calls.csv").write_text(text.replace(" ", "\n"))
     with pytest.raises(ts.InputError, match=cause):
         compare_readers([tmp_path / "calls.csv"], Result(made.run / "classify"))
@@ -322,3 +323,15 @@ def test_a_filled_sheet_stays_with_its_question_and_where_it_is_given(run):
     measured(run)
     assert (run / "morphometry.label-egfr/rating/sheet.csv").read_bytes() == filled
     assert pd.read_csv(sheet).necrosis.isna().all()
+
+
+def test_python_takes_data_frames_and_each_is_one_rater(run):
+    tiles = ts.open_result(run / "morphometry").tiles
+    sheets = [pd.DataFrame({"picture": tiles.picture, "necrosis": answer}) for answer in (True, True, False)]
+    readers = PATIENTS[["patient_id"]].assign(Ann=PATIENTS.label)
+    result = ts.morphometry(ts.open_run(run), heatmaps=str(run / "heatmaps"), ratings=sheets, readers=readers)
+    assert result.path == run / "morphometry" and not list(run.glob("morphometry.*"))
+    assert (result.tiles.necrosis == 1).all() and result.agreement.agreement.tolist() == pytest.approx([1 / 3])
+    assert result.readers.reader_accuracy.tolist() == [1] and "3 raters" in result.section().to_html()
+    with pytest.raises(ts.InputError, match="`by` must be one of"):
+        ts.morphometry(run, by="slide")

@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import signal
 from contextlib import contextmanager
@@ -8,13 +9,13 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.top_tiles import tumour_run, write_top_tiles
 from tilestream.analyses.common.blocks import Caution, Picture
 from tilestream.analyses.common.nuclei.measure import measure_tiles
-from tilestream.analyses.translate.cyclegan import Design
-from tilestream.analyses.translate.generators import FILE
-from tilestream.analyses.translate.result import section
+from tilestream.analyses.translate.cyclegan import CycleGANSpec
+from tilestream.analyses.translate.job import GENERATORS_FILE
 from tilestream.core.tensor_files import read_tensors
 from tilestream.runs.pixels import RunPixels
 from tilestream.runs.results.reader import Result
@@ -40,10 +41,10 @@ def translate(cohort, out, *flags, tiles=None, classes=("negative", "positive"),
 
 @contextmanager
 def stopped_at(step):
-    take = Stepper.__call__
+    take, steps = Stepper.__call__, itertools.count(1)
 
     def take_and_signal(stepper, *inputs):
-        if stepper._taken + 1 == step:
+        if next(steps) == step:
             signal.raise_signal(signal.SIGTERM)
         return take(stepper, *inputs)
 
@@ -52,7 +53,7 @@ def stopped_at(step):
 
 
 def same_weights(one, other):
-    one, other = read_tensors(one / FILE), read_tensors(other / FILE)
+    one, other = read_tensors(one / GENERATORS_FILE), read_tensors(other / GENERATORS_FILE)
     return all(value.equal(other[name]) for name, value in one.items())
 
 
@@ -60,7 +61,7 @@ def test_held_out_nuclei_move_toward_the_other_class(cohort, tmp_path, torch_dev
     run, out = cohort[0], tmp_path / "out"
     done = tilestream("translate", run, "--out", out, "--preset", "small", "--steps", 250, "--device", torch_device)
     assert done.status == 0, done.err
-    result = Result(out, "translate")
+    result = ts.open_result(out)
     tiles = result.table("tiles.csv")
     assert set(tiles.patient_id) == {"008", "009", "010", "011"}
     assert set(result.table("training_tiles.csv").patient_id) == {f"{number:03}" for number in range(8)}
@@ -72,13 +73,13 @@ def test_held_out_nuclei_move_toward_the_other_class(cohort, tmp_path, torch_dev
     change = (measure_tiles(after, 0.5) - measure_tiles(before, 0.5)).groupby(tiles.target).mean()
     assert change["count"].positive > 2 and change["area"].positive < -5
     assert change["count"].negative < -2  # nuclei grow later in training, which the benchmark checks
-    for each in result.json("metrics.json")["changes"]:
+    for each in result.metrics["changes"]:
         if each["measure"] == "count":
             assert each["after"] - each["before"] == pytest.approx(change["count"][each["target"]])
             assert each["toward"]
     assert set(result.table("comparison.csv").query("test == 'paired t'").first_n) == {2}
-    assert result.table("losses.csv").step.iloc[-1] == 250
-    assert sum(isinstance(each, Picture) and each.image.exists() for each in section(result).blocks) == 3
+    assert result.losses.step.iloc[-1] == 250
+    assert sum(isinstance(each, Picture) and each.image.exists() for each in result.section().blocks) == 3
     assert [each.name for each in tmp_path.iterdir()] == ["out"]
 
 
@@ -118,7 +119,7 @@ def test_only_correct_tiles_of_the_named_classes_count_and_each_once(cohort, tmp
     given = {"tiles": pd.concat([tiles, tiles]), "classes": ["negative", "positive", "unsure, or mixed"]}
     assert "--between 'negative,positive'" in translate(cohort, tmp_path / "out", **given).err
     translate(cohort, tmp_path / "out", "--between", "Unsure, or mixed,positive", "--epochs", 2, steps=None, **given)
-    result = Result(tmp_path / "out")
+    result = ts.open_result(tmp_path / "out")
     assert list(result.table("training_tiles.csv").patient_id) == ["001"] * 2 + [
         "003",
         "003",
@@ -129,7 +130,7 @@ def test_only_correct_tiles_of_the_named_classes_count_and_each_once(cohort, tmp
     ]
     assert list(result.table("tiles.csv").patient_id) == ["009", "009", "011", "011"]
     assert result.facts["steps"] == 3
-    assert any(isinstance(each, Caution) and "untried" in each.text for each in section(result).blocks)
+    assert any(isinstance(each, Caution) and "not tested" in each.text for each in result.section().blocks)
 
 
 @pytest.mark.parametrize(
@@ -162,15 +163,27 @@ def test_slides_that_moved_are_asked_for(cohort, tmp_path):
 def test_tiles_too_coarse_for_nuclei_still_give_their_sheets(cohort, tmp_path, monkeypatch):
     monkeypatch.setattr("tilestream.analyses.common.nuclei.measure.COARSEST_MPP", 0.4)
     assert translate(cohort, tmp_path / "out").status == 0
-    blocks = section(Result(tmp_path / "out")).blocks
+    blocks = ts.open_result(tmp_path / "out").section().blocks
     assert "too coarse" in blocks[0].text
     assert sum(isinstance(each, Picture) for each in blocks) == 2
 
 
-def test_the_papers_recipe_translates_at_the_scale_that_it_trains_at(cohort, tmp_path, torch_device, monkeypatch):
-    monkeypatch.setattr("tilestream.analyses.translate.recipe.Design", lambda: Design(width=4, judge_width=4))
+def test_the_paper_preset_translates_at_the_scale_that_it_trains_at(cohort, tmp_path, torch_device, monkeypatch):
+    monkeypatch.setattr(
+        "tilestream.analyses.translate.training.CycleGANSpec", lambda: CycleGANSpec(width=4, discriminator_width=4)
+    )
     tiles = cohort[1].query("rank == 1 and patient_id in ('000', '001', '009')")
     done = translate(cohort, tmp_path / "out", "--preset", "paper", "--device", torch_device, tiles=tiles)
     assert done.status == 0, done.err
     assert Result(tmp_path / "out").facts["working_mpp"] == pytest.approx(0.5 * 128 / 143)
     assert Image.open(tmp_path / "out" / "tiles" / "0.after.png").size == (128, 128)
+
+
+def test_python_takes_runs_and_results_and_names_keywords(cohort, tmp_path):
+    run, heatmaps = ts.open_run(cohort[0]), write_top_tiles(tmp_path / "heatmaps", cohort[1].query("rank == 1"))
+    options = {"heatmaps": ts.open_result(heatmaps), "preset": "small", "device": "cpu"}
+    result = ts.translate(run, out=str(tmp_path / "out"), steps=2, **options)
+    assert (len(result.training_tiles), len(result.tiles), set(result.tiles.mpp)) == (8, 4, {0.5})
+    assert "negative translated to positive" in result.summary()
+    with pytest.raises(ts.InputError, match="`epochs` and `steps`"):
+        ts.translate(run, epochs=1, steps=2, **options)

@@ -1,4 +1,4 @@
-"""The mixture, k-means, PCA and UMAP against scikit-learn."""
+"""The mixture, k-means and PCA against scikit-learn."""
 
 import pickle
 
@@ -12,20 +12,17 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 from sklearn import mixture
 from sklearn.cluster import KMeans
-from sklearn.datasets import load_digits, make_blobs
+from sklearn.datasets import make_blobs
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.manifold import trustworthiness
 from sklearn.metrics import adjusted_rand_score
 from sklearn.utils.estimator_checks import check_estimator
 
 import tilestream as ts
-from tilestream.analyses.clusters.models import gaussian_mixture, rows as rows_module, screen
-from tilestream.analyses.clusters.models.gaussians import FullGaussians
-from tilestream.analyses.clusters.models.kmeans import fit_kmeans
-from tilestream.analyses.clusters.models.pca import fit_pca
-from tilestream.analyses.clusters.models.rows import Rows
-from tilestream.analyses.clusters.umap import umap
+from tilestream.analyses.common.clustering import gaussian_mixture, matrix as matrix_module
+from tilestream.analyses.common.clustering.gaussians import FullGaussians
+from tilestream.analyses.common.clustering.kmeans import fit_kmeans
+from tilestream.analyses.common.clustering.matrix import ChunkedMatrix, fit_pca
 from tilestream.core.devices import Device
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -40,9 +37,9 @@ def on(torch_device):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(rows_module, "working_bytes", lambda device: 1)
-    monkeypatch.setattr(rows_module, "_KEPT_ON_HOST", 50_000)
-    monkeypatch.setattr(gaussian_mixture, "_VALUES_A_PIECE", 4000)
+    monkeypatch.setattr(matrix_module, "working_bytes", lambda device: 1)
+    monkeypatch.setattr(matrix_module, "_CACHE_BYTES_ON_CPU", 50_000)
+    monkeypatch.setattr(gaussian_mixture, "_VALUES_PER_BLOCK", 4000)
 
 
 def overlapping(count=3000, width=6):
@@ -141,7 +138,7 @@ def test_the_prior_is_rows_of_the_pooled_covariance(on):
 
 @pytest.mark.parametrize("is_fast", [True, False])
 @given(st.integers(0, 1 << 30), st.sampled_from([1, 2, 7, 40]), st.floats(-3, 3), st.floats(0, 3))
-def test_the_screen_drops_no_component_that_matters(torch_device, is_fast, seed, width, reach, range_of_scales):
+def test_pruning_drops_no_component_that_matters(torch_device, is_fast, seed, width, reach, range_of_scales):
     rng = np.random.default_rng(seed)
     means = 10**reach * rng.normal(size=(3, width)).repeat(2, axis=0) + 0.1 * rng.normal(size=(6, width))
     factors = np.linalg.qr(rng.normal(size=(6, width, width)))[0] * 10 ** rng.uniform(
@@ -153,16 +150,16 @@ def test_the_screen_drops_no_component_that_matters(torch_device, is_fast, seed,
         [multivariate_normal.logpdf(rows, *each) for each in zip(means, covariances, strict=True)]
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(screen, "has_fast_bfloat16", lambda device: is_fast)
+        patch.setattr(Device, "has_bfloat16", is_fast)
         gaussians = FullGaussians(*(torch.tensor(each, device=torch_device) for each in (weights, means, covariances)))
         found = gaussians.log_joint(torch.tensor(rows, device=torch_device)).cpu().numpy()
     assert np.isfinite(found[joint > joint.max(axis=1, keepdims=True) - 15]).all()
     np.testing.assert_allclose(logsumexp(found, axis=1), logsumexp(joint, axis=1), atol=5e-3)
 
 
-def test_the_screen_holds_when_all_roundings_line_up(torch_device, monkeypatch):
+def test_pruning_holds_when_all_roundings_line_up(torch_device, monkeypatch):
     """Each value lies all but midway between two of bfloat16's, and rounds along the one narrow direction."""
-    monkeypatch.setattr(screen, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(Device, "has_bfloat16", True)
     signs = np.resize([1.0, -1.0], 128)
     covariances = np.stack([np.eye(128) - (1 - 1e-8) * np.outer(signs, signs) / 128, np.eye(128)])
     rows = np.float32([1 + 2**-8 + 1e-6 * signs])
@@ -184,8 +181,8 @@ def test_rows_on_disk_give_what_rows_in_memory_do(on, little_memory, tmp_path):
 def test_chunks_are_the_rows_in_order_whatever_is_kept(sizes, room):
     matrix = torch.arange(float(sum(sizes)))[:, None]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows_module, "_KEPT_ON_HOST", room)
-        rows = Rows(sizes, 1, matrix.split(sizes).__getitem__, matrix.device).keep()
+        patch.setattr(matrix_module, "_CACHE_BYTES_ON_CPU", room)
+        rows = ChunkedMatrix(sizes, 1, matrix.split(sizes).__getitem__, Device.of(matrix.device)).keep()
     assert [each.tolist() for each in rows.chunks(1 << 40)] == [
         each.tolist() for each in matrix.split(1024) if len(each)
     ]
@@ -201,6 +198,8 @@ def test_chunks_are_the_rows_in_order_whatever_is_kept(sizes, room):
         ({"covariance_type": "tied"}, np.eye(3), "full, diag"),
         ({"init_params": "random"}, np.eye(3), "random_from_data"),
         ({"n_components": 0}, np.eye(3), "n_components"),
+        ({"max_iter": 1.5}, np.eye(3), "max_iter"),
+        ({"reg_covar": -1}, np.eye(3), "reg_covar"),
         ({"weights_init": [2]}, np.eye(3), "sum to 1"),
         ({"precisions_init": -np.eye(3)[None]}, np.eye(3), "positive definite"),
         ({"means_init": np.eye(2)}, np.eye(3), "means"),
@@ -249,7 +248,7 @@ def test_rows_may_come_in_any_form(on, form):
 
 def test_kmeans_is_as_good_as_scikit_learns(torch_device, little_memory):
     rows = (make_blobs(9000, 8, centers=6, cluster_std=2, random_state=0)[0] + 5000).astype(np.float32)
-    found = fit_kmeans(Rows.of(torch.tensor(rows, device=torch_device)), 6, np.random.default_rng(0))
+    found = fit_kmeans(ChunkedMatrix.of(torch.tensor(rows, device=torch_device)), 6, np.random.default_rng(0))
     theirs = KMeans(6, n_init=3, random_state=0).fit(rows.astype(np.float64))
     assert found.inertia * len(rows) == pytest.approx(theirs.inertia_, rel=1e-3)
     assert sorted(found.counts.tolist()) == pytest.approx(sorted(np.bincount(theirs.labels_)), abs=3)
@@ -257,16 +256,6 @@ def test_kmeans_is_as_good_as_scikit_learns(torch_device, little_memory):
 
 def test_pca_is_scikit_learns(torch_device, little_memory):
     rows = torch.tensor(overlapping(width=12) + 5000, dtype=torch.float32, device=torch_device)
-    found, theirs = fit_pca(Rows.of(rows), 5), PCA(5, svd_solver="full")
+    found, theirs = fit_pca(ChunkedMatrix.of(rows), 5), PCA(5, svd_solver="full")
     np.testing.assert_allclose(found(rows).cpu(), theirs.fit_transform(rows.cpu().double().numpy()), atol=2e-3)
     assert found.explained == pytest.approx(theirs.explained_variance_ratio_.sum(), abs=1e-5)
-
-
-def test_umap_keeps_neighbours(torch_device):
-    rows = load_digits().data[:600].astype(np.float32)
-    places = umap(torch.tensor(rows, device=torch_device), 0)
-    assert trustworthiness(rows, PCA(2).fit_transform(rows)) < 0.9 < 0.98 < trustworthiness(rows, places)
-
-
-def test_umap_of_identical_rows_is_finite():
-    assert np.isfinite(umap(torch.ones(20, 1), 0)).all()

@@ -1,0 +1,48 @@
+"""umap-learn compiles for over a minute after an installation, so only one test imports it."""
+
+import sys
+from unittest import mock
+
+import numba
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from sklearn.decomposition import PCA
+from sklearn.manifold import trustworthiness
+
+from tilestream.analyses.clusters.pictures import _import_umap, umap_embedding
+
+CACHED_FUNCTION = """
+import numba
+
+@numba.njit(cache=True)
+def answer():
+    return 42
+"""
+
+
+def test_umap_keeps_neighbours_is_reproducible_and_takes_identical_rows(torch_device):
+    rows = load_digits().data[:600].astype(np.float32) + 5000
+    points, again = (umap_embedding(torch.tensor(rows, device=torch_device), 2**40) for _ in range(2))
+    rows -= 5000
+    assert trustworthiness(rows, PCA(2).fit_transform(rows)) < 0.9 < 0.98 < trustworthiness(rows, points)
+    assert np.array_equal(points, again)
+    assert np.isfinite(umap_embedding(torch.ones(20, 1), 0)).all()
+
+
+def test_a_umap_that_caches_compiled_code_is_imported_with_no_writable_cache(tmp_path):
+    """A small module that caches as umap-learn does takes its place. Files take the place of both cache folders."""
+    (tmp_path / "umap.py").write_text(CACHED_FUNCTION)
+    (tmp_path / "__pycache__").touch()
+    (tmp_path / "home").touch()
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(sys.modules):
+        sys.modules.pop("umap", None)
+        patch.syspath_prepend(tmp_path)
+        patch.setenv("HOME", str(tmp_path / "home"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+        patch.setenv("NUMBA_CACHE_DIR", "")
+        numba.config.reload_config()
+        answer, cache = _import_umap().answer(), numba.config.CACHE_DIR
+    numba.config.reload_config()
+    assert answer == 42 and "tilestream-compiled-" in cache
