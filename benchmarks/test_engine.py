@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 import timm
@@ -18,6 +19,7 @@ from tilestream.diagnostics.bench.timing import tiles_per_second
 from tilestream.diagnostics.bench.workload import Workload
 from tilestream.encoders.encoder import Encoder
 from tilestream.encoders.settings import EncoderSettings
+from tilestream.stream import plan
 from tilestream.stream.plan import start_job
 
 
@@ -39,6 +41,23 @@ def test_stream(benchmark, report, request, tmp_path, device, scan, stain):
             if peer := fastest_peer(library, load, seconds=4 if device == "cpu" else 1).tiles_per_second:
                 report(f"{library} tiles/s", peer)
                 report(f"times {library}", ours / peer, targets.get(library, ""))
+
+
+def test_cost_of_the_focus_score(benchmark, report, monkeypatch, tmp_path, at_20x, device):
+    """The fastest of five passes with the score and without it. On the CPU the time is CPU time."""
+    paths = cohort(at_20x, tmp_path, 48) if device == "cuda" else write_large_slide(tmp_path / "a.svs", 9000, margin=0)
+    clock = time.perf_counter if device == "cuda" else time.process_time
+
+    def seconds(focus_step):
+        monkeypatch.setattr(plan, "focus_step", focus_step)
+        started = clock()
+        sum(map(len, ts.TileStream(paths, device=device)))
+        return clock() - started
+
+    steps = plan.focus_step, lambda _: 0
+    passes = benchmark.pedantic(lambda: [[seconds(step) for step in steps] for _ in range(5)])
+    with_score, without = map(min, zip(*passes, strict=True))
+    report("extra time, %", 100 * (with_score / without - 1), "under 5")
 
 
 def test_mask_and_stain_fit(benchmark, report, tmp_path, device):
@@ -65,7 +84,7 @@ def test_embed(benchmark, report, tmp_path, at_20x, device):
     peer = tiles_per_second(lambda _: peer_loop(), seconds=0)
     report("seconds to start and end", benchmark.stats["median"] - run.slides.tiles.sum() / ours)
     report("tiles/s", ours, "22,000" if device == "cuda" else "")
-    report("share of the encoder alone", ours / alone, "0.9")
+    report("fraction of the encoder alone", ours / alone, "0.9")
     report("times OpenSlide + timm", ours / peer, "2x" if device == "cuda" else "")
 
 

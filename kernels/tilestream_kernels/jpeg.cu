@@ -13,8 +13,8 @@ struct Tile {
   i64 width, height;
   i64 is_ycbcr;      // for streams that do not say
   i64 pixels;        // first byte of the output
-  i64 workspace;     // first byte of its share, a multiple of 128
-  i64 longest_scan;  // in bytes, that the share has room for
+  i64 workspace;     // first byte of its workspace, a multiple of 128
+  i64 longest_scan;  // in bytes, that its workspace can hold
 };
 
 struct Huffman {
@@ -23,7 +23,7 @@ struct Huffman {
   u8 symbols[256];
 };
 
-// What parse learns of a tile.
+// What parse reads from a tile's headers.
 struct Frame {
   Huffman huffman[8];  // DC 0-3, AC 0-3
   u8 quant[4][64];     // in zigzag order
@@ -48,15 +48,15 @@ struct alignas(4) Summary {
   u16 stored_quads;  // a bit each; the others stand for zeros, and hold anything
 };
 
-// A tile's share of the workspace, which jpeg.py sizes. None of it needs to be zeroed.
+// A tile's part of the workspace, which jpeg.py sizes. None of it needs to be zeroed.
 struct Workspace {
   u64* quads;          // 16 an 8x8 block, each of four coefficients in zigzag order
   Summary* summaries;  // one a block
   int* interval_bits;  // where each restart interval starts in words, and where the last ends
   u32* words;          // the scan without stuffing and markers
 
-  __device__ __forceinline__ Workspace(u8* share, int blocks) {
-    quads = (u64*)share, summaries = (Summary*)(quads + 16 * blocks);
+  __device__ __forceinline__ Workspace(u8* memory, int blocks) {
+    quads = (u64*)memory, summaries = (Summary*)(quads + 16 * blocks);
     interval_bits = (int*)(summaries + blocks), words = (u32*)(interval_bits + blocks);
   }
 };
@@ -185,7 +185,7 @@ extern "C" __global__ void parse(const u8* data, const Tile* tiles, i64 count, F
 }
 
 // Huffman decoding gives a tile a block of threads, and each thread a part of the scan. A decoder that
-// starts at a wrong bit soon falls into step with the right one. So every thread skims its part from a
+// starts at a wrong bit soon synchronises with the right one. So every thread skims its part from a
 // guess, then again from where its neighbour ended, until no start changes; only then does it decode.
 const int HUFFMAN_THREADS = 256;  // as in jpeg.py
 // Shorter parts cost more rounds than they save. Finding the place in the MCU too takes longer.
@@ -223,8 +223,8 @@ __device__ __forceinline__ void read_stuffed(const u8* scan, const u8* p, const 
 // if it finds a marker wrong or missing.
 __device__ __forceinline__ bool unstuff(const u8* scan, int size, int intervals, bool is_bare, const Workspace& space) {
   __shared__ int byte_counts[HUFFMAN_THREADS], marker_counts[HUFFMAN_THREADS];
-  const int thread = threadIdx.x, share = (size / (4 * HUFFMAN_THREADS) + 1) * 4;
-  const u8 *from = scan + min(thread * share, size), *to = scan + min((thread + 1) * share, size);
+  const int thread = threadIdx.x, part_bytes = (size / (4 * HUFFMAN_THREADS) + 1) * 4;
+  const u8 *from = scan + min(thread * part_bytes, size), *to = scan + min((thread + 1) * part_bytes, size);
   int bytes = 0, markers = 0;
   read_stuffed(scan, from, to, [&](u32) { bytes++; }, [&](u32) { markers++; });
   byte_counts[thread] = bytes, marker_counts[thread] = markers;
@@ -268,7 +268,7 @@ struct Symbol {
 };
 
 // The symbol whose code starts the 16 bits `next`. Raises `length` to that code's, or to 17 if there
-// is none: the symbol is then a value beyond the block, which no sound scan has.
+// is none: the symbol is then a value beyond the block, which no valid scan has.
 __device__ __forceinline__ Symbol look_up(const Huffman& table, bool is_ac, int next, int& length) {
   while (length <= 16 && next >= table.limit[length - 1]) length++;
   if (length > 16) return Symbol::of(1, 1, 65);

@@ -10,13 +10,13 @@ from .runtime import blocks_for, launch, scratch, upload
 
 MAX_SIDE = 8192
 
-# `struct Tile` in jpeg.cu, less its last two fields.
+# `struct Tile` in jpeg.cu, without its last two fields.
 TILE = np.dtype(
     [(name, np.int64) for name in ("start", "end", "tables_start", "tables_end", "width", "height", "ycbcr", "pixels")]
 )
 
 _FRAME_BYTES = 3376
-# That of a restart interval decoded at half its size.
+# The height of a restart interval that is decoded at half its size.
 _HALVED_HEIGHT = 4
 _HUFFMAN_THREADS = 256
 _THREADS = 128
@@ -40,7 +40,7 @@ class Status(IntEnum):
 
 
 def coded_pixels(width: ArrayLike, height: ArrayLike) -> NDArray[np.int64]:
-    """What a tile costs in time and workspace: its pixels, or for a halved one four times as many."""
+    """The pixels that must be decoded for a tile. A tile that is decoded at half size has four times its own."""
     return np.multiply(width, height) * np.where(np.equal(height, _HALVED_HEIGHT), 4, 1)
 
 
@@ -55,15 +55,15 @@ def decode_jpeg(data: torch.Tensor, tiles: NDArray[np.void], pixels: torch.Tenso
         return statuses
     _check_ranges(tiles, data.numel(), pixels.numel())
 
-    # Room for the hungriest sampling: three full planes, as wide as whole 16 px MCUs.
+    # Reserve memory for the largest case: three full planes, as wide as whole 16 px MCUs.
     may_be_halved = tiles["height"] == _HALVED_HEIGHT
     coded_widths = tiles["width"] << may_be_halved
     blocks = 6 * -(-coded_widths // 16) * -(-tiles["height"] // 8)
     longest_scans = np.minimum(tiles["end"] - tiles["start"], np.minimum(_LONGEST_CODED_BLOCK * blocks, _LONGEST_SCAN))
-    shares = (_BLOCK_BYTES * blocks + longest_scans + (_OVERRUN + 127)) & -128
-    ends = np.cumsum(shares)
+    workspace_sizes = (_BLOCK_BYTES * blocks + longest_scans + (_OVERRUN + 127)) & -128
+    ends = np.cumsum(workspace_sizes)
     rows = np.ascontiguousarray(tiles, TILE).view(np.int64).reshape(count, -1)
-    table = upload(np.column_stack([rows, ends - shares, longest_scans]), device)
+    table = upload(np.column_stack([rows, ends - workspace_sizes, longest_scans]), device)
     workspace = scratch(ends[-1], device)
     frames = scratch(count * _FRAME_BYTES, device)
 
@@ -79,7 +79,7 @@ def decode_jpeg(data: torch.Tensor, tiles: NDArray[np.void], pixels: torch.Tenso
 
 
 def _check_ranges(tiles: NDArray[np.void], data_size: int, pixels_size: int) -> None:
-    """The kernels distrust the bytes but trust the table."""
+    """The kernels validate the compressed bytes, but they rely on the ranges in this table."""
     width, height = tiles["width"], tiles["height"]
     ranges = [
         (tiles["start"], tiles["end"], data_size),

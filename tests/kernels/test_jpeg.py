@@ -69,15 +69,15 @@ def test_any_mix_of_tiles_is_bit_exact(kernel_device, tiles):
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("shape", [(240, 240), (8, 4096)])
 def test_long_scans_are_bit_exact_however_they_divide_among_threads(kernel_device, sampling, shape):
-    tissue, glass = np.resize(TISSUE, (*shape, 3)), np.full((*shape, 3), 243, np.uint8)
+    tissue, background = np.resize(TISSUE, (*shape, 3)), np.full((*shape, 3), 243, np.uint8)
     noise = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
-    half_glass = np.where(np.arange(shape[1])[:, None] < shape[1] // 2, glass, tissue)
+    half_background = np.where(np.arange(shape[1])[:, None] < shape[1] // 2, background, tissue)
     streams = [
         jpeg(pixels, sampling, quality=quality, optimize=optimize, restart_marker_blocks=interval)
-        for pixels, quality, optimize in [(tissue, 70, False), (glass, 70, False), (half_glass, 90, True)]
+        for pixels, quality, optimize in [(tissue, 70, False), (background, 70, False), (half_background, 90, True)]
         for interval in (0, 1, 7, 30, 224)
     ]
-    streams += [jpeg(noise, sampling, quality=100), jpeg(glass, sampling, optimize=True)]
+    streams += [jpeg(noise, sampling, quality=100), jpeg(background, sampling, optimize=True)]
     assert_bit_exact(kernel_device, streams, [shape] * len(streams))
 
 
@@ -104,7 +104,7 @@ def test_shared_tables_serve_bare_tiles_and_yield_to_a_tiles_own(kernel_device):
     assert decode(kernel_device, [bare], [(32, 32)])[0] == [Status.BAD_HEADER]
 
 
-def test_odd_tiles_are_declined_one_by_one(kernel_device):
+def test_odd_tiles_are_rejected_one_by_one(kernel_device):
     pixels = TISSUE[:32, :32]
     good = jpeg(pixels)
     odd = {
@@ -166,7 +166,7 @@ def test_every_interval_must_end_with_its_last_block_and_its_own_marker(kernel_d
 
 @pytest.mark.parametrize("sampling", ["rgb", "420"])
 @pytest.mark.parametrize("interval", [0, 20])
-def test_a_flipped_bit_in_a_long_scan_is_declined_or_read_as_the_cpu_reads_it(kernel_device, sampling, interval):
+def test_a_flipped_bit_in_a_long_scan_is_rejected_or_read_as_the_cpu_reads_it(kernel_device, sampling, interval):
     stream, rng = jpeg(TISSUE // 2 + 64, sampling, quality=98, restart_marker_blocks=interval), np.random.default_rng(0)
     streams = [
         stream[:at] + bytes([stream[at] ^ 1 << rng.integers(8)]) + stream[at + 1 :]
@@ -243,7 +243,7 @@ def test_tiles_may_share_bytes_and_claim_far_too_many(kernel_device):
 
 
 @given(st.lists(st.binary(max_size=300), min_size=1, max_size=20), st.binary(max_size=100))
-def test_arbitrary_bytes_are_declined(kernel_device, bodies, tables):
+def test_arbitrary_bytes_are_rejected(kernel_device, bodies, tables):
     streams = [b"\xff\xd8\xff" + body for body in bodies]
     assert Status.DECODED not in decode(kernel_device, streams, [(16, 16)] * len(streams), tables)[0]
 

@@ -14,8 +14,8 @@ from tests.support.jpeg2000 import COD, SIZ, Spliced, encode
 from tilestream.demo.synthetic_tissue import generate_tissue
 from tilestream.slides.decoding.jpeg2000 import decode_tile
 from tilestream_kernels.jpeg import TILE, Status
-from tilestream_kernels.jpeg2000 import decode_jpeg2000, warps, workspace
-from tilestream_kernels.jpeg2000.streams import read_streams
+from tilestream_kernels.jpeg2000 import decode_jpeg2000, schedule
+from tilestream_kernels.jpeg2000.decode import read_streams
 
 TISSUE = generate_tissue(300, 300)
 NOISE = np.random.default_rng(0).integers(0, 256, (300, 300, 3), np.uint8)
@@ -138,7 +138,7 @@ def test_rarer_quantisation(kernel_device):
     assert_decodes(kernel_device, streams[-1:])  # no code-block at all
 
 
-def test_countless_code_blocks_are_declined(kernel_device):
+def test_countless_code_blocks_are_rejected(kernel_device):
     good = encode(np.full((96, 96, 3), 128, np.uint8), levels=0, codeblock_size=(4, 4))
     one_sample_each = j2k.with_segment(good, COD, b"\1" + j2k.segments(good)[0][COD][1:] + bytes(1))
     assert decode(kernel_device, [one_sample_each, good], [(96, 96)] * 2)[0] == [Status.UNSUPPORTED, Status.DECODED]
@@ -146,7 +146,7 @@ def test_countless_code_blocks_are_declined(kernel_device):
 
 def test_the_hungriest_streams_are_decoded_in_rounds(kernel_device):
     assert_decodes(kernel_device, [j2k.deepest(16)])
-    rounds = workspace.plan_rounds(read_streams(*j2k.batch([j2k.deepest(256)] * 50, [(256, 256)] * 50)))
+    rounds = schedule.plan_rounds(*read_streams(*j2k.batch([j2k.deepest(256)] * 50, [(256, 256)] * 50))[:3])
     needed = rounds["coefficient_bytes"] + rounds["scratch_bytes"]
     assert needed.max() < 90e6 < 200e6 < needed.sum()
 
@@ -186,14 +186,14 @@ def test_real_slides_match_openslide(kernel_device, real_data, name):
 def test_rounds_and_thin_warps_change_nothing(kernel_device, monkeypatch):
     pixels = [NOISE[n : n + 40, :50] for n in range(7)]
     streams = [encode(tile, lossless=True, layers=1 + n % 2) for n, tile in enumerate(pixels)]
-    monkeypatch.setattr(warps, "WARP_BYTES", 1000)
-    monkeypatch.setattr(workspace, "_FREE_BYTES", 0)
-    monkeypatch.setattr(workspace, "_BYTES_PER_PIXEL", 5)
-    assert len(workspace.plan_rounds(read_streams(*j2k.batch(streams, [(40, 50)] * 7)))) > 2
+    monkeypatch.setattr(schedule, "WARP_BYTES", 1000)
+    monkeypatch.setattr(schedule, "_FREE_BYTES", 0)
+    monkeypatch.setattr(schedule, "_BYTES_PER_PIXEL", 5)
+    assert len(schedule.plan_rounds(*read_streams(*j2k.batch(streams, [(40, 50)] * 7))[:3])) > 2
     assert_decodes(kernel_device, streams, pixels, levels=0)
 
 
-def test_odd_tiles_are_declined_one_by_one(kernel_device):
+def test_odd_tiles_are_rejected_one_by_one(kernel_device):
     good, spliced = encode(SMALL), Spliced.of(SMALL)
     body = j2k.segments(good)[1]
     unsupported = [

@@ -9,7 +9,7 @@ import tilestream as ts
 from tests.support.files import collect, difference, write_tiff
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import EOSIN, HAEMATOXYLIN, generate_tissue
-from tilestream.stain.fit import fit_stains
+from tilestream.stain.vahadane import fit_stains
 
 TARGET = np.array([[0.5256, 0.7595, 0.3833], [0.3200, 0.7986, 0.5097]])
 PEAKS = np.array([2.916, 1.530])

@@ -16,6 +16,7 @@ from tests.support.files import collect, difference, openslide_region, overwrite
 from tests.support.outlines import feature, ring, write
 from tilestream.demo.slides import write_slide
 from tilestream.stream import chunks
+from tilestream.tiling.tissue import detection
 
 
 def stream(slides, sampler, **options):
@@ -58,8 +59,8 @@ def test_they_are_the_tiles_that_embedding_sees(device, six_slides, stain):
 @pytest.mark.parametrize("jitter", [False, True])
 def test_no_batch_holds_background(six_slides, jitter):
     source = stream(six_slides, ts.UniformSampler(steps=20, jitter=jitter), batch_size=64)
-    glass = torch.cat([(batch.images.amin(dim=3) > 228).float().mean(dim=(1, 2)) for batch in source])
-    assert 0.7 < glass.max() < 0.92
+    background = torch.cat([(batch.images.amin(dim=3) > 228).float().mean(dim=(1, 2)) for batch in source])
+    assert 0.7 < background.max() < 0.92
     assert source.reports[0].tiles == pytest.approx(collect(six_slides[0], size=64, mpp=1.0)[2].tiles, rel=0.05)
 
 
@@ -78,7 +79,26 @@ def test_annotations_hold_and_an_edit_is_noticed(six_slides, tmp_path):
         assert all(left <= x + 32 <= left + 300 for _, x, _, _ in tiles(source))
 
 
-def test_passes_carry_on_and_a_step_resumes_them_in_chunks_of_any_size(six_slides, monkeypatch):
+def test_cached_plans_are_not_used_for_another_detector(six_slides, tmp_path, monkeypatch):
+    def planned(**options):
+        source = stream(six_slides[0], ts.UniformSampler(), cache=ts.CacheSettings(plan_cache=folder), **options)
+        source.plan()
+        return source.reports[0]
+
+    folder, file = tmp_path / "plans", tmp_path / "own.py"
+    built_in = planned()
+    monkeypatch.setattr(detection, "DETECTOR", "newer")
+    assert planned().tissue_detector == "newer" != built_in.tissue_detector
+    counts = []
+    for rule in ("overview[..., 0] >= 0", "overview[..., 1] < 200"):
+        file.write_text(f"def segment(overview, mpp):\n    return {rule}\n")
+        counts.append(planned(segmenter=f"{file}:segment").tiles)
+    assert counts[0] == (1100 // 64) * (900 // 64) > counts[1]
+    assert planned(segmenter=lambda overview, mpp: overview[..., 0] >= 0).tiles == counts[0]
+    assert [path.suffix for path in folder.iterdir()] == [".plan"] * 4
+
+
+def test_passes_continue_and_a_step_resumes_them_in_chunks_of_any_size(six_slides, monkeypatch):
     sampler = ts.TwoLevelSampler(2, steps=4, jitter=True, seed=3)
     whole = stream(six_slides, sampler)
     first, second = tiles(whole), tiles(whole)
@@ -131,11 +151,11 @@ def test_unreadable_slides_are_replaced_until_none_is_left(six_slides, tmp_path,
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"sampler": ts.TwoLevelSampler(8)}, "--slides-per-batch is 8, but only 6"),
-        ({"sampler": ts.TwoLevelSampler(3)}, "3 does not divide a batch of 16"),
+        ({"sampler": ts.TwoLevelSampler(8)}, "`slides_per_batch` is 8, but only 6"),
+        ({"sampler": ts.TwoLevelSampler(3)}, "`slides_per_batch=3` does not divide a batch of 16"),
         ({"sampler": "uniform"}, "not a sampler"),
         ({"sampler": None, "mpp": [1, 2]}, "with a sampler"),
-        ({"sampler": ts.UniformSampler(), "mpp": [1, -2]}, "--mpp"),
+        ({"sampler": ts.UniformSampler(), "mpp": [1, -2]}, "`mpp`"),
         ({"sampler": ts.UniformSampler(), "mpp": [1, 0.25]}, "no slide has a tile at 0.25 µm/px; .: its pixels"),
         ({"sampler": ts.UniformSampler(), "size": 512}, "too few for a batch of 16"),
         ({"sampler": ts.UniformSampler(), "size": 2048}, "no slide has a tile to draw; a: the slide is smaller"),
@@ -147,7 +167,7 @@ def test_what_cannot_be_drawn_is_refused_by_name(six_slides, options, named):
 
 
 def test_forked_workers_draw_what_their_parent_does(six_slides):
-    class Shares(torch.utils.data.IterableDataset):
+    class Parts(torch.utils.data.IterableDataset):
         def __iter__(self):
             source.step = torch.utils.data.get_worker_info().id
             yield tiles([next(iter(source))])
@@ -155,8 +175,8 @@ def test_forked_workers_draw_what_their_parent_does(six_slides):
     source = stream(six_slides, ts.UniformSampler(steps=4, rank=0, ranks=1))
     expected = tiles(source)
     with warnings.catch_warnings(action="ignore"):
-        loader = torch.utils.data.DataLoader(Shares(), None, num_workers=4, collate_fn=list, timeout=60)
-        assert [tile for share in loader for tile in share] == expected
+        loader = torch.utils.data.DataLoader(Parts(), None, num_workers=4, collate_fn=list, timeout=60)
+        assert [tile for part in loader for tile in part] == expected
 
 
 def test_it_is_a_dataset_that_refuses_to_be_copied_into_workers(six_slides):

@@ -68,7 +68,7 @@ def test_seeds_ranks_and_steps_all_draw_differently():
 
 def test_the_rank_is_torchruns(monkeypatch):
     monkeypatch.setenv("RANK", "2"), monkeypatch.setenv("WORLD_SIZE", "4")
-    assert ts.UniformSampler().placed() == ts.UniformSampler(rank=2, ranks=4)
+    assert ts.UniformSampler().with_rank() == ts.UniformSampler(rank=2, ranks=4)
 
 
 def test_pools_are_small_disjoint_and_come_round_to_every_slide():
@@ -100,11 +100,11 @@ def test_a_moved_tile_stays_on_ground_that_solid_tiles_cover(seed):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"slides_per_batch": 0}, "--slides-per-batch"),
-        ({"seed": -1}, "--seed"),
-        ({"seed": None}, "--seed"),
-        ({"steps": 1.5}, "--steps"),
-        ({"pool": 3}, "--pool"),
+        ({"slides_per_batch": 0}, "`slides_per_batch`"),
+        ({"seed": -1}, "`seed`"),
+        ({"seed": None}, "`seed`"),
+        ({"steps": 1.5}, "`steps`"),
+        ({"pool": 3}, "`pool`"),
         ({"rank": 2, "ranks": 2}, "no rank 2"),
         ({"rank": 0}, "give both"),
     ],

@@ -1,10 +1,11 @@
 import gc
+import inspect
 import shutil
 import subprocess
 import sys
 import threading
 import time
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import given, settings, strategies as st
 from PIL import Image
 
 import tilestream as ts
+from tests.support.command import tilestream
 from tests.support.files import (
     collect,
     jpeg,
@@ -28,6 +30,8 @@ from tilestream.demo.slides import write_large_slide, write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue
 from tilestream.stream import chunks
 from tilestream.stream.tile_stream import stream_events
+from tilestream.tiling.settings import TileSettings
+from tilestream.tiling.tissue.detection import DETECTOR
 
 
 @pytest.fixture
@@ -106,7 +110,7 @@ def test_one_scene_at_20x_and_40x_gives_the_same_tiles(tmp_path, scene):
 
 
 def test_upsampling_must_be_asked_for(slide_file):
-    with pytest.raises(ts.SlideError, match=r"coarser than --mpp 0\.25"):
+    with pytest.raises(ts.SlideError, match=r"coarser than `mpp=0\.25`"):
         collect(slide_file, mpp=0.25)
     images, coords, _ = collect(slide_file, mpp=0.25, upsample=True)
     assert_openslides(slide_file, images, coords, span=128)
@@ -130,7 +134,7 @@ def test_slides_of_all_kinds_share_batches(device, tmp_path, tissue):
         assert_openslides(path, images[slide == index], coords[slide == index], 200 if index == 3 else 100)
 
 
-def test_declined_tiles_go_to_the_cpu_and_are_counted(kernel_device, tmp_path, tissue):
+def test_tiles_that_fall_back_to_the_cpu_are_counted(kernel_device, tmp_path, tissue):
     streams = [jpeg(tile, "420", progressive=n in (1, 6)) for n, tile in enumerate(tiles_of(tissue))]
     path = write_encoded(tmp_path / "a.tif", tissue.shape, streams)
     images, coords, report = collect(path, device=kernel_device)
@@ -230,13 +234,15 @@ def test_a_flat_image_is_not_held_in_memory(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"size": 0}, "--size"),
-        ({"mpp": float("nan")}, "--mpp"),
-        ({"overlap": 25}, "--overlap must be a share"),
-        ({"max_background": 85}, "--max-background"),
-        ({"stain": "macenko"}, "--stain must be one of"),
-        ({"slide_mpp": 0}, "--slide-mpp"),
-        ({"batch_size": 0}, "--batch-size"),
+        ({"size": 0}, "^`size`"),
+        ({"mpp": float("nan")}, "^`mpp`"),
+        ({"overlap": 25}, "^`overlap` must be a fraction"),
+        ({"max_background": 85}, "^`max_background`"),
+        ({"min_focus": 30}, "^`min_focus` must be from 0 to 1"),
+        ({"min_focus": "0.3"}, "^`min_focus` must be from 0 to 1"),
+        ({"stain": "macenko"}, "^`stain` must be one of"),
+        ({"slide_mpp": 0}, "^`slide_mpp`"),
+        ({"batch_size": 0}, "^`batch_size`"),
         ({"device": "tpu"}, "unknown device"),
         ({"stain": "vahadane", "stain_target": "absent.png"}, "absent.png"),
     ],
@@ -244,6 +250,45 @@ def test_a_flat_image_is_not_held_in_memory(tmp_path):
 def test_bad_settings_are_refused_by_name(slide_file, options, message):
     with pytest.raises(ts.InputError, match=message):
         ts.TileStream(slide_file, **options)
+
+
+def test_a_command_names_flags_in_the_streams_errors(slide_file, tmp_path):
+    ended = tilestream("pretrain", slide_file, "--out", tmp_path, "--slides-per-batch", 2, "--device", "cpu")
+    assert "--slides-per-batch is 2, but only 1" in ended.err
+
+
+def test_every_tile_setting_is_a_documented_keyword_that_reaches_the_stream(slide_file, tmp_path, tissue):
+    keywords = inspect.signature(ts.TileStream).parameters
+    assert {field.name for field in fields(TileSettings)} <= keywords.keys()
+    assert all(f"\n    {name}: " in inspect.getdoc(ts.TileStream) for name in keywords)
+    assert ts.TileStream(slide_file).config.settings == TileSettings()
+    changed = TileSettings(
+        size=99,
+        mpp=2,
+        overlap=0.5,
+        max_background=0.1,
+        stain="vahadane",
+        frame="slide",
+        slide_mpp=1,
+        upsample=True,
+        icc=True,
+        reader="openslide",
+        scale="exact",
+    )
+    assert ts.TileStream(slide_file, **asdict(changed)).config.settings == changed
+
+
+def test_a_segmenter_replaces_the_detector_and_is_named_in_the_report(slide_file):
+    def top_half(overview, mpp):
+        mask = np.zeros(overview.shape[:2], bool)
+        mask[: len(mask) // 2] = True
+        return mask
+
+    (_, everywhere, built_in), (_, coords, own) = (collect(slide_file, size=64, segmenter=f) for f in (None, top_half))
+    assert coords[:, 1].max() < 650 < everywhere[:, 1].max()
+    assert built_in.tissue_detector == DETECTOR and "top_half@" in own.tissue_detector
+    assert built_in.left_out_fraction < 0.05 and 0.3 < own.left_out_fraction < 0.7
+    assert built_in.folded_fraction == 0 and built_in.stain_strength > 0.4
 
 
 def test_an_open_slide_keeps_its_options(tmp_path, tissue):

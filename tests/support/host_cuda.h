@@ -24,7 +24,8 @@ using std::min;
 
 struct alignas(16) int4 { int x, y, z, w; };
 inline int4 make_int4(int x, int y, int z, int w) { return {x, y, z, w}; }
-inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
+template <class T>
+T atomicAdd(T* address, T value) { return (*address += value) - value; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) << (shift & 31) >> 32;
 }

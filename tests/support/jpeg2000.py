@@ -11,8 +11,8 @@ import tifffile
 from PIL import Image
 
 from tilestream_kernels.jpeg import TILE
+from tilestream_kernels.jpeg2000.decode import read_streams
 from tilestream_kernels.jpeg2000.packets import SPARE_BYTES
-from tilestream_kernels.jpeg2000.streams import read_streams
 
 PROGRESSIONS = ("LRCP", "RLCP", "RPCL", "PCRL", "CPRL")
 SAMPLINGS = {"444": (1, 1), "422": (2, 1), "420": (2, 2)}

@@ -1,1 +1,1 @@
-"""Vahadane stain normalisation, on arrays alone."""
+"""Stain normalisation of arrays of pixels."""

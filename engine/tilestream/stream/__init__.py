@@ -1,1 +1,1 @@
-"""TileStream: plans for each slide, chunks of tiles made ahead of time, and batches."""
+"""TileStream, which plans each slide, decodes its tiles ahead of time in chunks, and yields batches."""

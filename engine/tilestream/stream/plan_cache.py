@@ -1,4 +1,4 @@
-"""Plans for random access, made once and kept on disk. A stored plan is mapped, so a node's ranks share its memory."""
+"""Caches the plans for random access on disk. They are memory-mapped, so the ranks on one machine share them."""
 
 import hashlib
 import json
@@ -16,8 +16,9 @@ from safetensors.numpy import save
 
 from ..cohorts.slide_list import SlideSource
 from ..core.arrays import Arrays
-from ..core.atomic_writes import create_file, replace_file
+from ..core.atomic_writes import replace_file
 from ..core.errors import InputError, SlideError, one_line
+from ..core.locks import locked
 from ..slides.decoding.layer import Layer
 from ..slides.files import companions, real_name
 from ..slides.reader import Level, to_level
@@ -31,8 +32,8 @@ from .plan import ListedTiles, SlideJob, StreamConfig, start_job
 from .slide_report import SlideReport
 from .windows import CropSpec
 
-# Raise it whenever planning changes what it finds.
-_FORMAT = 4
+# Increase it whenever a change to planning alters the plans.
+_FORMAT = 5
 # Slides with no tile index are read through a library, which holds a file and a cache for each.
 _OPEN_SLIDES = 32
 
@@ -41,11 +42,11 @@ _OPEN_SLIDES = 32
 class SamplingPlan:
     """One slide at one pixel size."""
 
-    cutting: CropSpec
+    crop_spec: CropSpec
     geometry: Geometry
     tiles: NDArray[np.int32]
     """[N, 3] x and y in the level's pixels, and the tile's `jitter_bounds`."""
-    glass: list[float]
+    background: list[float]
 
 
 class PlanCache:
@@ -55,16 +56,19 @@ class PlanCache:
         self._open = lru_cache(_OPEN_SLIDES)(
             lambda source: source.open(settings.slide_mpp, settings.reader, settings.icc)
         )
-        shared = asdict(settings) | settings.stored() | {"stain_target": asdict(config.target), "mpp": None}
-        self._shared_key = json.dumps([_FORMAT, version("tilestream"), shared], sort_keys=True, default=str)
+        shared = vars(settings) | settings.stored() | {"stain_target": asdict(config.target), "mpp": None}
+        key = [_FORMAT, version("tilestream"), config.detector.cache_key, shared]
+        self._shared_key = json.dumps(key, sort_keys=True, default=str)
 
     def plan(self, source: SlideSource, mpp: float) -> tuple[SlideReport, SamplingPlan | None]:
-        """A slide that failed is tried again next time: its storage may only have been away."""
+        """Load or make a slide's plan. A failure is not cached, because it may be a short outage of the storage."""
         try:
-            path = self._path(source, mpp)
+            # The plans of a segmenter object could never be found again: its code does not identify its weights.
+            path = None if callable(self._config.settings.segmenter) else self._path(source, mpp)
         except (OSError, SlideError):
             path = None
-        if not (stored := path and _load(path)):
+        stored = _load(path) if path else None
+        if not stored:
             config = replace(self._config, settings=replace(self._config.settings, mpp=mpp))
             job = start_job(0, source, config)
             if job.plan is None:
@@ -87,16 +91,16 @@ class PlanCache:
         ]
         return self._folder / f"{hashlib.sha256((self._shared_key + json.dumps(own)).encode()).hexdigest()[:32]}.plan"
 
-    def _store(self, path: Path, facts: dict[str, Any], arrays: Arrays) -> None:
+    def _store(self, path: Path, metadata: dict[str, Any], arrays: Arrays) -> None:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            # Another node may have mapped the same plan meanwhile, and on NFS must not lose its file.
-            create_file(path, data := save(arrays, {"plan": json.dumps(facts)}))
-            if not _load(path):
-                replace_file(path, data)
+            # Another machine may have mapped this plan meanwhile. On NFS, replacing the file would crash it.
+            with locked(path.with_suffix(".lock")):
+                if not _load(path):
+                    replace_file(path, save(arrays, {"plan": json.dumps(metadata)}))
         except OSError as error:
             raise InputError(
-                f"cannot keep plans in {self._folder} ({one_line(error)}); make room, or move --plan-cache"
+                f"cannot store plans in {self._folder} ({one_line(error)}); free some space, or choose another --plan-cache"
             ) from error
 
     def _reopen(self, source: SlideSource, number: int, level: Level) -> Slide:
@@ -107,6 +111,7 @@ class PlanCache:
 
 
 def _flatten(job: SlideJob, config: StreamConfig) -> tuple[dict[str, Any], Arrays]:
+    """Turn a plan into the JSON values and arrays that are stored."""
     assert job.plan
     plan, report = job.plan, job.report
     # A batch keeps its shape only if background is known before decoding, so the mask alone decides.
@@ -119,17 +124,22 @@ def _flatten(job: SlideJob, config: StreamConfig) -> tuple[dict[str, Any], Array
     }
     report.tiles = len(positions)
     job.close()
-    facts = {"report": asdict(report), "geometry": asdict(geometry), "level": asdict(layer.level)}
-    facts |= {"cutoff": plan.background_cutoff, "glass": plan.glass[0].tolist()}  # type: ignore[dict-item]
+    metadata: dict[str, Any] = {
+        "report": asdict(report),
+        "geometry": asdict(geometry),
+        "level": asdict(layer.level),
+        "cutoff": plan.background_cutoff,
+        "background": plan.background[0].tolist(),
+        "focus_step": plan.cutting.focus_step,
+        "decoders": {kind: plan.slide.decoder(geometry.level, kind == "gpu") for kind in ("cpu", "gpu")},
+    }
     if plan.transform is not None:
         arrays["transform"] = plan.transform
     if (index := layer.index) and len(positions):
         arrays |= {"places": index.places, "tables": np.frombuffer(index.tables, np.uint8)}
-        facts["index"] = {"codec": index.codec, "is_ycbcr": bool(index.is_ycbcr), "path": str(index.file.path)}
-        facts["index"] |= {"size": index.file.size, "modified_ns": index.file.modified_ns}
-    return facts | {
-        "decoders": {kind: plan.slide.decoder(geometry.level, kind == "gpu") for kind in ("cpu", "gpu")}
-    }, arrays
+        metadata["index"] = {"codec": index.codec, "is_ycbcr": bool(index.is_ycbcr), "path": str(index.file.path)}
+        metadata["index"] |= {"size": index.file.size, "modified_ns": index.file.modified_ns}
+    return metadata, arrays
 
 
 def _load(path: Path) -> tuple[dict[str, Any], Arrays] | None:
@@ -142,15 +152,15 @@ def _load(path: Path) -> tuple[dict[str, Any], Arrays] | None:
 
 
 def _restore(
-    facts: dict[str, Any], arrays: Arrays, reopen: Callable[[int, Level], Slide], on_gpu: bool
+    metadata: dict[str, Any], arrays: Arrays, reopen: Callable[[int, Level], Slide], on_gpu: bool
 ) -> tuple[SlideReport, SamplingPlan | None]:
-    report = SlideReport(**facts["report"] | {"decoder": facts["decoders"]["gpu" if on_gpu else "cpu"]})
+    report = SlideReport(**metadata["report"] | {"decoder": metadata["decoders"]["gpu" if on_gpu else "cpu"]})
     if not report.tiles:
         return report, None
-    geometry, level, index = Geometry(**facts["geometry"]), Level(**facts["level"]), None
-    if stored := facts.get("index"):
+    geometry, level, index = Geometry(**metadata["geometry"]), Level(**metadata["level"]), None
+    if stored := metadata.get("index"):
         file = IndexedFile(locate(stored["path"]), stored["size"], stored["modified_ns"])
         index = TileIndex(file, stored["codec"], arrays["places"], arrays["tables"].tobytes(), stored["is_ycbcr"])
     layer = Layer(geometry.level, level, index, partial(reopen, geometry.level, level))
-    cutting = CropSpec(layer, geometry.span, tuple(facts["cutoff"]), arrays.get("transform"))
-    return report, SamplingPlan(cutting, geometry, arrays["tiles"], facts["glass"])
+    spec = CropSpec(layer, geometry.span, tuple(metadata["cutoff"]), arrays.get("transform"), metadata["focus_step"])
+    return report, SamplingPlan(spec, geometry, arrays["tiles"], metadata["background"])

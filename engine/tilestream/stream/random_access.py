@@ -1,4 +1,4 @@
-"""Makes a sampler's batches: several steps' tiles are decoded together, and those that fail are replaced."""
+"""Makes a sampler's batches. It decodes several steps at once, and replaces tiles that cannot be used."""
 
 import queue
 import threading
@@ -20,18 +20,21 @@ from ..core.prefetch import prefetch
 from ..stain.vahadane import normalise_each
 from ..storage.block_cache import BlockCache, is_remote
 from ..tiling.jitter import apply_jitter
-from .batches import MOST_DAMAGED, Batch
+from .batches import MAX_DAMAGED_FRACTION, Batch
 from .chunks import chunk_pixels, prefetch_chunks
-from .plan import StreamConfig, planners
+from .focus import Scores, is_below
+from .plan import StreamConfig, planner_threads
 from .plan_cache import PlanCache, SamplingPlan
 from .samplers import Sampler
 from .settings import CacheSettings
 from .slide_report import SlideReport
 from .windows import Windows, render
 
-_ATTEMPTS_ON_OWN_SLIDE, _MOST_ATTEMPTS = 8, 72
+_ATTEMPTS_ON_OWN_SLIDE, _MAX_ATTEMPTS = 8, 72
+# Enough to fill a batch when only one tile in twenty reaches `min_focus`.
+_MAX_ATTEMPTS_FOR_FOCUS = 400
 _MOST_STEPS_A_CHUNK = 64
-_MOST_DAMAGED_LISTED = 1000
+_MAX_DAMAGED_LISTED = 1000
 
 
 @dataclass
@@ -42,8 +45,11 @@ class _Tiles:
     images: torch.Tensor
     coords: Indices
     mpp: NDArray[np.float64]
+    focus: Scores
     damaged: BoolArray
     unreadable: BoolArray
+    blurred: BoolArray
+    """Whether the tile's score is below `min_focus`."""
 
     def __getitem__(self, rows: slice) -> "_Tiles":
         return _Tiles(*(array[rows] for array in vars(self).values()))
@@ -54,6 +60,8 @@ class _Tiles:
 
 
 class RandomAccess:
+    """The plans of all slides, from which any sampler can draw batches."""
+
     def __init__(
         self,
         slides: Sequence[SlideSource],
@@ -63,15 +71,16 @@ class RandomAccess:
         cache: CacheSettings,
         planned: Callable[[SlideReport], object],
     ) -> None:
-        """Plans every slide, and calls `planned` for each."""
-        self.sampler, self._config = sampler.placed(), config
+        """Plan every slide, and call `planned` with each report."""
+        self.sampler, self._config = sampler.with_rank(), config
         self.reports: dict[int, SlideReport] = {}
         self.counts = np.zeros((len(mpps), len(slides)), np.int64)
-        """Tiles at each pixel size on each slide."""
+        """[pixel sizes, slides] the number of tiles."""
         self._faults: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.fetched_bytes = 0
         self._plans: dict[int, SamplingPlan] = {}
-        self._lacking: dict[int, str] = {}
+        self._unusable_mpps: dict[int, str] = {}
+        self._found_blurred: dict[int, BoolArray] = {}
         self._lock = threading.Lock()
         self._plan_all(slides, mpps, PlanCache(cache.plan_folder, config), planned)
         is_wanted = cache.local_cache or cache.local_cache_gb or any(is_remote(slide.path) for slide in slides)
@@ -84,7 +93,7 @@ class RandomAccess:
             first = self.reports[0]
             raise InputError(f"no slide has a tile to draw; {first.slide_id}: {first.reason}")
         if unmet := np.flatnonzero(~self.counts.any(axis=1)).tolist():
-            raise InputError(f"no slide has a tile at {self._lacking[unmet[0]]}")
+            raise InputError(f"no slide has a tile at {self._unusable_mpps[unmet[0]]}")
         self.sampler.check(usable, batch_size)
         if self.counts.sum() < batch_size:
             raise InputError(
@@ -93,14 +102,14 @@ class RandomAccess:
             )
 
     def new_faults(self) -> Iterator[str]:
-        """A line for each slide that has failed, or first shown damage, since the last call."""
+        """Yield a message for each slide that has failed, or shown its first damaged tile, since the previous call."""
         while not self._faults.empty():
             yield self._faults.get()
 
     def batches(self, sampler: Sampler, first: int, batch_size: int) -> Generator[Batch, None, None]:
         steps = iter(count(first) if sampler.steps is None else range(first, first + sampler.steps))
         budget = chunk_pixels(self._config.device, at_random=True)
-        together = int(np.clip(budget // (batch_size * self._pixels_a_tile()), 1, _MOST_STEPS_A_CHUNK))
+        steps_per_chunk = int(np.clip(budget // (batch_size * self._pixels_per_tile()), 1, _MOST_STEPS_A_CHUNK))
 
         def make(steps: list[int]) -> list[Batch]:
             draws = [self._draw(sampler, batch_size, step) for step in steps]
@@ -108,12 +117,12 @@ class RandomAccess:
             tiles = self._render(drawn, jitters, budget)
             starts = range(0, len(tiles.drawn), batch_size)
             return [
-                self._completed(tiles[start : start + batch_size], sampler, step, budget)
+                self._make_batch(tiles[start : start + batch_size], sampler, step, budget)
                 for start, step in zip(starts, steps, strict=True)
             ]
 
         with closing(
-            prefetch_chunks(make, iter(lambda: list(islice(steps, together)), []), self._config.device)
+            prefetch_chunks(make, iter(lambda: list(islice(steps, steps_per_chunk)), []), self._config.device)
         ) as chunks:
             for chunk in chunks:
                 yield from chunk
@@ -125,26 +134,26 @@ class RandomAccess:
         cache: PlanCache,
         planned: Callable[[SlideReport], object],
     ) -> None:
-        # Each rank starts elsewhere, and so finds most plans made by the others.
+        # Each rank starts at a different slide, and so finds that the others have made most of the plans.
         order = np.roll(np.arange(len(slides)), -(self.sampler.rank or 0) * len(slides) // (self.sampler.ranks or 1))
 
         def plan(_: int, slide: int) -> list[tuple[SlideReport, SamplingPlan | None]]:
             return [cache.plan(slides[slide], mpp) for mpp in mpps]
 
-        with closing(prefetch(plan, order.tolist(), planners())) as results:
+        with closing(prefetch(plan, order.tolist(), planner_threads())) as results:
             for slide, found in zip(order.tolist(), results, strict=True):
                 for scale, (report, own) in enumerate(found):
                     if own:
                         self._plans[scale * len(slides) + slide], self.counts[scale, slide] = own, len(own.tiles)
                     else:
-                        self._lacking[scale] = f"{mpps[scale]:g} µm/px; {report.slide_id}: {report.reason}"
+                        self._unusable_mpps[scale] = f"{mpps[scale]:g} µm/px; {report.slide_id}: {report.reason}"
                 report = self.reports[slide] = next((report for report, own in found if own), found[0][0])
                 report.tiles = int(self.counts[:, slide].sum())
                 planned(report)
 
-    def _pixels_a_tile(self) -> float:
-        """About how many are decoded for one."""
-        levels = [(plan.cutting.span, plan.cutting.layer.level) for plan in self._plans.values()]
+    def _pixels_per_tile(self) -> float:
+        """The approximate number of pixels that are decoded for one tile."""
+        levels = [(plan.crop_spec.span, plan.crop_spec.layer.level) for plan in self._plans.values()]
         spans, widths, heights = np.array([(span, level.tile_width, level.tile_height) for span, level in levels]).T
         sources = np.mean((spans / widths + 1) * (spans / heights + 1) * coded_pixels(widths, heights))
         return max(float(sources), self._config.size**2)
@@ -152,37 +161,51 @@ class RandomAccess:
     def _draw(
         self, sampler: Sampler, batch_size: int, step: int, attempt: int = 0, without: Iterable[int] = ()
     ) -> tuple[Indices, NDArray[np.float64]]:
-        """Tiles, and the share of a stride by which each may move."""
+        """Draw tiles, and the fraction of a stride by which each may move."""
         drawn = sampler.draw(self.counts, batch_size, step, attempt, list(without))
         return drawn, sampler.jitters(batch_size, step, attempt)
 
-    def _completed(self, tiles: _Tiles, sampler: Sampler, step: int, budget: int) -> Batch:
-        """Which spares fill the holes depends on the faults alone, so a resumed stream picks the same."""
-        if tiles.damaged.any() or tiles.unreadable.any():
-            self._fill_holes(tiles, sampler, step, budget)
-        slides = torch.from_numpy(tiles.drawn[:, 1].copy())
-        return Batch(tiles.images, slides, torch.from_numpy(tiles.coords), step, torch.from_numpy(tiles.mpp))
+    def _make_batch(self, tiles: _Tiles, sampler: Sampler, step: int, budget: int) -> Batch:
+        """Make one step's batch. The replacements depend only on the slides, so a resumed stream picks the same."""
+        if (tiles.damaged | tiles.unreadable | tiles.blurred).any():
+            self._replace_unusable(tiles, sampler, step, budget)
+        return Batch(
+            images=tiles.images,
+            slide=torch.from_numpy(tiles.drawn[:, 1].copy()),
+            coords=torch.from_numpy(tiles.coords),
+            focus=torch.from_numpy(tiles.focus),
+            step=step,
+            mpp=torch.from_numpy(tiles.mpp),
+        )
 
-    def _fill_holes(self, tiles: _Tiles, sampler: Sampler, step: int, budget: int) -> None:
+    def _replace_unusable(self, tiles: _Tiles, sampler: Sampler, step: int, budget: int) -> None:
         tried, without = set(map(tuple, tiles.drawn.tolist())), set[int]()
+        met_blurred = False
         for attempt in count(1):
             without.update(tiles.drawn[tiles.unreadable, 1].tolist())
-            # A damaged tile's own slide is asked first, so that the batch keeps its slides.
-            asks_own = attempt <= _ATTEMPTS_ON_OWN_SLIDE and tiles.damaged.any()
-            holes = np.flatnonzero(tiles.damaged if asks_own else tiles.damaged | tiles.unreadable)
-            if not len(holes):
+            # Replacements come from the same slide at first, so that the batch keeps its slides. If blurred tiles
+            # were replaced like that in uniform sampling, the few sharp tiles of a blurred slide would be favoured.
+            prefers_own = tiles.damaged | tiles.blurred if sampler.groups_by_slide else tiles.damaged
+            from_own_slide = attempt <= _ATTEMPTS_ON_OWN_SLIDE and prefers_own.any()
+            unusable = np.flatnonzero(
+                prefers_own if from_own_slide else tiles.damaged | tiles.unreadable | tiles.blurred
+            )
+            if not len(unusable):
                 return
-            if attempt > _MOST_ATTEMPTS + len(without):
+            met_blurred = met_blurred or bool(tiles.blurred.any())
+            if met_blurred:
+                if attempt > _MAX_ATTEMPTS_FOR_FOCUS + len(without):
+                    raise InputError("too few tiles are sharp enough to fill a batch; lower --min-focus")
+            elif attempt > _MAX_ATTEMPTS + len(without):
                 raise SlideError("too many tiles are damaged to fill a batch; download or copy the slides again")
             drawn, jitters = self._draw(sampler, len(tiles.drawn), step, attempt, without)
-            if asks_own:
-                drawn = sampler.draw_again(self.counts, tiles.drawn[holes], step, attempt)
-            fresh = {tile: row for row, tile in enumerate(map(tuple, drawn.tolist())) if tile not in tried}
-            if rows := list(fresh.values())[: len(holes)]:
+            if from_own_slide:
+                drawn = sampler.draw_again(self.counts, tiles.drawn[unusable], step, attempt)
+            untried = {tile: row for row, tile in enumerate(map(tuple, drawn.tolist())) if tile not in tried}
+            if rows := list(untried.values())[: len(unusable)]:
                 tried.update(map(tuple, drawn[rows].tolist()))
-                tiles[holes[rows] if asks_own else holes[: len(rows)]] = self._render(
-                    drawn[rows], jitters[rows], budget
-                )
+                places = unusable[rows] if from_own_slide else unusable[: len(rows)]
+                tiles[places] = self._render(drawn[rows], jitters[rows], budget)
 
     def _render(self, drawn: Indices, jitters: NDArray[np.float64], budget: int) -> _Tiles:
         config, slides = self._config, self.counts.shape[1]
@@ -196,30 +219,42 @@ class RandomAccess:
                 for plan, (start, stop) in zip(plans, pairwise(bounds), strict=True)
             ]
         )
-        facts = np.array([(plan.geometry.stride, plan.geometry.downsample, plan.geometry.mpp) for plan in plans])
-        strides, downsamples, mpps = facts[plan_of].T
+        geometries = np.array([(plan.geometry.stride, plan.geometry.downsample, plan.geometry.mpp) for plan in plans])
+        strides, downsamples, mpps = geometries[plan_of].T
         windows = Windows(
-            [plan.cutting for plan in plans], plan_of, apply_jitter(found[:, :2], found[:, 2], strides, jitters)
+            [plan.crop_spec for plan in plans], plan_of, apply_jitter(found[:, :2], found[:, 2], strides, jitters)
         )
         coords = np.rint(windows.positions * downsamples[:, None]).astype(np.int64)
 
         pieces = [
             render(windows.subset(rows), config.size, config.filter, config.device, self._cache)
-            for rows in _within(windows, budget)
+            for rows in _split_to_budget(windows, budget)
         ]
         images = pieces[0].images if len(pieces) == 1 else torch.cat([piece.images for piece in pieces])
         errors = {number: error for piece in pieces for number, error in piece.errors.items()}
         unreadable = np.isin(plan_of, list(errors))
         damaged = np.concatenate([piece.damaged for piece in pieces]) & ~unreadable
+        focus = np.concatenate([piece.focus for piece in pieces])
+        blurred = is_below(focus, config.min_focus) & ~damaged & ~unreadable
         if config.settings.stain == "vahadane-per-tile":
-            normalise_each(images, np.array([plan.glass for plan in plans])[plan_of], config.target, config.device)
+            normalise_each(images, np.array([plan.background for plan in plans])[plan_of], config.target, config.device)
         with self._lock:
             self.fetched_bytes += sum(piece.fetched_bytes for piece in pieces)
             for number, error in errors.items():
                 self._report_failure(self.reports[keys[number] % slides], error)
             for slide, at in zip(drawn[damaged, 1].tolist(), coords[damaged].tolist(), strict=True):
                 self._report_damage(self.reports[slide], at)
-        return _Tiles(drawn, images, coords, mpps.copy(), damaged, unreadable)
+            for key, number in zip(keys[plan_of[blurred]].tolist(), drawn[blurred, 2].tolist(), strict=True):
+                self._report_blur(key, number)
+        return _Tiles(drawn, images, coords, mpps.copy(), focus, damaged, unreadable, blurred)
+
+    def _report_blur(self, key: int, number: int) -> None:
+        """Count a tile once, however often it is drawn."""
+        if key not in self._found_blurred:
+            self._found_blurred[key] = np.zeros(len(self._plans[key].tiles), bool)
+        if not self._found_blurred[key][number]:
+            self._found_blurred[key][number] = True
+            self.reports[key % self.counts.shape[1]].blurred_tiles += 1
 
     def _report_failure(self, report: SlideReport, error: str) -> None:
         if report.status != "failed":
@@ -229,17 +264,17 @@ class RandomAccess:
     def _report_damage(self, report: SlideReport, at: list[int]) -> None:
         if not report.damaged_tiles:
             self._faults.put(f"{report.slide_id}: the tile at {tuple(at)} is damaged; such tiles are replaced")
-        if len(report.damaged_coords) < _MOST_DAMAGED_LISTED and at not in report.damaged_coords:
+        if len(report.damaged_coords) < _MAX_DAMAGED_LISTED and at not in report.damaged_coords:
             report.damaged_coords.append(at)
             report.damaged_tiles += 1
-            if report.damaged_tiles > MOST_DAMAGED * report.tiles:
+            if report.damaged_tiles > MAX_DAMAGED_FRACTION * report.tiles:
                 self._report_failure(
                     report, "over 1% of its tiles are damaged, and only the rest are drawn; copy it again"
                 )
 
 
-def _within(windows: Windows, budget: int) -> Iterator[slice]:
-    """A chunk is about the budget. It is split only where slides lack the level that would make it so."""
+def _split_to_budget(windows: Windows, budget: int) -> Iterator[slice]:
+    """Split windows that need much more than the budget, as on slides that lack a suitable level."""
     piece_of = (np.cumsum(windows.source_pixels()) - 1) // (3 * budget // 2)
     starts = np.flatnonzero(np.diff(piece_of, prepend=-1)).tolist()
     return (slice(start, stop) for start, stop in pairwise([*starts, len(piece_of)]))

@@ -5,24 +5,26 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tilestream_kernels.resample import Filter
+from tilestream_kernels.crop import Filter
 
 from ..cohorts.slide_list import Slides, SlideSource, list_slides
 from ..core.devices import DeviceLike, record_stream, resolve_device
 from ..core.errors import InputError, SlideError
 from ..core.prefetch import prefetch
-from ..tiling.settings import MAX_SIZE, Stain, TileSettings
+from ..core.settings import StrPath, flags_as_keywords
+from ..slides.settings import ReaderName
+from ..tiling.settings import MAX_SIZE, Scale, Segmenter, Stain, TileSettings
 from .batches import Batch, batches
 from .chunks import prefetch_chunks, render_chunks
-from .plan import ListedTiles, SlideJob, StreamConfig, TilesOf, planners, start_job
+from .plan import ListedTiles, SlideJob, StreamConfig, TilesOf, planner_threads, start_job
 from .random_access import RandomAccess
 from .samplers import Sampler, UniformSampler
-from .settings import CacheSettings
+from .settings import CacheSettings, FocusSettings, errors_name_keywords_outside_jobs
 from .slide_report import SlideReport
 from .views import Views
 
@@ -30,18 +32,41 @@ _VIEWS_AHEAD, _VIEW_LANES = 3, 100
 
 
 class TileStream(IterableDataset[Batch]):
-    """Iterate over it for `Batch`es of `size`-pixel tiles at `mpp` µm/px.
+    """An iterable of `Batch`es of tissue tiles.
 
-    `slides` is files, folders, tables with a `path` column, or open slides. `sampler=None` walks each
-    slide's grid once. A `Sampler` draws full batches at random, at one `mpp` or several, and `cache` says
-    where it keeps plans and bytes. `views` adds augmented views to each batch. `resize_to` delivers the
-    same tiles at another size, in one resize with `filter`. `tiles_of(slide)` may give coordinates and a
-    side, in level-0 pixels, in place of the grid. Those tiles are all delivered, in order, unless
-    `max_background` is passed. `options` are the other fields of `TileSettings`, such as `overlap`,
-    `max_background` and `annotations`.
+    A slide that fails gives a warning, and the other slides continue. If all fail, `SlideError` is raised.
+    `reports[i]` describes `slides[i]` once that slide has ended or, with a sampler, has been planned.
 
-    A slide that fails gives a warning and the rest go on; if all fail, `SlideError` is raised.
-    `reports[i]` says what became of `slides[i]`, once it has ended or, with a sampler, been planned.
+    Args:
+        slides: Files, folders, tables with a `path` column, or open slides.
+        size: The side of each tile, in pixels.
+        mpp: The pixel size of each tile, in micrometres. With a sampler, it may be a list.
+        stain: Stain normalisation, fitted once for each slide or for each tile.
+        sampler: Draws full batches at random. Without one, the stream goes through each slide's grid once.
+        batch_size: The number of tiles in a batch.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        overlap: The fraction of a tile's side that overlaps its neighbour.
+        max_background: Drop tiles with a larger fraction of background. The default is 0.85, or 1 with `masks`.
+        min_focus: Drop tiles with a lower focus score; 0.3 drops the blurred ones. By default all are kept.
+        segmenter: Your own function that finds the tissue, or its name as FILE.py:FUNCTION.
+        masks: A folder of masks (images or GeoJSON) to use in place of the tissue mask.
+        annotations: A folder of QuPath, ASAP or ImageScope files. Only tiles centred in an annotation are kept.
+        classes: Use only annotations of these classes, given as A,B.
+        exclude_classes: Remove annotations of these classes from the others.
+        frame: The origin of annotation coordinates: the corner of the scanned area, or of the slide.
+        keep: The result of `filter`, or a table of tiles with the columns slide_id, x and y.
+        tiles_of: A function that returns a slide's tiles in place of the grid: their coordinates and their side, in
+            level-0 pixels. They are all delivered in order, unless you pass `max_background` or `min_focus`.
+        stain_target: An H&E image whose stains the tiles should match.
+        resize_to: Deliver the same tiles with this side in pixels. They are still resized only once.
+        filter: The filter for resizing.
+        views: Adds augmented views to each batch.
+        slide_mpp: The pixel size, in micrometres, of slides that have no plausible one.
+        upsample: Enlarge slides that are coarser than `mpp`.
+        icc: Convert each slide from its ICC profile to sRGB, on the CPU.
+        reader: Read with this library instead of the fastest one.
+        scale: How `size` and `mpp` are rounded to level-0 pixels, to reproduce the tiles of another tool.
+        cache: Where a stream with a sampler caches plans and slide data.
     """
 
     def __init__(
@@ -54,38 +79,76 @@ class TileStream(IterableDataset[Batch]):
         batch_size: int = 512,
         device: DeviceLike = "auto",
         *,
-        views: Views | None = None,
-        cache: CacheSettings | None = None,
+        overlap: float = 0.0,
+        max_background: float | None = None,
+        min_focus: float | None = None,
+        segmenter: Segmenter | None = None,
+        masks: StrPath | None = None,
+        annotations: StrPath | None = None,
+        classes: str | None = None,
+        exclude_classes: str | None = None,
+        frame: Literal["auto", "bounds", "slide"] = "auto",
+        keep: StrPath | None = None,
+        tiles_of: TilesOf | None = None,
+        stain_target: StrPath | None = None,
         resize_to: int | None = None,
         filter: Filter = "bilinear",
-        tiles_of: TilesOf | None = None,
-        **options: Any,
+        views: Views | None = None,
+        slide_mpp: float | None = None,
+        upsample: bool = False,
+        icc: bool = False,
+        reader: ReaderName = "auto",
+        scale: Scale = "nearest",
+        cache: CacheSettings | None = None,
     ) -> None:
         self._mpps: list[float] = list(dict.fromkeys(np.ravel(mpp).tolist()))
         if len(self._mpps) != 1 and not (sampler and self._mpps):
             raise InputError(f"mpp must be one number or, with a sampler, several, not {mpp}")
-        if tiles_of and options.get("max_background") is None:
-            options["max_background"] = 1.0
-        settings, *_ = [TileSettings(size=size, mpp=each, stain=stain or "none", **options) for each in self._mpps]
         if sampler is not None and not isinstance(sampler, Sampler):
             raise InputError(f"{sampler!r} is not a sampler; use UniformSampler() or TwoLevelSampler(4)")
         if sampler and tiles_of and (sampler.jitter or not isinstance(tiles_of, ListedTiles)):
             raise InputError("a sampler draws from the grid; leave out tiles_of, or list the tiles with keep")
         if views is not None and not isinstance(views, Views):
             raise InputError("views must be a Views; wrap them, as in Views(moco_views())")
-        if batch_size < 1:
-            raise InputError(f"--batch-size must be at least 1, not {batch_size}")
         if filter not in ("bilinear", "bicubic", "lanczos"):
             raise InputError(f"unknown filter {filter!r}; use bilinear, bicubic or lanczos")
         if resize_to is not None and resize_to not in range(1, MAX_SIZE + 1):
             raise InputError(f"resize_to must be a whole number from 1 to {MAX_SIZE}, not {resize_to}")
-        self.config = StreamConfig.of(settings, resolve_device(device), resize_to, filter, tiles_of)
-        self.slides: list[SlideSource] = list_slides(slides)
-        if sampler:
-            sampler.check(len(self.slides), batch_size)
+        with errors_name_keywords_outside_jobs():
+            if batch_size < 1:
+                raise InputError(f"--batch-size must be at least 1, not {batch_size}")
+            settings = TileSettings(
+                size=size,
+                mpp=self._mpps[0],
+                stain=stain or "none",
+                overlap=overlap,
+                max_background=1.0 if tiles_of and max_background is None else max_background,
+                segmenter=segmenter,
+                masks=masks,
+                annotations=annotations,
+                classes=classes,
+                exclude_classes=exclude_classes,
+                frame=frame,
+                keep=keep,
+                stain_target=stain_target,
+                slide_mpp=slide_mpp,
+                upsample=upsample,
+                icc=icc,
+                reader=reader,
+                scale=scale,
+            )
+            for other_mpp in self._mpps[1:]:
+                replace(settings, mpp=other_mpp)  # This validates it.
+            focus = FocusSettings(min_focus=min_focus)
+            self.config = StreamConfig.of(
+                settings, resolve_device(device), resize_to, filter, tiles_of, focus.min_focus
+            )
+            self.slides: list[SlideSource] = list_slides(slides)
+            if sampler:
+                sampler.check(len(self.slides), batch_size)
         self.sampler, self.batch_size, self.views = sampler, batch_size, views
         self.step = 0
-        """The number of the next batch. A sampler's passes carry on from it, so setting it resumes them."""
+        """The number of the next batch. A sampler continues from it, so set it to resume training."""
         self.reports: dict[int, SlideReport] = {}
         self._cache = cache or CacheSettings()
         self._access: RandomAccess | None = None
@@ -104,28 +167,30 @@ class TileStream(IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         worker = get_worker_info()
         if worker and (worker.dataset is self or (self.sampler and not self.sampler.ranks and worker.num_workers > 1)):
-            raise InputError("DataLoader workers would all make the same batches; use num_workers=0, as it has threads")
-        with closing(self.sampled() if self.sampler else self._delivered(self._grid(), UniformSampler())) as source:
+            raise InputError("DataLoader workers would all make the same batches; use num_workers=0")
+        source = self.sampled() if self.sampler else self._delivered(self._grid(), UniformSampler())
+        with errors_name_keywords_outside_jobs(), closing(source):
             for batch in source:
                 for fault in self._access.new_faults() if self._access else ():
-                    warnings.warn(fault, stacklevel=2)
+                    warnings.warn(flags_as_keywords(fault), stacklevel=2)
                 yield batch
 
     def sampled(self) -> Generator[Batch, None, None]:
-        """A pass of the sampler. Failures are left to the caller."""
+        """One pass of the sampler, without warnings. The caller must report the slides that fail."""
         access = self.plan()
         assert self.sampler
-        return self._delivered(access.batches(self.sampler.placed(), self.step, self.batch_size), self.sampler)
+        return self._delivered(access.batches(self.sampler.with_rank(), self.step, self.batch_size), self.sampler)
 
     def plan(self, planned: Callable[[SlideReport], object] | None = None) -> RandomAccess:
-        """Find every slide's tiles for the sampler, as the first pass would. `planned` hears of each slide."""
+        """Find every slide's tiles for the sampler, as the first pass would. `planned` is called with each report."""
         if not self.sampler:
             raise InputError("only a stream with a sampler is planned ahead; iterate over this one")
-        if not self._access:
-            listener = planned or _warn_if_failed
-            self._access = RandomAccess(self.slides, self._mpps, self.config, self.sampler, self._cache, listener)
-            self.reports = dict(sorted(self._access.reports.items()))
-        self._access.check(self.batch_size)
+        with errors_name_keywords_outside_jobs():
+            if not self._access:
+                listener = planned or _warn_if_failed
+                self._access = RandomAccess(self.slides, self._mpps, self.config, self.sampler, self._cache, listener)
+                self.reports = dict(sorted(self._access.reports.items()))
+            self._access.check(self.batch_size)
         return self._access
 
     def _grid(self) -> Generator[Batch, None, None]:
@@ -153,7 +218,7 @@ class TileStream(IterableDataset[Batch]):
         views, device = self.views, self.config.device
         if not views:
             return source
-        sampler = sampler.placed()
+        sampler = sampler.with_rank()
 
         def numbered(first: int) -> Generator[tuple[int, Batch], None, None]:
             with closing(source):
@@ -172,7 +237,7 @@ class TileStream(IterableDataset[Batch]):
         return prefetch_chunks(add_views, numbered(self.step), device, _VIEWS_AHEAD, _VIEW_LANES)
 
     def events(self) -> Generator[Batch | SlideJob, None, None]:
-        """The batches and, after the last tile of each slide, its job. Failures are left to the caller."""
+        """Yield the batches and, after each slide's last tile, its job. The caller must report slides that fail."""
         self.reports = {}
         with closing(stream_events(self.slides, self.config, self.batch_size)) as events:
             for event in events:
@@ -187,18 +252,19 @@ def stream_events(
     batch_size: int,
     planned: Callable[[SlideJob], object] = lambda _: None,
 ) -> Generator[Batch | SlideJob, None, None]:
-    """Slides are numbered by their place in `sources`. A None there says to finish those so far without waiting."""
+    """Yield batches and finished jobs. A None in `sources` flushes the slides before it, without a full batch."""
 
     def plan(index: int, source: SlideSource | None) -> SlideJob | None:
         if not source:
             return None
-        planned(job := start_job(index, source, config))
+        job = start_job(index, source, config)
+        planned(job)
         return job
 
-    with closing(render_chunks(prefetch(plan, sources, planners()), config)) as chunks:
+    with closing(render_chunks(prefetch(plan, sources, planner_threads()), config)) as chunks:
         yield from batches(chunks, batch_size, config.device)
 
 
 def _warn_if_failed(report: SlideReport) -> None:
     if report.status == "failed":
-        warnings.warn(f"{report.slide_id}: {report.reason}", stacklevel=4)
+        warnings.warn(f"{report.slide_id}: {flags_as_keywords(report.reason)}", stacklevel=4)

@@ -1,27 +1,129 @@
-"""Makes augmented views of tiles with DALI, on the device that holds them."""
+"""Augmented views of tiles: their description, and the DALI pipeline that makes them on the tiles' device."""
 
+import math
 import os
 import queue
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
 
+from ..core.devices import Device
 from ..core.errors import InputError
 from ..core.threads import core_count
-from .view_specs import LUMA, View
 
 _GPU_THREADS = 2
+LUMA = np.array([0.299, 0.587, 0.114])
+_CROP_TRIES = 10
+_NO_SOLARISATION = 256
+
+
+@dataclass(frozen=True)
+class View:
+    """One augmented view. Its operations run in the order of the fields.
+
+    The defaults are those of Zhu et al. 2022, with the ranges of crop and blur from their code.
+    """
+
+    size: int = 299
+    area: tuple[float, float] = (0.2, 1.0)
+    """The fraction of the tile that the crop covers."""
+    aspect: tuple[float, float] = (3 / 4, 4 / 3)
+    flip_chance: float = 0.5
+    """For each axis."""
+    jitter_chance: float = 0.8
+    brightness: float = 0.4
+    contrast: float = 0.4
+    saturation: float = 0.4
+    hue: float = 0.1
+    """As a fraction of the colour circle."""
+    grey_chance: float = 0.2
+    blur_chance: float = 0.5
+    blur: tuple[float, float] = (0.1, 2.0)
+    """Sigma, in pixels."""
+    solarise_chance: float = 0.0
+
+    def __post_init__(self) -> None:
+        limits = {"size": (1, 4096), "area": (1e-4, 1), "aspect": (0.1, 10), "blur": (0.01, 40), "hue": (0, 0.5)}
+        for name, value in vars(self).items():
+            low, high = limits.get(name, (0, 1))
+            if np.shape(value) != np.shape(getattr(View, name)):
+                raise InputError(f"a view's {name} must be like {getattr(View, name)}, not {value}")
+            if not (np.diff([low, *np.ravel(value), high]) >= 0).all():
+                raise InputError(f"a view's {name} must be from {low} to {high}, in rising order, not {value}")
+
+    def draw(self, count: int, side: int, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+        """Draw the operations' arguments for `count` tiles of `side` pixels. DALI's own draws could not be resumed."""
+
+        def sometimes(chance: float, shape: tuple[int, ...] = ()) -> NDArray[np.bool_]:
+            return rng.random((count, *shape)) < chance
+
+        start, end = self._crops(count, side, rng)
+        flipped = sometimes(self.flip_chance, (2,))
+        strengths = np.array([self.brightness, self.contrast, self.saturation, self.hue])
+        changes = rng.uniform(-1, 1, (count, 4)) * strengths
+        changes[~sometimes(self.jitter_chance)] = 0
+        brightness, contrast, saturation, hue = changes.T
+        colour = _rotate_hue(hue) @ _saturate(1 + saturation)
+        arguments = {
+            # A region that ends before it starts is flipped.
+            "start": np.where(flipped, end, start),
+            "end": np.where(flipped, start, end),
+            "brightness": 1 + brightness,
+            "contrast": 1 + contrast,
+            "colour": _saturate(1.0 - sometimes(self.grey_chance)) @ colour,
+            "sigma": rng.uniform(*self.blur, count),
+        }
+        if self.solarise_chance:
+            arguments["threshold"] = np.where(sometimes(self.solarise_chance), 128, _NO_SOLARISATION)
+        as_floats = {name: values.astype(np.float32) for name, values in arguments.items()}
+        return as_floats | {"is_blurred": sometimes(self.blur_chance)}
+
+    def _crops(self, count: int, side: int, rng: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:
+        """As torchvision's RandomResizedCrop: the first of ten tries that fits, else the whole tile."""
+        area = rng.uniform(*self.area, (count, _CROP_TRIES, 1)) * side**2
+        aspect = np.exp(
+            rng.uniform(math.log(self.aspect[0]), math.log(self.aspect[1]), (count, _CROP_TRIES, 1)) * (-1, 1)
+        )
+        tries = np.maximum(np.rint(np.sqrt(area * aspect)), 1)
+        tries = np.concatenate([tries, np.full((count, 1, 2), side)], axis=1)
+        sides = tries[np.arange(count), (tries <= side).all(axis=2).argmax(axis=1)]
+        start = np.floor(rng.random((count, 2)) * (side - sides + 1))
+        return start, start + sides
+
+
+def moco_views(size: int = 299) -> list[View]:
+    return [View(size), View(size)]
+
+
+def multi_crop_views(size: int = 224, local_size: int = 96, local_crops: int = 8) -> list[View]:
+    """DINO's two global and several local crops (Caron et al. 2021), with vertical flips too."""
+    whole = View(size, area=(0.4, 1.0), saturation=0.2, blur_chance=1.0)
+    solarised = View(size, area=(0.4, 1.0), saturation=0.2, blur_chance=0.1, solarise_chance=0.2)
+    return [whole, solarised, *[View(local_size, area=(0.05, 0.4), saturation=0.2)] * local_crops]
+
+
+def _saturate(factors: NDArray[Any]) -> NDArray[np.float64]:
+    return LUMA + factors[:, None, None] * (np.eye(3) - LUMA)
+
+
+def _rotate_hue(turns: NDArray[Any]) -> NDArray[np.float64]:
+    """A rotation about the grey axis, the linear map nearest to a shift of HSV's hue."""
+    angles = 2 * math.pi * turns[:, None, None]
+    across = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
+    return 1 / 3 + np.cos(angles) * (np.eye(3) - 1 / 3) + np.sin(angles) * across
 
 
 class Views:
     """Turns uint8 tiles [N, H, W, 3] into one tensor [N, 3, size, size] for each view, channels last in memory.
 
-    Values are scaled to 0..1, less `mean` and over `std`. With `dtype=torch.uint8` they stay bytes.
+    Values are scaled to 0..1, then normalised with `mean` and `std`. With `dtype=torch.uint8` they stay bytes.
     """
 
     def __init__(
@@ -50,7 +152,7 @@ class Views:
         try:
             pipeline = idle.get_nowait()
         except queue.Empty:
-            pipeline = _Pipeline(self, images.device, capacity)
+            pipeline = _Pipeline(self, Device.of(images.device), capacity)
         made = pipeline.run(images.contiguous(), [view.draw(count, side, rng) for view in self.views])
         idle.put(pipeline)
         return made
@@ -60,44 +162,40 @@ class Views:
 
 
 class _Pipeline:
-    def __init__(self, owner: Views, device: torch.device, capacity: int) -> None:
+    def __init__(self, owner: Views, device: Device, capacity: int) -> None:
         from nvidia.dali import pipeline_def
 
-        self._dtype, self._is_cuda = owner.dtype, device.type == "cuda"
+        self._dtype, self._device = owner.dtype, device
         self._scale, self._shift = (
-            torch.tensor(values, dtype=torch.float32, device=device) for values in (owner._scale, owner._shift)
+            torch.tensor(values, dtype=torch.float32, device=device.memory) for values in (owner._scale, owner._shift)
         )
         # DALI rewrites the definition's `if`s to run each branch on only the tiles that take it.
         self._dali = pipeline_def(enable_conditionals=True)(_definition)(
             owner.views,
-            self._is_cuda,
+            device.is_cuda,
             batch_size=capacity,
-            num_threads=_GPU_THREADS if self._is_cuda else core_count(),
-            device_id=device.index if self._is_cuda else None,
+            num_threads=device.choose(gpu=_GPU_THREADS, cpu=core_count()),
+            device_id=device.choose(gpu=device.memory.index, cpu=None),
             prefetch_queue_depth=1,
         )
         self._dali.build()
 
-    def run(self, images: torch.Tensor, numbers: list[dict[str, Any]]) -> list[torch.Tensor]:
+    def run(self, images: torch.Tensor, arguments: list[dict[str, Any]]) -> list[torch.Tensor]:
         # DALI works on streams of its own, and on memory that it does not own.
-        self._finish(images)
-        self._dali.feed_input("tiles", images if self._is_cuda else images.numpy())
-        for number, own in enumerate(numbers):
+        self._device.synchronize()
+        self._dali.feed_input("tiles", images if self._device.is_cuda else images.numpy())
+        for number, own in enumerate(arguments):
             for name, values in own.items():
                 self._dali.feed_input(f"{name}{number}", values)
         outputs = [from_dlpack(output.as_tensor()) for output in self._dali.run()]
         made = [self._converted(output).permute(0, 3, 1, 2) for output in outputs]
-        self._finish(images)
+        self._device.synchronize()
         return made
 
     def _converted(self, pixels: torch.Tensor) -> torch.Tensor:
         if self._dtype == torch.uint8:
             return pixels.clone()
         return torch.addcmul(self._shift, pixels, self._scale, out=torch.empty_like(pixels, dtype=self._dtype))
-
-    def _finish(self, images: torch.Tensor) -> None:
-        if self._is_cuda:
-            torch.cuda.current_stream(images.device).synchronize()
 
 
 def _definition(views: list[View], on_gpu: bool) -> Any:

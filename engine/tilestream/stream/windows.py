@@ -1,4 +1,4 @@
-"""From square windows on slides to pixels: which source tiles they need, decoded once, then cut."""
+"""Renders square windows on slides: it lists the source tiles under them, decodes each once, and crops."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,107 +9,116 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tilestream_kernels import cut as kernels
+from tilestream_kernels import crop as kernels
 from tilestream_kernels.caches import jit
+from tilestream_kernels.crop import Filter
 from tilestream_kernels.jpeg import coded_pixels
-from tilestream_kernels.resample import Filter
 
 from ..core.arrays import BoolArray, Indices
 from ..core.devices import Device
 from ..slides.decoding.decode import decode
 from ..slides.decoding.layer import Layer
 from ..slides.decoding.stored_tiles import OUTSIDE, TileRequest
-from ..stain.transform import Transforms, unchanged
+from ..stain.vahadane import Transforms, identity_transforms
 from ..storage.block_cache import BlockCache
-from ..tiling.tissue.glass import Colour
+from ..tiling.settings import MAX_BACKGROUND
+from ..tiling.tissue.features import Colour
 from . import cpu_crop
+from .focus import Scores, focus_scores
 
 _TILE_BITS = 40
-_UNCHANGED = unchanged(1)
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_IDENTITY = identity_transforms(1)
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
 class CropSpec:
-    """How windows are cut from one level of one slide. What lies beyond the level is white."""
+    """How windows are cropped from one level of one slide. Pixels outside the level are white."""
 
     layer: Layer
     span: int
     background_cutoff: Colour
     transform: Transforms | None = None
+    focus_step: int = 0
+    """From `focus.focus_step`. With 0, the windows get no focus score."""
 
     @cached_property
-    def numbers(self) -> Indices:
+    def parameters(self) -> Indices:
+        """One row of a table, whose columns `_SPAN` and the slices beside it name."""
         level = self.layer.level
         sizes = level.tile_width, level.tile_height, level.width, level.height
-        return np.array([[self.span, *sizes, *self.background_cutoff]], np.int64)
+        return np.array([[self.span, *sizes, *self.background_cutoff, self.focus_step]], np.int64)
 
 
 _SPAN, _TILE_SIDES, _LEVEL_SIDES, _CUTOFF = slice(0, 1), slice(1, 3), slice(3, 5), slice(5, 8)
+_FOCUS_STEP = 8
 
 
 @dataclass(frozen=True)
 class Windows:
     """Squares on any number of slides, in any order."""
 
-    cuttings: Sequence[CropSpec]
-    cutting_of: Indices
+    specs: Sequence[CropSpec]
+    spec_of: Indices
     positions: Indices
     """[N, 2] in their levels' pixels."""
 
     @classmethod
     def join(cls, groups: Sequence[tuple[CropSpec, Indices]]) -> Self:
-        cuttings, positions = zip(*groups, strict=True)
-        return cls(cuttings, np.repeat(np.arange(len(groups)), list(map(len, positions))), np.concatenate(positions))
+        specs, positions = zip(*groups, strict=True)
+        return cls(specs, np.repeat(np.arange(len(groups)), list(map(len, positions))), np.concatenate(positions))
 
     def subset(self, rows: slice) -> Self:
-        return replace(self, cutting_of=self.cutting_of[rows], positions=self.positions[rows])
+        return replace(self, spec_of=self.spec_of[rows], positions=self.positions[rows])
 
     @cached_property
-    def numbers(self) -> Indices:
-        return np.concatenate([cutting.numbers for cutting in self.cuttings])[self.cutting_of]
+    def parameters(self) -> Indices:
+        return np.concatenate([spec.parameters for spec in self.specs])[self.spec_of]
 
     @cached_property
     def extents(self) -> Indices:
         """[N, 2] how many columns and rows of source tiles lie under each window."""
-        sides = self.numbers[:, _TILE_SIDES]
-        return (self.positions % sides + self.numbers[:, _SPAN] - 1) // sides + 1
+        sides = self.parameters[:, _TILE_SIDES]
+        return (self.positions % sides + self.parameters[:, _SPAN] - 1) // sides + 1
 
     def source_pixels(self) -> Indices:
-        """What each window needs decoded, if it shares nothing."""
-        return self.extents.prod(axis=1) * coded_pixels(*self.numbers[:, _TILE_SIDES].T)
+        """The pixels to decode for each window, if it shares no source tile with another."""
+        return self.extents.prod(axis=1) * coded_pixels(*self.parameters[:, _TILE_SIDES].T)
 
     def source_tiles(self) -> tuple[Indices, Indices]:
-        """Each source tile once, in order of first need, as keys that sort by cutting and tile.
+        """Return the distinct source tiles in order of first use, and the indices of those under each window.
 
-        Then which of them lie under each window in turn, in row order.
+        The tiles are keys that sort by spec and tile number. The indices are in row order, window after window.
         """
-        sides = self.numbers[:, _TILE_SIDES]
-        grids = -(-self.numbers[:, _LEVEL_SIDES] // sides)
-        return _distinct(_list_keys(self.cutting_of, self.positions // sides, self.extents, grids))
+        sides = self.parameters[:, _TILE_SIDES]
+        grids = -(-self.parameters[:, _LEVEL_SIDES] // sides)
+        return _distinct(_list_keys(self.spec_of, self.positions // sides, self.extents, grids))
 
     def request(self) -> tuple[TileRequest, Indices]:
-        """As `source_tiles`, but sorted."""
+        """Like `source_tiles`, but with the tiles sorted as the decoder takes them."""
         needed, uses = self.source_tiles()
         keys, slot_of = np.unique(needed, return_inverse=True)
         slots = slot_of[uses]
-        overhangs = (self.positions < 0) | (self.positions + self.numbers[:, _SPAN] > self.numbers[:, _LEVEL_SIDES])
+        overhangs = (self.positions < 0) | (
+            self.positions + self.parameters[:, _SPAN] > self.parameters[:, _LEVEL_SIDES]
+        )
         layer_of, tiles = np.divmod(keys, 1 << _TILE_BITS)
-        overhanging = np.unique(self.cutting_of[overhangs.any(axis=1)]).tolist()
-        return TileRequest([cutting.layer for cutting in self.cuttings], layer_of, tiles + OUTSIDE, overhanging), slots
+        overhanging = np.unique(self.spec_of[overhangs.any(axis=1)]).tolist()
+        return TileRequest([spec.layer for spec in self.specs], layer_of, tiles + OUTSIDE, overhanging), slots
 
 
 @dataclass(frozen=True)
 class Rendered:
     images: torch.Tensor
     background: NDArray[np.float64]
-    """Each window's share of glass-like pixels."""
+    """The fraction of each window's pixels that are background."""
+    focus: Scores
     damaged: BoolArray
     source_tiles: Indices
-    """How many were decoded for each cutting."""
-    declined_tiles: Indices
+    """The number of source tiles that were decoded for each spec."""
+    fallback_tiles: Indices
     errors: dict[int, str]
-    """Why a cutting's slide could not be read."""
+    """For each spec whose slide could not be read, the reason."""
     fetched_bytes: int
 
 
@@ -117,36 +126,50 @@ def render(windows: Windows, size: int, filter: Filter, device: Device, cache: B
     request, slots = windows.request()
     decoded = decode(request, device, cache)
 
-    table, numbers, counts = np.zeros(len(windows.positions), kernels.WINDOW), windows.numbers, windows.extents.prod(1)
-    table["x"], table["y"] = (windows.positions % numbers[:, _TILE_SIDES]).T
-    table["tile_width"], table["tile_height"] = numbers[:, _TILE_SIDES].T
-    table["span"], table["cutoff"] = numbers[:, _SPAN].ravel(), numbers[:, _CUTOFF]
+    table, parameters, counts = (
+        np.zeros(len(windows.positions), kernels.WINDOW),
+        windows.parameters,
+        windows.extents.prod(1),
+    )
+    table["x"], table["y"] = (windows.positions % parameters[:, _TILE_SIDES]).T
+    table["tile_width"], table["tile_height"] = parameters[:, _TILE_SIDES].T
+    table["span"], table["cutoff"] = parameters[:, _SPAN].ravel(), parameters[:, _CUTOFF]
     table["sources"], table["columns"] = np.cumsum(counts) - counts, windows.extents[:, 0]
-    cuts = kernels.Cuts.of(table, decoded.starts[slots], size, filter, _transforms(windows))
-    images, background = (kernels.cut if device.kernels else cpu_crop.cut)(decoded.pixels, cuts)
+    table["focus_step"] = parameters[:, _FOCUS_STEP]
+    crop = kernels.crop if device.kernels else cpu_crop.crop
+    cropped = crop(
+        decoded.pixels, kernels.CropTable.of(table, decoded.starts[slots], size, filter, _transforms(windows))
+    )
 
-    damaged = np.logical_or.reduceat(decoded.damaged[slots], table["sources"])
-    declined = np.bincount(request.layer_of[decoded.declined], minlength=len(windows.cuttings))
-    shares = background.cpu().numpy() / size**2
-    return Rendered(images, shares, damaged, np.diff(request.bounds), declined, decoded.errors, decoded.fetched_bytes)
+    background = cropped.background.cpu().numpy() / size**2
+    return Rendered(
+        images=cropped.images,
+        background=background,
+        focus=focus_scores(cropped.focus_sums.cpu().numpy(), kernels.focus_samples(table), background > MAX_BACKGROUND),
+        damaged=np.logical_or.reduceat(decoded.damaged[slots], table["sources"]),
+        source_tiles=np.diff(request.bounds),
+        fallback_tiles=np.bincount(request.layer_of[decoded.declined], minlength=len(windows.specs)),
+        errors=decoded.errors,
+        fetched_bytes=decoded.fetched_bytes,
+    )
 
 
 def _transforms(windows: Windows) -> Transforms | None:
-    rows = [cutting.transform for cutting in windows.cuttings]
+    rows = [spec.transform for spec in windows.specs]
     if all(row is None for row in rows):
         return None
-    return np.concatenate([_UNCHANGED if row is None else row for row in rows])[windows.cutting_of]
+    return np.concatenate([_IDENTITY if row is None else row for row in rows])[windows.spec_of]
 
 
 @jit()
-def _list_keys(cutting_of: Indices, firsts: Indices, extents: Indices, grids: Indices) -> Indices:
+def _list_keys(spec_of: Indices, firsts: Indices, extents: Indices, grids: Indices) -> Indices:
     keys, at = np.empty((extents[:, 0] * extents[:, 1]).sum(), np.int64), 0
     for window in range(len(firsts)):
         (left, top), (across, down), (columns, rows) = firsts[window], extents[window], grids[window]
         for row in range(top, top + down):
             for column in range(left, left + across):
                 tile = row * columns + column if 0 <= row < rows and 0 <= column < columns else OUTSIDE
-                keys[at], at = (cutting_of[window] << _TILE_BITS) + tile - OUTSIDE, at + 1
+                keys[at], at = (spec_of[window] << _TILE_BITS) + tile - OUTSIDE, at + 1
     return keys
 
 
@@ -156,7 +179,7 @@ def _distinct(keys: Indices) -> tuple[Indices, Indices]:
     bits = int(np.log2(len(keys) + 1)) + 2
     table, found, inverse, count = np.full(1 << bits, -1, np.int32), np.empty_like(keys), np.empty_like(keys), 0
     for at, key in enumerate(keys):
-        place = np.int64(np.uint64(key) * _GOLDEN >> np.uint64(64 - bits))
+        place = np.int64(np.uint64(key) * _HASH_MULTIPLIER >> np.uint64(64 - bits))
         while table[place] >= 0 and found[table[place]] != key:
             place = (place + 1) & (len(table) - 1)
         if table[place] < 0:

@@ -2,17 +2,14 @@
 
 The host reads the structure of the streams, in Numba, and the GPU does the rest:
 
-    headers.py     boxes and marker segments
-    bands.py       sub-bands, their quantisation, and their division into precincts and code-blocks
-    packets.py     where each code-block's bytes are
-    workspace.py   where each band goes in GPU memory
-    warps.py       which thread decodes which code-block
-    patches.py     which thread block builds which part of an image
-    blocks.cu      code-blocks to wavelet coefficients
-    wavelet.cu     coefficients to RGB
+    headers.py     parses boxes and marker segments, and lays out the sub-bands
+    packets.py     finds the bytes of each code-block
+    schedule.py    divides the work among GPU memory, warps and thread blocks
+    blocks.cu      decodes code-blocks to wavelet coefficients
+    wavelet.cu     transforms the coefficients to RGB
 
-Numba's cache watches one file a function. After a change to `jit.py`, or to a constant that another of
-these files imports, delete `__pycache__`.
+Numba's cache watches only the file that defines a function. After a change to `jit.py`, or to a constant
+that another of these files imports, delete `__pycache__`.
 """
 
 from .decode import decode_jpeg2000

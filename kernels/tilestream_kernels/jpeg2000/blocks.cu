@@ -18,7 +18,7 @@ struct alignas(16) Block {
   u8 sample_bytes;  // 2 for short, 4 for float
 };
 
-// `WARP` in warps.py. Its lanes take consecutive blocks, and share scratch words laid out [array][group][lane].
+// `WARP` in schedule.py. Its lanes take consecutive blocks, and share scratch words laid out [array][group][lane].
 struct alignas(16) Warp {
   i64 scratch;
   int first;

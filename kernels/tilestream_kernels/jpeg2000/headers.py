@@ -1,11 +1,11 @@
-"""JP2 boxes (Annex I) and marker segments (Annex A)."""
+"""Parses JP2 boxes (Annex I) and marker segments (Annex A), and lays out the sub-bands that they describe."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ..jpeg import MAX_SIDE, Status
-from .jit import Bytes, Row, Table, compiled, fields, helper, number
+from .jit import Allocate, Bytes, Row, Table, ceil_shift, compiled, fields, helper, number
 
 RGB, TRANSFORMED, YCBCR = range(3)
 """What the components hold. `TRANSFORMED` is the stream's own colour transform."""
@@ -25,7 +25,7 @@ FRAME = fields(
     style="i4",
     first_part="i8",
     end_part="i8",
-    # Filled in by bands.py.
+    # Filled in by `lay_out_bands`.
     levels="3i4",
     bands="4i8",  # where each component's start, and where the last one's end
     blocks="i8",
@@ -34,8 +34,8 @@ FRAME = fields(
     end_coded="i8",
 )
 
-# Where in the stream the segment is that governs one component.
-_CHOICE = fields(start="i8", end="i8", rank="i4", style="i4")
+# The position of the marker segment that applies to one component.
+_SEGMENT = fields(start="i8", end="i8", rank="i4", style="i4")
 CODING, QUANTISATION = range(2)
 
 _PART = fields(start="i8", end="i8")
@@ -59,7 +59,7 @@ class Headers(NamedTuple):
     """Offsets count from the start of a tile's stream."""
 
     frames: Table
-    choices: Table
+    segments: Table
     """[tiles, components, `CODING` or `QUANTISATION`]"""
     parts: Table
     """The packets of each tile-part."""
@@ -68,13 +68,13 @@ class Headers(NamedTuple):
 def read_headers(data: Bytes, tiles: Table) -> Headers:
     """An `UNSUPPORTED` stream is still followed to its end marker, so that truncation takes precedence."""
     count = len(tiles)
-    headers = Headers(np.zeros(count, FRAME), np.zeros((count, 3, 2), _CHOICE), np.empty(count * _MAX_PARTS, _PART))
+    headers = Headers(np.zeros(count, FRAME), np.zeros((count, 3, 2), _SEGMENT), np.empty(count * _MAX_PARTS, _PART))
     _read_headers(data, tiles, *headers)
     return headers
 
 
 @compiled
-def _read_headers(data: Bytes, tiles: Table, frames: Table, choices: Table, parts: Table) -> None:
+def _read_headers(data: Bytes, tiles: Table, frames: Table, segments: Table, parts: Table) -> None:
     for i in range(len(tiles)):
         tile, frame = tiles[i], frames[i]
         frame.first_part = frame.end_part = frames[i - 1].end_part if i else 0
@@ -83,10 +83,10 @@ def _read_headers(data: Bytes, tiles: Table, frames: Table, choices: Table, part
         if at >= 0:
             at = _read_size(stream, at, frame)
         if at >= 0:
-            at = _read_segments(stream, at, _SOT, _MAIN_RANK, frame, choices[i])
+            at = _read_segments(stream, at, _SOT, _MAIN_RANK, frame, segments[i])
         if at < 0:
             frame.status = Status.BAD_HEADER
-        elif not _read_parts(stream, at, frame, choices[i], parts):
+        elif not _read_parts(stream, at, frame, segments[i], parts):
             frame.status = Status.BAD_SCAN
 
         implies_ycbcr = frame.boxed_ycbcr or frame.shift_x + frame.shift_y > 0
@@ -153,7 +153,7 @@ def _read_size(stream: Bytes, at: int, frame: Row) -> int:
 
 
 @helper
-def _read_segments(stream: Bytes, at: int, last_marker: int, rank: int, frame: Row, choices: Table) -> int:
+def _read_segments(stream: Bytes, at: int, last_marker: int, rank: int, frame: Row, segments: Table) -> int:
     """Returns where `last_marker` is, or -1."""
     while number(stream, at, 2) != last_marker:
         marker, body, end = number(stream, at, 2), at + 4, at + 2 + number(stream, at + 2, 2)
@@ -168,13 +168,13 @@ def _read_segments(stream: Bytes, at: int, last_marker: int, rank: int, frame: R
             if transform > 1:
                 frame.status = Status.UNSUPPORTED
             for component in range(3):
-                _choose(choices[component, CODING], body + 5, end, rank, first_byte)
+                _use_segment(segments[component, CODING], body + 5, end, rank, first_byte)
         elif marker == _QCD:
             for component in range(3):
-                _choose(choices[component, QUANTISATION], body + 1, end, rank, first_byte)
+                _use_segment(segments[component, QUANTISATION], body + 1, end, rank, first_byte)
         elif marker in (_COC, _QCC) and 0 <= first_byte < 3:
-            choice = choices[first_byte, CODING if marker == _COC else QUANTISATION]
-            _choose(choice, body + 2, end, rank + 1, number(stream, body + 1, 1))
+            segment = segments[first_byte, CODING if marker == _COC else QUANTISATION]
+            _use_segment(segment, body + 2, end, rank + 1, number(stream, body + 1, 1))
         elif marker not in _INFORMATIVE:
             frame.status = Status.UNSUPPORTED
         at = end
@@ -182,13 +182,13 @@ def _read_segments(stream: Bytes, at: int, last_marker: int, rank: int, frame: R
 
 
 @helper
-def _choose(choice: Row, start: int, end: int, rank: int, style: int) -> None:
-    if rank >= choice.rank:
-        choice.start, choice.end, choice.rank, choice.style = start, end, rank, style
+def _use_segment(segment: Row, start: int, end: int, rank: int, style: int) -> None:
+    if rank >= segment.rank:
+        segment.start, segment.end, segment.rank, segment.style = start, end, rank, style
 
 
 @helper
-def _read_parts(stream: Bytes, at: int, frame: Row, choices: Table, parts: Table) -> bool:
+def _read_parts(stream: Bytes, at: int, frame: Row, segments: Table, parts: Table) -> bool:
     """Whether whole tile-parts lead to EOC. Some encoders understate their number, which is thus no damage."""
     while number(stream, at, 4) == _SOT << 16 | 10:
         size = number(stream, at + 6, 4)
@@ -199,7 +199,7 @@ def _read_parts(stream: Bytes, at: int, frame: Row, choices: Table, parts: Table
         is_next = number(stream, at + 4, 2) == 0 and index == frame.end_part - frame.first_part
         if index >= (count or _MAX_PARTS):
             frame.status = Status.UNSUPPORTED
-        at = _read_segments(stream[:end], at + 12, _SOD, _PART_RANK, frame, choices)
+        at = _read_segments(stream[:end], at + 12, _SOD, _PART_RANK, frame, segments)
         if at < 0:
             return False
         if frame.status == Status.DECODED:
@@ -217,3 +217,137 @@ def _unpadded_length(stream: Bytes) -> int:
     while length and not stream[length - 1]:
         length -= 1
     return length
+
+
+# Sub-bands, their quantisation (Annex E), and their division into precincts and code-blocks (Annex B)
+
+# `struct Band` in wavelet.cu. A component has four for each level of decomposition, coarsest first: LL, HL, LH, HH.
+# Only the first LL is coded; each later one is made from the four before it. With no levels, LL is the image.
+BAND = fields(
+    samples="i8",
+    step="f4",
+    width="i2",
+    height="i2",
+    storage="i1",
+    reversible="?",
+    planes="i1",
+    occupied_planes="i1",
+    block_x="i1",  # sides as powers of two
+    block_y="i1",
+    precinct_x="i1",
+    precinct_y="i1",
+    first_block="i4",
+)
+
+_MAX_LEVELS, _MAX_BLOCK_SIDE, _WHOLE_PRECINCT, _PROGRESSIONS = 32, 6, 15, 5
+_UNQUANTISED, _DERIVED, _EXPOUNDED = range(3)
+
+
+def lay_out_bands(data: Bytes, tiles: Table, headers: Headers, allocate: Allocate) -> Table:
+    bands = allocate(_count_bands(data, tiles, headers.frames, headers.segments), BAND)
+    _fill_bands(data, tiles, headers.frames, headers.segments, bands)
+    return bands
+
+
+@compiled
+def _count_bands(data: Bytes, tiles: Table, frames: Table, segments: Table) -> int:
+    count = 0
+    for i in range(len(tiles)):
+        tile, frame = tiles[i], frames[i]
+        if frame.status == Status.DECODED:
+            frame.status = _check_coding(data[tile.start : tile.end], frame, segments[i])
+        if frame.status == Status.DECODED and (frame.width != tile.width or frame.height != tile.height):
+            frame.status = Status.UNSUPPORTED
+        if frame.status == Status.DECODED:
+            for component in range(3):
+                frame.bands[component] = count
+                count += 4 * max(frame.levels[component], 1)
+            frame.bands[3] = count
+    return count
+
+
+@helper
+def _check_coding(stream: Bytes, frame: Row, segments: Table) -> Status:
+    """Validate everything that `_fill_component` reads, and record each component's levels."""
+    if frame.layers < 1 or frame.progression >= _PROGRESSIONS:
+        return Status.BAD_HEADER
+    for component in range(3):
+        coding, quantisation = segments[component, CODING], segments[component, QUANTISATION]
+        levels = frame.levels[component] = number(stream, coding.start, 1)
+        precincts = levels + 1 if coding.style & 1 else 0
+        if not 0 <= levels <= _MAX_LEVELS or coding.end - coding.start != 5 + precincts:
+            return Status.BAD_HEADER
+        for at in range(coding.start + 6, coding.end):
+            if not (stream[at] & 15 and stream[at] >> 4):
+                return Status.BAD_HEADER
+        style, size = quantisation.style & 31, quantisation.end - quantisation.start
+        has_steps = size == 2 if style == _DERIVED else size >= (3 * levels + 1) * (2 if style else 1)
+        if style > _EXPOUNDED or not has_steps:
+            return Status.BAD_HEADER
+
+        block_side = 2 + max(number(stream, coding.start + 1, 1), number(stream, coding.start + 2, 1))
+        block_style, wavelet = number(stream, coding.start + 3, 1), number(stream, coding.start + 4, 1)
+        if block_side > _MAX_BLOCK_SIDE or block_style or coding.style > 7 or wavelet != (style == _UNQUANTISED):
+            return Status.UNSUPPORTED
+        if frame.colour == TRANSFORMED and wavelet != number(stream, segments[0, CODING].start + 4, 1):
+            return Status.UNSUPPORTED
+    return Status.DECODED
+
+
+@compiled
+def _fill_bands(data: Bytes, tiles: Table, frames: Table, segments: Table, bands: Table) -> None:
+    for i in range(len(tiles)):
+        tile, frame = tiles[i], frames[i]
+        if frame.status != Status.DECODED:
+            continue
+        for component in range(3):
+            own = bands[frame.bands[component] : frame.bands[component + 1]]
+            _fill_component(data[tile.start : tile.end], frame, component, segments[i, component], own)
+        # A few bytes can ask for any amount of memory and time. These limits admit 4 x 4 code-blocks.
+        pixels = frame.width * frame.height
+        if frame.blocks > 1024 + pixels // 4 or frame.blocks * frame.layers > 65536 + pixels:
+            frame.status = Status.UNSUPPORTED
+
+
+@helper
+def _fill_component(stream: Bytes, frame: Row, component: int, segments: Table, bands: Table) -> None:
+    coding, levels = segments[CODING], frame.levels[component]
+    width = ceil_shift(frame.width, frame.shift_x if component else 0)
+    height = ceil_shift(frame.height, frame.shift_y if component else 0)
+    block_x, block_y = 2 + number(stream, coding.start + 1, 1), 2 + number(stream, coding.start + 2, 1)
+    for index in range(len(bands)):
+        band, orientation, depth = bands[index], index & 3, levels - (index >> 2)
+        band.width = _band_side(width, depth, orientation & 1)
+        band.height = _band_side(height, depth, orientation >> 1)
+        band.reversible = segments[QUANTISATION].style & 31 == _UNQUANTISED
+        band.step, band.occupied_planes, band.first_block = 1, 0, frame.blocks
+        if index and not (orientation and levels):
+            continue
+
+        resolution = (index >> 2) + (index > 0)
+        sizes = number(stream, coding.start + 5 + resolution, 1) if coding.style & 1 else 0x11 * _WHOLE_PRECINCT
+        band.precinct_x, band.precinct_y = (sizes & 15) - (index > 0), (sizes >> 4) - (index > 0)
+        band.block_x, band.block_y = min(block_x, band.precinct_x), min(block_y, band.precinct_y)
+        frame.blocks += ceil_shift(band.width, band.block_x) * ceil_shift(band.height, band.block_y)
+        _set_quantisation(stream, segments[QUANTISATION], index, band)
+
+
+@helper
+def _band_side(side: int, depth: int, is_high: int) -> int:
+    low = ceil_shift(side, depth)
+    return ceil_shift(side, max(depth - 1, 0)) - low if is_high else low
+
+
+@helper
+def _set_quantisation(stream: Bytes, quantisation: Row, index: int, band: Row) -> None:
+    """The step is halved, because blocks.cu counts in halves to reach the middle of an interval."""
+    style, guard_bits, listed = quantisation.style & 31, quantisation.style >> 5, index - (index >> 2)
+    if style == _UNQUANTISED:
+        exponent = number(stream, quantisation.start + listed, 1) >> 3
+        band.step = 0.5
+    else:
+        packed = number(stream, quantisation.start + (2 * listed if style == _EXPOUNDED else 0), 2)
+        exponent = max((packed >> 11) - (index >> 2 if style == _DERIVED else 0), 0)
+        gain = (index & 1) + (index >> 1 & 1)
+        band.step = 0.5 * (1 + (packed & 2047) / 2048) * (256 << gain) / (1 << exponent)
+    band.planes = guard_bits + exponent - 1

@@ -1,4 +1,4 @@
-"""What the compiled modules share."""
+"""Types, decorators and small functions for the modules that Numba compiles."""
 
 from collections.abc import Callable
 from typing import Any

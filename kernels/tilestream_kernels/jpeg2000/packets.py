@@ -11,7 +11,7 @@ from .jit import Allocate, Bytes, Row, Table, ceil_shift, compiled, fields, help
 # `struct Block` in blocks.cu.
 BLOCK = fields(
     start="i8",  # counts through the batch's data, and on through the joined bytes
-    samples="i8",  # of the top left corner: an index within the band, which workspace.py makes a byte offset
+    samples="i8",  # of the top left corner: an index within the band, which schedule.py makes a byte offset
     length="i4",
     band="i4",
     stride="i2",
@@ -34,10 +34,10 @@ _USES_SOP, _USES_EPH = 2, 4
 _SOP, _EPH = 0xFF910004, 0xFF92
 _FINISHED = 1 << 62
 
-# One resolution of one component. `turn` orders the next packets of all resolutions.
+# One resolution of one component. `order` sorts the next packets of all resolutions.
 _RESOLUTION = fields(
     **dict.fromkeys(("component", "number", "first_band", "end_band", "pitch_x", "pitch_y", "across", "down"), "i8"),
-    **dict.fromkeys(("x", "y", "layer", "turn"), "i8"),
+    **dict.fromkeys(("x", "y", "layer", "order"), "i8"),
 )
 # What one packet adds to one code-block.
 _PIECE = fields(block="i8", start="i8", length="i8")
@@ -55,7 +55,7 @@ class Packets(NamedTuple):
     """The bytes of the streams that have several layers, brought together by code-block."""
 
 
-class _Notes(NamedTuple):
+class _ParserState(NamedTuple):
     """Working memory for one tile at a time."""
 
     reader: Table
@@ -66,21 +66,21 @@ class _Notes(NamedTuple):
 
 
 def read_packets(data: Bytes, tiles: Table, headers: Headers, bands: Table, allocate: Allocate) -> Packets:
-    coded, joined, most_blocks, most_pieces = _count_room(tiles, headers.frames)
+    coded, joined, most_blocks, most_pieces = _table_sizes(tiles, headers.frames)
     blocks, joined = allocate(coded, BLOCK), allocate(joined + SPARE_BYTES, np.uint8)
-    notes = _Notes(
+    state = _ParserState(
         np.zeros(1, _READER),
         np.empty(3 * 33, _RESOLUTION),
         np.empty(most_blocks, _PROGRESS),
         np.empty((2, _NODES_PER_LEAF * most_blocks), np.int32),
         np.empty(most_pieces, _PIECE),
     )
-    coded = _read_tiles(data, tiles, headers.frames, headers.parts, bands, blocks, joined, notes)
+    coded = _parse_tiles(data, tiles, headers.frames, headers.parts, bands, blocks, joined, state)
     return Packets(blocks[:coded], joined)
 
 
 @compiled
-def _count_room(tiles: Table, frames: Table) -> tuple[int, int, int, int]:
+def _table_sizes(tiles: Table, frames: Table) -> tuple[int, int, int, int]:
     coded = joined = most_blocks = most_pieces = 0
     for i in range(len(tiles)):
         frame, length = frames[i], tiles[i].end - tiles[i].start
@@ -93,17 +93,24 @@ def _count_room(tiles: Table, frames: Table) -> tuple[int, int, int, int]:
 
 
 @compiled
-def _read_tiles(
-    data: Bytes, tiles: Table, frames: Table, parts: Table, bands: Table, blocks: Table, joined: Bytes, notes: _Notes
+def _parse_tiles(
+    data: Bytes,
+    tiles: Table,
+    frames: Table,
+    parts: Table,
+    bands: Table,
+    blocks: Table,
+    joined: Bytes,
+    state: _ParserState,
 ) -> int:
-    reader = notes.reader[0]
+    reader = state.reader[0]
     for i in range(len(tiles)):
         tile, frame = tiles[i], frames[i]
         frame.first_coded = reader.coded
         if frame.status == Status.DECODED:
             stream = data[tile.start : tile.end]
-            frame.status = _read_tile(stream, frame, parts[frame.first_part : frame.end_part], bands, blocks, notes)
-            pieces = notes.pieces[: reader.pieces]
+            frame.status = _read_tile(stream, frame, parts[frame.first_part : frame.end_part], bands, blocks, state)
+            pieces = state.pieces[: reader.pieces]
             if frame.status != Status.DECODED:
                 reader.coded = frame.first_coded
             elif frame.layers > 1:
@@ -116,27 +123,27 @@ def _read_tiles(
 
 
 @helper
-def _read_tile(stream: Bytes, frame: Row, parts: Table, bands: Table, blocks: Table, notes: _Notes) -> Status:
+def _read_tile(stream: Bytes, frame: Row, parts: Table, bands: Table, blocks: Table, state: _ParserState) -> Status:
     """The packets must fill the tile-parts exactly: nothing else shows most damage to their headers."""
-    reader = notes.reader[0]
+    reader = state.reader[0]
     reader.pieces = 0
     for i in range(frame.blocks):
-        notes.progress[i].coded = -1
+        state.progress[i].coded = -1
     for i in range(_NODES_PER_LEAF * frame.blocks):
-        notes.trees[_INCLUSION, i] = notes.trees[_ZERO_PLANES, i] = 0
-    resolutions = notes.resolutions[: _list_resolutions(frame, bands, notes.resolutions)]
+        state.trees[_INCLUSION, i] = state.trees[_ZERO_PLANES, i] = 0
+    resolutions = state.resolutions[: _list_resolutions(frame, bands, state.resolutions)]
 
     for part in parts:
         reader.at = part.start
         while reader.at < part.end:
-            resolution = _next_in_turn(resolutions)
-            if resolution.turn == _FINISHED:
+            resolution = _next_resolution(resolutions)
+            if resolution.order == _FINISHED:
                 return Status.BAD_SCAN
-            status = _read_packet(stream[: part.end], frame.style, resolution, bands, blocks, notes)
+            status = _read_packet(stream[: part.end], frame.style, resolution, bands, blocks, state)
             if status != Status.DECODED:
                 return status
             _advance(resolution, frame)
-    return Status.DECODED if _next_in_turn(resolutions).turn == _FINISHED else Status.BAD_SCAN
+    return Status.DECODED if _next_resolution(resolutions).order == _FINISHED else Status.BAD_SCAN
 
 
 # The order of packets
@@ -159,13 +166,13 @@ def _list_resolutions(frame: Row, bands: Table, resolutions: Table) -> int:
             resolution.across = ceil_shift(frame.width, resolution.pitch_x)
             resolution.down = ceil_shift(frame.height, resolution.pitch_y)
             resolution.x = resolution.y = resolution.layer = 0
-            resolution.turn = _turn(resolution, frame.progression)
+            resolution.order = _packet_order(resolution, frame.progression)
             count += 1
     return count
 
 
 @helper
-def _turn(resolution: Row, progression: int) -> int:
+def _packet_order(resolution: Row, progression: int) -> int:
     component, index, layer = resolution.component, resolution.number, resolution.layer
     position = resolution.y << resolution.pitch_y << 16 | resolution.x << resolution.pitch_x
     if progression == _LRCP:
@@ -180,11 +187,11 @@ def _turn(resolution: Row, progression: int) -> int:
 
 
 @helper
-def _next_in_turn(resolutions: Table) -> Row:
-    first, turn = 0, _FINISHED
+def _next_resolution(resolutions: Table) -> Row:
+    first, order = 0, _FINISHED
     for i in range(len(resolutions)):
-        if resolutions[i].turn < turn:
-            first, turn = i, resolutions[i].turn
+        if resolutions[i].order < order:
+            first, order = i, resolutions[i].order
     return resolutions[first]
 
 
@@ -194,7 +201,7 @@ def _advance(resolution: Row, frame: Row) -> None:
         has_more = _next_precinct(resolution) or _next_layer(resolution, frame.layers)
     else:
         has_more = _next_layer(resolution, frame.layers) or _next_precinct(resolution)
-    resolution.turn = _turn(resolution, frame.progression) if has_more else _FINISHED
+    resolution.order = _packet_order(resolution, frame.progression) if has_more else _FINISHED
 
 
 @helper
@@ -217,15 +224,17 @@ def _next_precinct(resolution: Row) -> bool:
 
 
 @helper
-def _read_packet(stream: Bytes, style: int, resolution: Row, bands: Table, blocks: Table, notes: _Notes) -> Status:
-    reader = notes.reader[0]
+def _read_packet(
+    stream: Bytes, style: int, resolution: Row, bands: Table, blocks: Table, state: _ParserState
+) -> Status:
+    reader = state.reader[0]
     if style & _USES_SOP and number(stream, reader.at, 4) == _SOP:
         reader.at += 6
     first_piece = reader.pieces
     reader.byte = reader.bits_left = 0
     if _bit(stream, reader):
         for band in range(resolution.first_band, resolution.end_band):
-            status = _read_precinct(stream, resolution, bands[band], band, blocks, notes)
+            status = _read_precinct(stream, resolution, bands[band], band, blocks, state)
             if status != Status.DECODED:
                 return status
     reader.at += reader.byte == 0xFF
@@ -234,7 +243,7 @@ def _read_packet(stream: Bytes, style: int, resolution: Row, bands: Table, block
             return Status.BAD_SCAN
         reader.at += 2
 
-    for piece in notes.pieces[first_piece : reader.pieces]:
+    for piece in state.pieces[first_piece : reader.pieces]:
         piece.start = reader.at
         reader.at += piece.length
         if _holds_marker(stream[piece.start : reader.at]):
@@ -243,21 +252,23 @@ def _read_packet(stream: Bytes, style: int, resolution: Row, bands: Table, block
 
 
 @helper
-def _read_precinct(stream: Bytes, resolution: Row, band: Row, band_index: int, blocks: Table, notes: _Notes) -> Status:
-    """One band's share of a packet header."""
-    reader = notes.reader[0]
+def _read_precinct(
+    stream: Bytes, resolution: Row, band: Row, band_index: int, blocks: Table, state: _ParserState
+) -> Status:
+    """Read the part of a packet header that belongs to one band."""
+    reader = state.reader[0]
     band_across, band_down = ceil_shift(band.width, band.block_x), ceil_shift(band.height, band.block_y)
     full_across, full_down = 1 << band.precinct_x - band.block_x, 1 << band.precinct_y - band.block_y
     left, top = resolution.x * full_across, resolution.y * full_down
     across, down = min(full_across, band_across - left), min(full_down, band_down - top)
     # Code-blocks are numbered precinct by precinct.
     first = band.first_block + top * band_across + left * down
-    inclusion = notes.trees[_INCLUSION, _NODES_PER_LEAF * first :]
-    zero_planes = notes.trees[_ZERO_PLANES, _NODES_PER_LEAF * first :]
+    inclusion = state.trees[_INCLUSION, _NODES_PER_LEAF * first :]
+    zero_planes = state.trees[_ZERO_PLANES, _NODES_PER_LEAF * first :]
 
     for y in range(down):
         for x in range(across):
-            progress = notes.progress[first + y * across + x]
+            progress = state.progress[first + y * across + x]
             planes = 0
             if progress.coded >= 0:
                 if not _bit(stream, reader):
@@ -283,7 +294,7 @@ def _read_precinct(stream: Bytes, resolution: Row, band: Row, band_index: int, b
                 return Status.UNSUPPORTED
             block.passes += passes
             block.length += length
-            notes.pieces[reader.pieces].block, notes.pieces[reader.pieces].length = progress.coded, length
+            state.pieces[reader.pieces].block, state.pieces[reader.pieces].length = progress.coded, length
             reader.pieces += 1
     return Status.DECODED
 
@@ -326,7 +337,7 @@ def _join(stream: Bytes, pieces: Table, blocks: Table, first: int, joined: Bytes
 
 @helper
 def _bit(stream: Bytes, reader: Row) -> int:
-    """The byte after 0xFF holds seven bits. Past the end come zeros, and `reader.at` tells."""
+    """The byte after 0xFF holds seven bits. Past the end come zeros, and `reader.at` is then beyond the stream."""
     if not reader.bits_left:
         reader.bits_left = 7 if reader.byte == 0xFF else 8
         reader.byte = stream[reader.at] if reader.at < len(stream) else 0

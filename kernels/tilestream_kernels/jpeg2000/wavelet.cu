@@ -17,7 +17,7 @@ enum Storage { EMPTY, SHORT, FLOAT, SYNTHESISED };
 enum Colour { RGB, TRANSFORMED, YCBCR };
 enum Orientation { LL, HL, LH, HH };
 
-// `BAND` in bands.py.
+// `BAND` in headers.py.
 struct alignas(16) Band {
   i64 samples;  // byte offset among the coefficients, or among the synthesised bands
   float step;
@@ -26,7 +26,7 @@ struct alignas(16) Band {
   u8 for_the_host[14];
 };
 
-// `PATCH` in patches.py.
+// `PATCH` in schedule.py.
 struct alignas(16) Patch {
   i64 pixels;
   int bands[3];  // the first of each component's four, or -1 if it has no level this deep

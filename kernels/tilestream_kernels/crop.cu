@@ -1,4 +1,5 @@
-// Cuts square windows out of decoded source tiles; resizes, measures background and recolours on the way.
+// Crops square windows from decoded source tiles. The same pass resizes them, measures their focus and their
+// background, and normalises their stain.
 
 // One row of the launcher's table, which has checked every range in it.
 struct Window {
@@ -8,13 +9,14 @@ struct Window {
   int sources, columns;  // its source tiles in row order: where they start in the list, and how many make a row
   int taps, tap_stride;  // its resampling table
   int cutoff[3];         // a pixel at least this bright in every channel is background
+  int focus_step;        // source pixels between the samples of the focus score; 0 leaves it unmeasured
 };
 
 // A Vahadane transform. With two stains the non-negative lasso has a closed form.
 struct Stain {
   float source[2][3];  // unit vectors
   float target[2][3];  // each times its concentration gain
-  float log_glass[3];
+  float log_background[3];
   float sparsity;  // negative: leave the pixels as they are
 };
 
@@ -31,10 +33,10 @@ __device__ __forceinline__ void apply_stain(const Stain& stain, int (&pixels)[N]
     float along_h = -stain.sparsity, along_e = -stain.sparsity;
 #pragma unroll
     for (int c = 0; c < 3; c++) {
-      float density = fmaxf(stain.log_glass[c] - __logf(max(rgb[c], 1)), 0.f);
+      float density = fmaxf(stain.log_background[c] - __logf(max(rgb[c], 1)), 0.f);
       along_h += stain.source[0][c] * density, along_e += stain.source[1][c] * density;
     }
-    // Where the other stain's share is negative, `along` is the smaller value and the right one.
+    // Where the other stain's concentration is negative, `along` is the smaller value and the right one.
     float h = fmaxf(fminf((along_h - cosine * along_e) * scale, along_h), 0.f);
     float e = fmaxf(fminf((along_e - cosine * along_h) * scale, along_e), 0.f);
 #pragma unroll
@@ -43,7 +45,7 @@ __device__ __forceinline__ void apply_stain(const Stain& stain, int (&pixels)[N]
 }
 
 // A block makes a square patch of the output, and each of its threads a run of pixels down one column.
-const int PATCH = 32, RUN = 8, THREADS = PATCH * PATCH / RUN;  // as in cut.py
+const int PATCH = 32, RUN = 8, THREADS = PATCH * PATCH / RUN;  // as in crop.py
 const int BLOCKS_PER_SM = 7;  // the most whose registers need no spills
 const int SLAB_ROWS = 128, ROWS_AT_ONCE = 4, WEIGHT_BITS = 22, HALF = 1 << (WEIGHT_BITS - 1);
 
@@ -70,7 +72,48 @@ struct Cursor {
   __device__ __forceinline__ void down(int rows) {
     if ((y += rows) == height) y = 0, source += columns;
   }
+
+  // This one moves across any number of tiles.
+  __device__ __forceinline__ void move(int dx, int dy) {
+    for (x += dx; x >= width; x -= width) source++;
+    for (y += dy; y >= height; y -= height) source += columns;
+  }
 };
+
+// The focus score divides a window into 4 x 4 cells, and samples it along 16 rows and 16 columns.
+const int FOCUS_CELLS = 4, FOCUS_LINES = 16, FOCUS_REACH = 3;  // as in crop.py
+static_assert(THREADS == 2 * FOCUS_LINES * FOCUS_CELLS, "each thread takes the part of one line that is in one cell");
+
+__device__ __forceinline__ u64 fourth_power(int value) {
+  const u32 square = value * value;
+  return (u64)square * square;
+}
+
+// Adds to each cell's two sums: the fourth powers of the second differences of R + 2G + B, over one step and
+// over three. All threads of one block call this.
+__device__ __forceinline__ void add_focus_sums(const u8* pixels, const i64* sources, const Window& window, u64* sums) {
+  const int step = window.focus_step, length = (window.span / step - 2 * FOCUS_REACH) / FOCUS_CELLS;
+  if (length <= 0) return;
+  const int line = threadIdx.x % FOCUS_LINES, part = threadIdx.x / FOCUS_LINES % FOCUS_CELLS;
+  const bool is_column = threadIdx.x >= THREADS / 2;
+  const int across = (2 * line + 1) * window.span / (2 * FOCUS_LINES), along = part * length * step;
+  Cursor cursor(pixels, sources, window, is_column ? across : along, is_column ? along : across);
+  int grey[2 * FOCUS_REACH + 1] = {};
+  u64 fine = 0, coarse = 0;
+  for (int n = -2 * FOCUS_REACH; n < length; n++) {
+#pragma unroll
+    for (int k = 0; k < 2 * FOCUS_REACH; k++) grey[k] = grey[k + 1];
+    const u8* pixel = cursor.pixel();
+    grey[2 * FOCUS_REACH] = pixel[0] + 2 * pixel[1] + pixel[2];
+    cursor.move(is_column ? 0 : step, is_column ? step : 0);
+    if (n < 0) continue;
+    fine += fourth_power(grey[FOCUS_REACH - 1] - 2 * grey[FOCUS_REACH] + grey[FOCUS_REACH + 1]);
+    coarse += fourth_power(grey[0] - 2 * grey[FOCUS_REACH] + grey[2 * FOCUS_REACH]);
+  }
+  const int band = line / (FOCUS_LINES / FOCUS_CELLS);
+  u64* cell = sums + 2 * (is_column ? part * FOCUS_CELLS + band : band * FOCUS_CELLS + part);
+  atomicAdd(cell, fine), atomicAdd(cell + 1, coarse);
+}
 
 // Past the last of `rows` rows, the run repeats it.
 __device__ __forceinline__ void copy_run(Cursor cursor, int rows, int (&run)[RUN][3]) {
@@ -95,7 +138,7 @@ struct Taps {
 
 // Filters `rows` rows rightwards from the cursor, into one column of the slab. Rows of one source tile
 // go several at once, which shares each tap's weight and address and overlaps the loads.
-__device__ __forceinline__ void narrow_rows(Cursor cursor, int rows, Taps taps, u32* column) {
+__device__ __forceinline__ void resize_rows(Cursor cursor, int rows, Taps taps, u32* column) {
   while (rows > 0) {
     const int taken = min(min(rows, ROWS_AT_ONCE), cursor.height - cursor.y);
     int sums[ROWS_AT_ONCE][3];
@@ -138,10 +181,10 @@ __device__ __forceinline__ void resize_run(const u8* pixels, const i64* sources,
   const int end_row = taps_of(top + PATCH - 1).end();
   for (int start = taps_of(top).first(); start < end_row; start += SLAB_ROWS) {
     const int rows = min(SLAB_ROWS, end_row - start);
-    const int share = ((rows - 1) / (lines * ROWS_AT_ONCE) + 1) * ROWS_AT_ONCE, from = line * share;
+    const int rows_per_line = ((rows - 1) / (lines * ROWS_AT_ONCE) + 1) * ROWS_AT_ONCE, from = line * rows_per_line;
     if (from < rows) {
       const Cursor cursor(pixels, sources, window, taps_of(x).first(), start + from);
-      narrow_rows(cursor, min(share, rows - from), taps_of(x), column + from * PATCH);
+      resize_rows(cursor, min(rows_per_line, rows - from), taps_of(x), column + from * PATCH);
     }
     __syncthreads();
 #pragma unroll
@@ -164,11 +207,11 @@ __device__ __forceinline__ void resize_run(const u8* pixels, const i64* sources,
   }
 }
 
-// background must be zeroed; stains may be null.
-extern "C" __launch_bounds__(THREADS, BLOCKS_PER_SM) __global__ void cut(
+// background and focus_sums must be zeroed; stains may be null.
+extern "C" __launch_bounds__(THREADS, BLOCKS_PER_SM) __global__ void crop(
     const u8* __restrict__ pixels, const i64* __restrict__ sources, const Window* __restrict__ windows,
     const int* __restrict__ taps, const Stain* __restrict__ stains, i64 output_size, u8* __restrict__ images,
-    int* background) {
+    int* background, u64* focus_sums) {
   __shared__ int background_counts[THREADS];
   const int size = output_size;
   const u32 across = (size + PATCH - 1) / PATCH, i = blockIdx.x / (across * across), patch = blockIdx.x % (across * across);
@@ -176,6 +219,8 @@ extern "C" __launch_bounds__(THREADS, BLOCKS_PER_SM) __global__ void cut(
   // Threads past the edge repeat its work, so that all reach every barrier, and keep no rows.
   const int rows = x < size ? size - y : 0;
   const Window window = windows[i];
+  if (patch == 0 && window.focus_step)
+    add_focus_sums(pixels, sources, window, focus_sums + (i64)i * 2 * FOCUS_CELLS * FOCUS_CELLS);
 
   int run[RUN][3];
   if (window.span == size) copy_run(Cursor(pixels, sources, window, min(x, size - 1), min(y, size - 1)), rows, run);
