@@ -16,7 +16,7 @@ from ...core.arrays import Floats
 from ..common.bootstrap import exact_interval, interval, resampled_counts
 from ..common.classification_metrics import association_p, nan_mean, performance
 from ..common.confounders import Strings, association_note, batch_matrix
-from .result import ClassifyBaseline, ClassifyFoldMetrics, ClassifyMetrics, ClassifyScores
+from .result import ClassifyBaseline, ClassifyMetrics
 
 _METRICS = ("auc", "accuracy", "sensitivity", "specificity", "f1")
 _EXTERNAL_BASELINE_FOLDS = 5
@@ -77,8 +77,17 @@ def evaluate(tested: pd.DataFrame, classes: Sequence[str], is_external: bool) ->
         positions = pd.Index(known.patient_id).get_indexer(patients.patient_id)
         fold_rounds = score_patients(patients, classes, weights[:, positions])
         fold_aucs.append(fold_rounds["auc"])
-        entry: ClassifyFoldMetrics = {"fold": cast(int, fold), "patients": len(patients), **_scores(fold_rounds)}
-        metrics["folds"].append(entry)
+        metrics["folds"].append(
+            {
+                "fold": cast(int, fold),
+                "patients": len(patients),
+                "auc": fold_rounds["auc"][0],
+                "accuracy": fold_rounds["accuracy"][0],
+                "sensitivity": fold_rounds["sensitivity"][0],
+                "specificity": fold_rounds["specificity"][0],
+                "f1": fold_rounds["f1"][0],
+            }
+        )
     rounds["pooled_auc"] = rounds["auc"]
     if not is_external:
         # Each fold's probabilities are on a scale of their own, so each fold has its own AUC.
@@ -90,25 +99,18 @@ def evaluate(tested: pd.DataFrame, classes: Sequence[str], is_external: bool) ->
         counted |= {"specificity": sizes.get(classes[0], 0), "sensitivity": sizes.get(classes[1], 0)}
     confusion = pd.crosstab(known.label, known.predicted).reindex(index=classes, columns=classes, fill_value=0)
     over_folds = pd.DataFrame(metrics["folds"])[list(_METRICS)].agg(["mean", "std", "max"])
-    metrics = {
-        **metrics,
-        **_scores(rounds),
+    metrics |= {
+        "auc": rounds["auc"][0],
+        "accuracy": rounds["accuracy"][0],
+        "sensitivity": rounds["sensitivity"][0],
+        "specificity": rounds["specificity"][0],
+        "f1": rounds["f1"][0],
         "pooled_auc": rounds["pooled_auc"][0],
         "intervals": {name: _interval(values, counted[name]) for name, values in rounds.items()},
         "confusion": confusion.to_numpy().tolist(),
         "over_folds": over_folds.set_axis(["mean", "sd", "best"]).to_dict(),
     }
     return metrics, rounds["auc"]
-
-
-def _scores(rounds: Rounds) -> ClassifyScores:
-    return {
-        "auc": rounds["auc"][0],
-        "accuracy": rounds["accuracy"][0],
-        "sensitivity": rounds["sensitivity"][0],
-        "specificity": rounds["specificity"][0],
-        "f1": rounds["f1"][0],
-    }
 
 
 def _interval(rounds: Floats, patients: int) -> list[float]:

@@ -146,7 +146,7 @@ class _CrossValidation:
             for number in range(len(folds))
         ]
         losses = [fold.stopping.best_loss if len(fold.val) else np.nan for fold in folds]
-        ranking = np.lexsort((losses, np.negative(aucs))).tolist()
+        ranking = np.lexsort(np.array([losses, np.negative(aucs)])).tolist()
         best_first = {number: folds[number].model for number in ranking}
         metrics = write_files(draft, self.cohort, source, facts, best_first, predictions)
         for entry, fold, auc, loss in zip(metrics["folds"], folds, aucs, losses, strict=True):

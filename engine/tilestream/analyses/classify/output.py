@@ -96,7 +96,11 @@ def write_files(
         notes.append(f"Folds whose test patients are all of one class have no AUC: {', '.join(without_auc)}.")
 
     facts: ClassifyFacts = {
-        **bag_facts,
+        "run": bag_facts["run"],
+        "signature": bag_facts["signature"],
+        "region_rule": bag_facts["region_rule"],
+        "magnification": bag_facts["magnification"],
+        "tissue": bag_facts["tissue"],
         "label": cohort.label,
         "classes": cohort.classes,
         "has_positive_class": cohort.has_positive_class,

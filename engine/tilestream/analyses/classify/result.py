@@ -61,21 +61,16 @@ class ClassifyFacts(BagFacts):
     """Whether this is one of the variants inside another result."""
 
 
-class ClassifyScores(TypedDict):
-    """A metric that is not defined, such as the AUC of patients of one class, is stored as null."""
+class ClassifyFoldMetrics(TypedDict):
+    """An undefined metric, such as the AUC of one class, is null. The optional keys exist for folds trained here."""
 
+    fold: int
+    patients: int
     auc: float | None
     accuracy: float | None
     sensitivity: float | None
     specificity: float | None
     f1: float | None
-
-
-class ClassifyFoldMetrics(ClassifyScores):
-    """The optional keys exist for folds that were trained in this result."""
-
-    fold: int
-    patients: int
     val_auc: NotRequired[float | None]
     val_loss: NotRequired[float | None]
     best_epoch: NotRequired[int]

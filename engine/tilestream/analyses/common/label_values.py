@@ -18,7 +18,7 @@ _NO_RESULT = (
     r"|un(tested|determined|specified|available|evaluable|evaluated|assessed|assessable|recorded|reported)"
     r"|(not|not yet|cannot be|can not be|could not be) ?(known|available|applicable|tested|done|performed|assessed"
     r"|assessable|evaluated|evaluable|determined|specified|stated|recorded|reported|documented|examined|collected"
-    r"|provided|analy[sz]ed|measured|sequenced|stained|scored|ordered|requested|given|run)"
+    r"|provided|analy[sz]ed|measured|sequenced|scored|ordered|requested)"
 )
 _UNCLEAR_RESULT = (
     r"indetermin(ate|ed|able)|equivocal|inconclusive|uncertain|unclear|ambiguous|discordant|invalid|insufficient"

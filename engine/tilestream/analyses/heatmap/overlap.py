@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -34,8 +35,8 @@ class OverlapScorer:
         self._steps = math.ceil(round(1 / (1 - settings.overlap), 1))
         self._models = {fold: model.to(device.memory) for fold, model in classifier.load_models().items()}
         self._appearance = TileAppearance.of(self._run, self._run.info["settings"]["size"])
-        recorded = self._run.encoder
-        wanted = EncoderSettings.from_description(recorded, settings.encoder or recorded["name"], settings.weights)
+        recorded, weights = self._run.encoder, Path(settings.weights) if settings.weights else None
+        wanted = EncoderSettings.from_description(recorded, settings.encoder or recorded["name"], weights)
         try:
             self._encoder = Encoder(wanted, device)
         except InputError as error:
