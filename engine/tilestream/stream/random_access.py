@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import count, islice, pairwise
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -85,7 +86,8 @@ class RandomAccess:
         self._plan_all(slides, mpps, PlanCache(cache.plan_folder, config), planned)
         is_wanted = cache.local_cache or cache.local_cache_gb or any(is_remote(slide.path) for slide in slides)
         is_cached = is_wanted and cache.local_cache_gb != 0
-        self._cache = BlockCache(cache.local_cache, cache.local_cache_gb) if is_cached else None
+        folder = Path(cache.local_cache) if cache.local_cache else None
+        self._cache = BlockCache(folder, cache.local_cache_gb) if is_cached else None
 
     def check(self, batch_size: int) -> None:
         usable = int(self.counts.any(axis=0).sum())
