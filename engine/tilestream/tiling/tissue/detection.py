@@ -147,7 +147,7 @@ def find_sections(features: Features, ink: BoolArray) -> BoolArray:
     density, morphology = features.pale, features.morphology
     # JPEG leaves faint ripples and false colours beside anything dark.
     darkest_nearby = morphology.filter(cv2.MORPH_DILATE, density.highest, 5 * morphology.mpp)
-    usable = ~ink & (density.highest >= times(darkest_nearby, 1 / 8))
+    usable = ~ink & ((density.highest >= times(darkest_nearby, 1 / 8)) | (darkest_nearby < density.steps(_DARK_RIM)))
     visible = features.visible & usable
     # The edge of a coverslip has faint fringes of colour.
     is_vivid = features.textured & (features.dense.chroma > features.dense.steps(_VIVID))
@@ -159,8 +159,8 @@ def find_sections(features: Features, ink: BoolArray) -> BoolArray:
     tinted = visible & (green > blue + 9 * density.steps(_TINT)) & features.slightly_textured
     grainy = (features.textured | tinted) & (green > 9 * density.steps(_TRACE))
     # The walls of fat cells are far thinner than a pixel, and leave only a trace of eosin's pink.
-    pinkness = cv2.subtract(local_sum(density.green, 5), local_sum(density.red, 5))
-    grainy |= features.slightly_textured & (pinkness > 25 * _EOSIN_TRACE * density.scale) & (green >= blue)
+    pinkness = cv2.subtract(2 * local_sum(density.green, 5), local_sum(density.red, 5) + local_sum(density.blue, 5))
+    grainy |= features.slightly_textured & (pinkness > 50 * _EOSIN_TRACE * density.scale)
     grainy &= usable & ~features.linear
     weak = morphology.open(morphology.close(grainy, _GAP_UM) | stained, _WIDEST_LINE_UM)
     weak |= visible & morphology.dilate(weak, _RIM_UM)

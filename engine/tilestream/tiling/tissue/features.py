@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...core.arrays import BoolArray, Pixels
 from ...slides.reader import WHITE
-from .morphology import ConnectedComponents, Morphology, downsample
+from .morphology import ConnectedComponents, Morphology, any_in_blocks, downsample
 from .overview import Overview
 
 Colour = tuple[int, int, int]
@@ -31,6 +31,9 @@ _TEXTURED = 20
 _STEP = 4
 _FEWEST_PIXELS = 12
 _NEAR_UM = 300
+_SHADING_BLOCK, _NARROWEST_SHADING_UM = 8, 2500
+# Differences from the background, in grey levels.
+_SAME_COLOUR, _DEEPEST_SHADE = 1, 60
 
 
 def find_background(pixels: Pixels, morphology: Morphology) -> Colour | None:
@@ -39,7 +42,7 @@ def find_background(pixels: Pixels, morphology: Morphology) -> Colour | None:
     darkest = np.minimum(np.minimum(red, green), blue)
     chroma = np.maximum(np.maximum(red, green), blue) - darkest
     pinkness = ((red.astype(np.int16) + blue) >> 1) - green
-    contrast = cv2.morphologyEx(green, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    contrast = local_range(green)
     plain = (contrast <= _FLAT) & (darkest >= _DARKEST) & (chroma <= _MOST_CHROMA) & (pinkness <= _MOST_PINK)
     white = darkest >= PURE_WHITE
     enough = max(min(_FEWEST_PIXELS, plain.size // 2), 0.002 * plain.size, 1)
@@ -100,6 +103,33 @@ def _commonest(pixels: Pixels, chosen: BoolArray) -> Colour:
     return red, green, blue
 
 
+def correct_shading(pixels: Pixels, background: Colour, uneven: BoolArray, morphology: Morphology) -> Pixels:
+    """Flat-field correction: scale the image so that the background has the same colour everywhere.
+
+    A shaded area is wide and has no texture. Either no edge separates it from the background's own colour, or it
+    is grey and reaches the border of the image.
+    """
+    blocks = downsample(pixels, _SHADING_BLOCK)
+    shade = np.abs(np.stack(cv2.split(blocks)) - np.reshape(background, (3, 1, 1)))
+    least, most = shade.min(axis=0), shade.max(axis=0)
+    even = ConnectedComponents(~any_in_blocks(uneven, _SHADING_BLOCK) & (most <= _DEEPEST_SHADE), connectivity=4)
+    is_grey = 3 * (most - least - _SAME_COLOUR) <= least
+    known = even.select((even.count(most <= _SAME_COLOUR) > 0) | (even.touch_edge() & (even.count(is_grey) > 0)))
+    if not known.any() or most[known].max() <= _SAME_COLOUR:
+        return pixels
+
+    # Closing removes darker areas of the size of a tissue core, and leaves gradients as they are.
+    side = morphology.side(_NARROWEST_SHADING_UM / _SHADING_BLOCK)
+    padded = np.pad(blocks * known[..., None], ((side, side), (side, side), (0, 0)))
+    closed = cv2.morphologyEx(padded, cv2.MORPH_CLOSE, np.ones((side, side), np.uint8))[side:-side, side:-side]
+    unknown = (~known).view(np.uint8)
+    nearest = cv2.distanceTransformWithLabels(unknown, cv2.DIST_L1, 3, labelType=cv2.DIST_LABEL_PIXEL)[1]
+    gains = (256 * np.array(background) // closed[known])[nearest - 1].astype(np.uint16)
+    gains = cv2.resize(gains, None, fx=_SHADING_BLOCK, fy=_SHADING_BLOCK, interpolation=cv2.INTER_LINEAR_EXACT)
+    height, width = pixels.shape[:2]
+    return np.asarray(cv2.multiply(pixels, gains[:height, :width], scale=1 / 256, dtype=cv2.CV_8U))
+
+
 DENSE, PALE = 64, 256
 """Two scales, in steps for each unit of density. The first reaches 4, and the second resolves one grey level."""
 
@@ -147,6 +177,11 @@ def local_sum(image: Pixels, side: int) -> NDArray[np.uint16]:
     return np.asarray(cv2.boxFilter(image, cv2.CV_16U, (side, side), normalize=False), np.uint16)
 
 
+def local_range(image: Pixels) -> Pixels:
+    """The difference between the brightest and the darkest of each pixel's neighbours."""
+    return np.asarray(cv2.morphologyEx(image, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)))
+
+
 def roughness(image: Pixels) -> Pixels:
     """How far each pixel is from the median of its neighbours. This is zero along edges and on gradients."""
     return np.asarray(cv2.absdiff(image, cv2.medianBlur(image, 3)))
@@ -168,10 +203,15 @@ class Features:
 
     def __init__(self, overview: Overview) -> None:
         self.factor = max(1, min(round(_MPP / overview.mpp), min(overview.pixels.shape[:2]) // _FEWEST_PIXELS_A_SIDE))
-        self.pixels = downsample(overview.pixels, self.factor)
+        pixels = downsample(overview.pixels, self.factor)
+        self._green = np.asarray(cv2.extractChannel(pixels, 1))
         self.morphology = Morphology(overview.mpp * self.factor)
-        self.background = find_background(self.pixels, self.morphology)
+        self.background = find_background(pixels, self.morphology)
         self.white = self.background or (WHITE, WHITE, WHITE)
+        if self.background:
+            uneven = self.slightly_textured | (local_range(self._green) > _FLAT)
+            pixels = correct_shading(pixels, self.background, uneven, self.morphology)
+        self.pixels = pixels
 
     @cached_property
     def dense(self) -> Density:
@@ -204,13 +244,12 @@ class Features:
     @cached_property
     def texture(self) -> Pixels:
         """The roughness of the brightness, summed over a window."""
-        green = np.asarray(cv2.extractChannel(self.pixels, 1))
-        return local_sum(np.minimum(roughness(green), _MOST_ROUGHNESS), _WINDOW).astype(np.uint8)
+        return local_sum(np.minimum(roughness(self._green), _MOST_ROUGHNESS), _WINDOW).astype(np.uint8)
 
     @cached_property
     def noise(self) -> int:
         """The texture of the background."""
-        samples = self.texture[::4, ::4][~self.visible[::4, ::4]]
+        samples = self.texture[::4, ::4][np.abs(self._green[::4, ::4].astype(np.int16) - self.white[1]) <= _FLAT]
         return int(np.percentile(samples, 25)) if len(samples) and self.background else 0
 
     @cached_property
@@ -225,7 +264,7 @@ class Features:
     @cached_property
     def linear(self) -> BoolArray:
         """Where the brightness changes across one direction and hardly along it: lines, edges and streaks."""
-        green = np.pad(self.pixels[..., 1], 1, "edge")
+        green = np.pad(self._green, 1, "edge")
         pairs = (
             (green[1:-1, :-2], green[1:-1, 2:]),
             (green[:-2, 1:-1], green[2:, 1:-1]),

@@ -76,6 +76,10 @@ class ConnectedComponents:
         """How many pixels of each component are marked."""
         return _count_marked(self._labels.ravel(), marked[self._box].ravel(), self._count)
 
+    def fraction(self, marked: BoolArray) -> NDArray[np.float64]:
+        """The fraction of each component that is marked."""
+        return self.count(marked) / np.maximum(self.areas, 1)
+
     @cached_property
     def elongation(self) -> NDArray[np.float64]:
         """Length over width for a straight band, and about 2 for a disc. A ragged outline does not raise it."""
