@@ -31,8 +31,12 @@ if TYPE_CHECKING:
     )
     from .stream.settings import CacheSettings as CacheSettings
     from .stream.tile_stream import TileStream as TileStream
-    from .stream.view_specs import View as View, moco_views as moco_views, multi_crop_views as multi_crop_views
-    from .stream.views import Views as Views
+    from .stream.views import (
+        View as View,
+        Views as Views,
+        moco_views as moco_views,
+        multi_crop_views as multi_crop_views,
+    )
     from .studies.api import study as study
 
     __version__: str
@@ -51,7 +55,7 @@ _MODULES = {
     "TwoLevelSampler": ".stream.samplers",
     "UniformSampler": ".stream.samplers",
     "Vahadane": ".stain.vahadane",
-    "View": ".stream.view_specs",
+    "View": ".stream.views",
     "Views": ".stream.views",
     "bench": ".diagnostics.api",
     "doctor": ".diagnostics.api",
@@ -62,8 +66,8 @@ _MODULES = {
     "load_cohort": ".cohorts.cohort",
     "load_splits": ".cohorts.split_files",
     "measure_nuclei": ".analyses.common.nuclei.measure",
-    "moco_views": ".stream.view_specs",
-    "multi_crop_views": ".stream.view_specs",
+    "moco_views": ".stream.views",
+    "multi_crop_views": ".stream.views",
     "open_result": ".analyses.results",
     "open_run": ".runs.run",
     "open_slide": ".slides.slide",

@@ -15,11 +15,12 @@ from ..core.atomic_writes import replace_file
 from ..core.errors import InputError
 from ..core.jobs import Job
 from ..core.settings import as_list, flag
+from ..core.user_code import code_files
 from ..runs.results.reader import default_output, result_folders
 from ..storage.urls import locate
 from .file import Step, read_steps, unknown_name
 from .settings import STEP_JOBS, StudyConfig
-from .step_cache import code_files, input_digest, made_by_other_version, record_step, stored_status
+from .step_cache import input_digest, made_by_other_version, record_step, stored_status
 from .torchrun import pretrain_under_torchrun
 
 # These jobs retry only the slides that failed. Any other job would do all of its work again.

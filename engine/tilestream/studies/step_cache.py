@@ -1,10 +1,7 @@
 """Decides whether a step is up to date, from digests of its keywords, its inputs and its output."""
 
-import ast
 import hashlib
 import json
-import re
-import sys
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -24,7 +21,6 @@ _RECORD_KEYS = ("slide_id", "status", "slide_mpp", "tile_side", "width", "height
 _LARGEST_READ = 1 << 24
 _PICTURES = (".jpg", ".png")
 _ENCODER = ("encoder.json", "model.safetensors")
-_FUNCTION = re.compile(r"(?!timm:|hf_hub:)(.+\.py|[\w.]+):\w+")
 
 
 def stored_status(out: Path, inputs: str) -> int | None:
@@ -112,46 +108,3 @@ def _size_and_date(path: Location) -> tuple[int, int] | None:
     except OSError:
         return None
     return stat.st_size, stat.st_mtime_ns
-
-
-def code_files(function: str) -> list[Path]:
-    """The file of FILE.py:FUNCTION or MODULE:FUNCTION, and the files beside it that it imports. No code is run."""
-    if not (match := _FUNCTION.fullmatch(function)) or function.startswith("tilestream."):
-        return []
-    if match[1].endswith(".py"):
-        file = Path(match[1]).expanduser().absolute()
-        root, waiting = file.parent, [file]
-    else:
-        roots = (Path(folder).absolute() for folder in sys.path)
-        root = next((each for each in roots if any(_module_files(each, match[1].split(".")))), Path.cwd())
-        waiting = list(_module_files(root, match[1].split(".")))[-1:]
-    found = set[Path]()
-    while waiting:
-        if (file := waiting.pop()) not in found and file.is_file():
-            found.add(file)
-            # A module's root may be site-packages, where only its own package is the user's code.
-            own = root if match[1].endswith(".py") else root / match[1].partition(".")[0]
-            waiting += [each for each in _imported(file, root) if each.is_relative_to(own)]
-    return sorted(found)
-
-
-def _imported(file: Path, root: Path) -> Iterator[Path]:
-    try:
-        nodes = ast.walk(ast.parse(file.read_bytes()))
-    except (SyntaxError, ValueError):  # The step itself reports broken code.
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from _module_files(root, alias.name.split("."))
-        elif isinstance(node, ast.ImportFrom):
-            folder = file.parents[min(node.level, len(file.parents)) - 1] if node.level else root
-            for alias in node.names:
-                yield from _module_files(folder, [*filter(None, (node.module or "").split(".")), alias.name])
-
-
-def _module_files(folder: Path, parts: list[str]) -> Iterator[Path]:
-    """The files that Python runs to import a dotted name from this folder."""
-    for part in parts:
-        yield from filter(Path.is_file, (folder / part / "__init__.py", folder / f"{part}.py"))
-        folder /= part
