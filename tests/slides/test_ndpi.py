@@ -12,10 +12,10 @@ from tests.support.files import assert_streams_openslides_tiles, collect, differ
 from tests.support.fuzz import mutants, reads_or_fails_cleanly
 from tests.support.ndpi import add_image, intervals_of, write_ndpi
 from tilestream.demo.ndpi import NdpiWriter, image_tags, interval_tags, write_large_ndpi
-from tilestream.slides.decoding import restart_intervals as interval_stacks
-from tilestream.slides.formats.ndpi import strip as ndpi_strip
+from tilestream.slides.decoding import decode
+from tilestream.slides.formats.ndpi import reader as ndpi_reader
 from tilestream.slides.formats.ndpi.directories import Tag, directories
-from tilestream.slides.tile_index import unpack_places
+from tilestream.slides.reader import unpack_places
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def shift_starts(tags):
     ],
 )
 def test_markers_are_searched_for_when_their_list_is_missing_or_wrong(tmp_path, tissue, monkeypatch, edit):
-    monkeypatch.setattr(ndpi_strip, "_SEARCH_BYTES", 7)
+    monkeypatch.setattr(ndpi_reader, "_SEARCH_BYTES", 7)
     whole, edited = (write_ndpi(tmp_path / f"{n}.ndpi", tissue[:64, :512], edit=e) for n, e in enumerate([None, edit]))
     assert difference(read_all(edited), read_all(whole)) == 0
 
@@ -104,7 +104,7 @@ def test_intervals_decoded_together_are_as_if_decoded_alone(tmp_path, tissue, mo
         path.write_bytes(mutant + data[len(mutant) :])
         with suppress(ts.SlideError), ts.open_slide(path) as slide, monkeypatch.context() as patch:
             together = slide.read_level(level, 0, 0, 128, 64)
-            patch.setattr(interval_stacks, "_TALLEST", 0)
+            patch.setattr(decode, "_TALLEST", 0)
             np.testing.assert_equal(
                 list(map(np.asarray, slide.read_level(level, 0, 0, 128, 64))), list(map(np.asarray, together))
             )

@@ -6,7 +6,7 @@ from pydicom import uid
 
 from tests.support.files import jpeg, reduced, tiles_of
 from tilestream.demo.dicom import FRAME, PIXEL_DATA, items, level_header, offset_tables
-from tilestream.slides.formats.dicom.frames import END_OF_ITEMS, ITEM
+from tilestream.slides.formats.dicom.reader import END_OF_ITEMS, ITEM
 
 SERIES = "1.2.3"
 EMPTY_TABLE = PIXEL_DATA + ITEM + bytes(4)

@@ -19,8 +19,7 @@ from ..slides.formats.table import TIFF_MAGIC, count_scenes
 from ..slides.formats.unsupported import UNSUPPORTED, is_ome_zarr, vsi_folder
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide, open_slide
-from ..storage.fetch import fetch, read_spans
-from ..storage.urls import Location, StoreError, Url, locate
+from ..storage.urls import Location, StoreError, Url, fetch, locate, read_spans
 from .patients import patients_of_rows
 from .settings import TableLike
 from .tables import is_frame, is_missing, is_table, read_table

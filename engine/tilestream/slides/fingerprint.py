@@ -8,13 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from ..core.errors import SlideError
-from ..storage.fetch import read_spans
-from ..storage.urls import Location
+from ..storage.urls import Location, read_spans
 from .files import mirax_parts
 from .formats.dicom.series import series_files
-from .reader import DamagedTileError
+from .reader import UNSCANNED, DamagedTileError, TileIndex, unpack_places
 from .slide import Slide
-from .tile_index import UNSCANNED, TileIndex, unpack_places
 
 _SAMPLES, _SAMPLE_BYTES = 8, 16384
 _LARGE_SAMPLES, _LARGE_SAMPLE_BYTES = 32, 1 << 18

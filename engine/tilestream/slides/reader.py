@@ -1,16 +1,80 @@
-"""What every reader offers: levels, each a grid of source tiles that can be decoded one by one."""
+"""What every format's reader offers: a header, and levels of source tiles that can be decoded one by one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ..core import limits
 from ..core.arrays import BoolArray, Indices, Pixels
-from .pixel_size import PixelSize
-from .tile_index import Codec, TileIndex
+from ..storage.indexed_file import IndexedFile
+from .settings import COARSEST, FINEST
+
+RESOLUTION_TAG = "resolution tag"
+
+# Image editors write a print resolution there: 1200 dpi is 21 µm/px.
+_COARSEST_FROM_TAG = 20.0
+_LONGEST_SLIDE_UM = 300_000
+_SQUARENESS = 0.02
+
+
+@dataclass(frozen=True)
+class PixelSize:
+    x: float
+    y: float
+    source: str
+
+    @property
+    def mpp(self) -> float:
+        return (self.x + self.y) / 2
+
+    def fault(self, longest_side: int) -> str | None:
+        """Why this cannot be the pixel size of a slide so many pixels long."""
+        coarsest = _COARSEST_FROM_TAG if self.source == RESOLUTION_TAG else COARSEST
+        if not FINEST <= self.mpp <= coarsest or self.mpp * longest_side > _LONGEST_SLIDE_UM:
+            return f"absurd pixel size ({self.mpp:.4g} µm/px, from the {self.source})"
+        if abs(self.x - self.y) > _SQUARENESS * self.mpp:
+            return f"pixel size is not square ({self.x:.4g} by {self.y:.4g} µm, from the {self.source})"
+        return None
+
+
+Codec = Literal["jpeg", "jpeg2000"]
+
+UNSCANNED = 0
+"""The place of a tile that has no pixels."""
+ELSEWHERE = -1
+"""The place of a tile that only the slide's reader can draw."""
+
+
+_COUNT_BITS = 24
+_OFFSET_BITS = 63 - _COUNT_BITS
+
+
+@dataclass(frozen=True)
+class TileIndex:
+    """Where a level's compressed tiles lie in a file. Decoding needs nothing else, so the slide may be closed."""
+
+    file: IndexedFile
+    codec: Codec
+    places: NDArray[np.int64]
+    """For each tile its offset and byte count in one word, as thousands of indexes may be in use at once."""
+    tables: bytes
+    """The JPEG tables or header that the tiles share."""
+    is_ycbcr: bool
+    """The colour space of the tiles whose own streams do not state one."""
+
+
+def pack_places(offsets: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    fits = (offsets < 1 << _OFFSET_BITS) & (counts < 1 << _COUNT_BITS)
+    return np.where(counts == 0, UNSCANNED, np.where(fits, offsets << _COUNT_BITS | counts, ELSEWHERE))
+
+
+def unpack_places(places: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    return places >> _COUNT_BITS, places & ((1 << _COUNT_BITS) - 1)
+
 
 Decoder = Callable[[int, Pixels], Pixels]
 Bounds = tuple[int, int, int, int]
@@ -18,7 +82,7 @@ Bounds = tuple[int, int, int, int]
 
 WHITE = 255
 VIRTUAL_TILE = 512
-"""The grid laid over a level that has none we can use."""
+"""The side of the source tiles of a level that has no usable tiles of its own."""
 
 
 class DamagedTileError(Exception):
@@ -30,7 +94,7 @@ class Level:
     width: int
     height: int
     downsample: float
-    """Level-0 pixels to one of this level's."""
+    """The number of level-0 pixels along one pixel of this level."""
     tile_width: int
     tile_height: int
 
@@ -75,7 +139,7 @@ class Header:
     codec: str
     levels: tuple[Level, ...]
     pixel_sizes: list[PixelSize]
-    """Those that the file states, most trusted first."""
+    """The pixel sizes that the file states, with the most trusted first."""
     objective: float | None = None
     bounds: Bounds | None = None
     """The scanned area, where the vendor gives one that is less than the slide."""

@@ -11,11 +11,9 @@ from ..core.arrays import Indices
 from ..core.errors import InputError, SlideError, one_line
 from ..core.settings import StrPath
 from ..storage.urls import Location, Url, locate
-from .decoding.layer import Layer
 from .files import scene_id, slide_id
 from .formats.table import open_reader
-from .pixel_size import PixelSize
-from .reader import WHITE, Level, to_level
+from .reader import WHITE, Level, PixelSize, to_level
 from .settings import ReaderName
 
 if TYPE_CHECKING:
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
 
     from ..core.devices import DeviceLike
+    from .decoding.cpu import Layer
 
 MPP_GIVEN, MPP_FROM_OPTION = "given", "--slide-mpp"
 
@@ -108,8 +107,7 @@ class Slide:
         """A region in the level's own pixels, and the numbers of the damaged source tiles in it."""
         from ..core.devices import resolve_device
         from .decoding.cpu import region_bands
-        from .decoding.decode import decode
-        from .decoding.stored_tiles import TileRequest
+        from .decoding.decode import TileRequest, decode
 
         target, geometry = resolve_device(device), self.levels[level]
         left, top = max(x, 0), max(y, 0)
@@ -137,6 +135,8 @@ class Slide:
         return region, np.concatenate(damaged)
 
     def layer(self, level: int) -> Layer:
+        from .decoding.cpu import Layer
+
         index = None if self.icc_transform else self.reader.tile_index(level)
         return Layer(level, self.levels[level], index, lambda: self)
 

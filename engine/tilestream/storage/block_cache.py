@@ -5,14 +5,14 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from ..core.errors import InputError, one_line
+from ..core.locks import locked
 from .indexed_file import IndexedFile
 from .native_read import BLOCK, WAYS, Slots
 from .urls import Location, Url
@@ -27,7 +27,7 @@ class BlockCache:
     """One file: the blocks, then the table of what they hold. The last process to use it removes it."""
 
     def __init__(self, folder: Path | None, gigabytes: float | None) -> None:
-        """Given a folder or a size it takes every slide, else those on network storage."""
+        """With a folder or a size, every slide is cached. Otherwise only slides on network storage are."""
         self._takes_all = folder is not None or gigabytes is not None
         self._is_remote: dict[int, bool] = {}
         folder = Path(folder or tempfile.gettempdir()).expanduser() / f"tilestream-{os.getuid()}"
@@ -38,8 +38,9 @@ class BlockCache:
                 raise PermissionError("it is another user's")
             if gigabytes and not path.exists() and gigabytes * 1e9 > (free := shutil.disk_usage(folder).free):
                 raise OSError(f"only {free / 1e9:.0f} GB are free")
-            self.descriptor = _join(path, max(1, int((gigabytes or _spare_gigabytes(folder)) * 1e9 // _SET_BYTES)))
-            weakref.finalize(self, _leave, path, self.descriptor, os.getpid())
+            wanted_sets = max(1, int((gigabytes or _spare_gigabytes(folder)) * 1e9 // _SET_BYTES))
+            self.descriptor = _open_shared(path, wanted_sets)
+            weakref.finalize(self, _close_shared, path, self.descriptor, os.getpid())
             sets = os.fstat(self.descriptor).st_size // _SET_BYTES
             # Reserved now, since writing to a mapped hole on a full disk would kill the process.
             if hasattr(os, "posix_fallocate"):
@@ -63,33 +64,32 @@ def is_remote(path: Location) -> bool:
     return kind is not None and kind not in _LOCAL
 
 
-def _join(path: Path, sets: int) -> int:
-    """A descriptor of the file, with a shared lock that says it is in use. The first comer sizes it."""
-    with _turn(path.parent):
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+def _open_shared(path: Path, sets: int) -> int:
+    """Open the cache file, and give it its size if it is new.
+
+    The shared `flock` excludes nobody. It counts the file's users, and the system drops it when one of them dies.
+    """
+    with locked(path.with_name(f"{path.name}.lock")):
+        while True:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            if os.fstat(descriptor).st_nlink:
+                break
+            os.close(descriptor)  # Its last user has just removed it.
         if not os.fstat(descriptor).st_size:
             os.ftruncate(descriptor, sets * _SET_BYTES)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
         return descriptor
 
 
-def _leave(path: Path, descriptor: int, owner: int) -> None:
+def _close_shared(path: Path, descriptor: int, owner: int) -> None:
+    """Remove the file if nobody else uses it. This runs in a finaliser, so it must not wait for a lock."""
     if os.getpid() == owner:
-        with suppress(OSError), _turn(path.parent):
+        with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             path.unlink()
+        # A forked child would otherwise keep the lock through its copy of the descriptor.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
-
-
-@contextmanager
-def _turn(folder: Path) -> Iterator[None]:
-    """Ranks come and go together, so they do it one at a time."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _spare_gigabytes(folder: Path) -> float:

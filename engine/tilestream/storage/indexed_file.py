@@ -10,8 +10,6 @@ from ..core.errors import one_line
 from .urls import Location, StoreError
 
 TRUNCATED = "the file is truncated; download or copy it again"
-
-
 CHANGED = "the file changed while it was being read; run again once it is complete"
 
 
@@ -26,7 +24,7 @@ class IndexedFile:
     path: Location
     size: int
     modified_ns: int
-    sound_at: int = field(default=0, compare=False)
+    checked_at: int = field(default=0, compare=False)
     """When it was last seen unchanged."""
 
     @classmethod
@@ -45,7 +43,7 @@ class IndexedFile:
         return int.from_bytes(digest[:8], signed=True) | 1
 
     def fault(self) -> str:
-        """Why the index no longer serves, if it does not."""
+        """Return why the tile index is no longer valid for the file, or an empty string."""
         try:
             stat = self.path.stat()
         except StoreError as error:

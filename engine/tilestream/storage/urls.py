@@ -1,11 +1,13 @@
-"""Objects on S3 and GCS, through fsspec: named by URL and listed by prefix."""
+"""Objects on S3 and GCS, through fsspec: named by URL, listed by prefix and read by range."""
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -25,7 +27,7 @@ _stores: dict[tuple[str, int], Any] = {}
 
 
 class StoreError(SlideError, OSError):
-    """An object cannot be had. Code that copes with a file's `OSError` copes with this."""
+    """An object cannot be read. It is an `OSError`, so that one handler serves for files and objects."""
 
 
 class MissingObjectError(StoreError):
@@ -39,11 +41,11 @@ class Stat(NamedTuple):
 
 @dataclass(frozen=True)
 class Url:
-    """Answers those of `Path`'s questions that are asked of a slide. It never holds a secret."""
+    """The address of an object, with the few methods of `Path` that slides need. It never holds a secret."""
 
     scheme: str
     key: str
-    """With the bucket."""
+    """The bucket and the name of the object."""
     had_secret: bool = False
 
     def __str__(self) -> str:
@@ -57,10 +59,10 @@ class Url:
         return self
 
     def stat(self) -> Stat:
-        with asking(self) as store:
+        with _file_system_of(self) as store:
             info = store.info(self.key)
         if info["type"] != "file":
-            raise explained(self, FileNotFoundError())
+            raise _store_error(self, FileNotFoundError())
         date = info.get("LastModified") or info.get("mtime")
         # S3's dates are whole seconds, so the tag of the version stands in for the fraction.
         version = str(info.get("ETag") or info.get("generation"))
@@ -76,7 +78,7 @@ class Url:
 
     def below(self) -> dict[PurePosixPath, Url]:
         """The objects at any depth under this prefix, by their names from there."""
-        with asking(self) as store:
+        with _file_system_of(self) as store:
             keys = [key.lstrip("/") for key in store.find(self.key)]
         prefix = self.key.rstrip("/") + "/"
         return {
@@ -102,8 +104,8 @@ def locate(name: str | os.PathLike[str] | Url) -> Location:
 
 
 @contextmanager
-def asking(url: Url) -> Iterator[Any]:
-    """The URL's file system, with whatever it raises put in one line."""
+def _file_system_of(url: Url) -> Iterator[Any]:
+    """Yield the URL's fsspec file system, and turn its exceptions into a one-line `StoreError`."""
     if url.scheme not in _EXTRAS:
         raise StoreError(f"{url.scheme}:// URLs are not read; give an s3:// or gs:// URL, or download the file")
     if url.had_secret:
@@ -111,7 +113,7 @@ def asking(url: Url) -> Iterator[Any]:
     try:
         yield _store(url.scheme)
     except Exception as error:  # each provider's client has types of its own
-        raise explained(url, error) from None
+        raise _store_error(url, error) from None
 
 
 def _store(scheme: str) -> Any:
@@ -127,7 +129,7 @@ def _store(scheme: str) -> Any:
     return _stores[key]
 
 
-def explained(url: Url, error: Exception) -> StoreError:
+def _store_error(url: Url, error: Exception) -> StoreError:
     if isinstance(error, StoreError):
         return error
     if isinstance(error, ImportError):
@@ -139,3 +141,107 @@ def explained(url: Url, error: Exception) -> StoreError:
     if isinstance(error, PermissionError) or re.search("credential|forbidden|anonymous", cause, re.IGNORECASE):
         return StoreError(f"no access to {url} ({cause}); check the credentials, or see docs/remote.md if it is public")
     return StoreError(f"cannot read {url} ({cause}); check the network and the endpoint, and run again")
+
+
+Span = tuple[int, int]
+"""The start and stop of a range of bytes."""
+
+# A request costs the client about as much as this many bytes do.
+_GAP = 256 << 10
+_MOST_MERGED = 8 << 20
+_HEADER_BLOCK = 64 << 10
+
+
+def fetch(wanted: Sequence[tuple[Url, Span]], gap: int = _GAP) -> list[memoryview | StoreError]:
+    """Ranges of any objects, many at a time. Those within `gap` of each other share a request."""
+    found: dict[int, memoryview | StoreError] = {}
+    for requests in _requests_by_scheme(wanted, gap):
+        urls, starts, stops, _ = zip(*requests, strict=True)
+        try:
+            with _file_system_of(urls[0]) as store:
+                answers = store.cat_ranges([url.key for url in urls], [*starts], [*stops], batch_size=IN_FLIGHT)
+        except StoreError as error:
+            answers = [error] * len(requests)
+        for (url, start, stop, members), answer in zip(requests, answers, strict=True):
+            if isinstance(answer, Exception) or len(answer) != stop - start:
+                cause = answer if isinstance(answer, Exception) else OSError("its size has changed")
+                found |= dict.fromkeys(members, _store_error(url, cause))
+                continue
+            for member in members:
+                own_start, own_stop = wanted[member][1]
+                found[member] = memoryview(answer)[own_start - start : own_stop - start]
+    return [found.get(number, memoryview(b"")) for number in range(len(wanted))]
+
+
+def read_spans(path: Location, spans: Sequence[Span], gap: int = _GAP) -> list[bytes]:
+    """A few small parts of a file or an object."""
+    if isinstance(path, Path):
+        with path.open("rb", buffering=0) as file:
+            return [os.pread(file.fileno(), stop - start, start) for start, stop in spans]
+    parts = []
+    for part in fetch([(path, span) for span in spans], gap):
+        if isinstance(part, StoreError):
+            raise part
+        parts.append(bytes(part))
+    return parts
+
+
+class HeaderFile(io.RawIOBase):
+    """An object as a file, for a parser that jumps about: a read is one request at most, and no byte comes twice."""
+
+    def __init__(self, url: Url, size: int) -> None:
+        self.name, self._url, self._size, self._position = url.name, url, size, 0
+        self._blocks: dict[int, bytes] = {}
+        self._fault: StoreError | None = None
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer).cast("B")
+        count = max(0, min(len(out), self._size - self._position))
+        first, skipped = divmod(self._position, _HEADER_BLOCK)
+        numbers = range(first, first - (-(skipped + count) // _HEADER_BLOCK) if count else first)
+        self._fetch([number for number in numbers if number not in self._blocks])
+        out[:count] = b"".join(self._blocks[number] for number in numbers)[skipped : skipped + count]
+        self._position += count
+        return count
+
+    def __exit__(self, *_: object) -> None:
+        self._blocks.clear()
+        if self._fault:  # tifffile takes a failed read for damage, and may carry on without the tag or the level
+            raise self._fault
+
+    def _fetch(self, numbers: list[int]) -> None:
+        if self._fault:
+            raise self._fault
+        spans = [(number * _HEADER_BLOCK, min((number + 1) * _HEADER_BLOCK, self._size)) for number in numbers]
+        try:
+            self._blocks.update(zip(numbers, read_spans(self._url, spans), strict=True))
+        except StoreError as error:
+            self._fault = error
+            raise
+
+
+class _Request(NamedTuple):
+    url: Url
+    start: int
+    stop: int
+    members: list[int]
+
+
+def _requests_by_scheme(wanted: Sequence[tuple[Url, Span]], gap: int) -> list[list[_Request]]:
+    by_scheme = defaultdict[str, list[_Request]](list)
+    for number in sorted(range(len(wanted)), key=lambda number: (wanted[number][0].key, wanted[number][1])):
+        url, (start, stop) = wanted[number]
+        if start == stop:  # a store would answer an empty range with the whole object
+            continue
+        requests = by_scheme[url.scheme]
+        last = requests[-1] if requests else None
+        if last and last.url == url and start <= last.stop + gap and stop - last.start <= _MOST_MERGED:
+            last.members.append(number)
+            requests[-1] = last._replace(stop=max(last.stop, stop))
+        else:
+            requests.append(_Request(url, start, stop, [number]))
+    return list(by_scheme.values())

@@ -1,17 +1,53 @@
-"""Source tiles and regions on the CPU."""
+"""Decodes source tiles on the CPU, and describes the level of a slide that they come from."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import product
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from PIL import Image, ImageCms
 
 from ...core.arrays import BoolArray, Indices, Pixels
 from ...core.threads import run_in_threads
-from ..reader import WHITE, DamagedTileError, Level
-from .layer import PixelSource
+from ..reader import WHITE, DamagedTileError, Level, Reader, TileIndex, to_rgb
+from . import jpeg, jpeg2000
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.ImageCms import ImageCmsTransform
+
+
+class PixelSource(Protocol):
+    """The parts of a `Slide` that decoding on the CPU uses."""
+
+    reader: Reader
+    levels: tuple[Level, ...]
+    icc_transform: ImageCmsTransform | None
+
+    def read_level(
+        self, level: int, x: int, y: int, width: int, height: int, *, repair: bool = False
+    ) -> tuple[torch.Tensor, Indices]: ...
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One level of one slide. The slide is opened only for the tiles that `index` does not cover."""
+
+    number: int
+    level: Level
+    index: TileIndex | None
+    slide: Callable[[], PixelSource]
+
+
+def decode_stored(index: TileIndex, data: bytes, out: Pixels) -> Pixels:
+    """RGB pixels, perhaps in `out`, or `DamagedTileError`."""
+    if index.codec == "jpeg":
+        return jpeg.decode_tile(data, index.tables, index.is_ycbcr, out.shape[:2], out)
+    return to_rgb(jpeg2000.decode_tile(data, index.is_ycbcr, out.shape[:2]))
+
 
 _BAND_PIXELS = 1 << 25
 _REDRAWN_SIDE = 4096

@@ -1,12 +1,19 @@
-"""Decodes source tiles of any number of slides into one buffer on the device."""
+"""Reads the source tiles of any number of slides together, and decodes them into one buffer on the device."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from tilestream_kernels.jpeg import Status
+from tilestream_kernels.jpeg import TILE, Status, decode_jpeg
+from tilestream_kernels.jpeg2000 import decode_jpeg2000
 from tilestream_kernels.runtime import upload
 
 from ...core.arrays import BoolArray, Indices, Pixels
@@ -14,12 +21,91 @@ from ...core.devices import CPU, Device
 from ...core.errors import SlideError, one_line
 from ...core.threads import run_in_threads
 from ...storage.block_cache import BlockCache
-from ..reader import WHITE, DamagedTileError
-from ..tile_index import ELSEWHERE, UNSCANNED
-from .codecs import KERNELS, decode_stored
-from .cpu import decode_on_cpu, place
-from .restart_intervals import decode_stacks
-from .stored_tiles import StoredTiles, TileRequest, read_stored
+from ...storage.byte_ranges import ByteRanges
+from ..reader import ELSEWHERE, UNSCANNED, WHITE, Codec, DamagedTileError, unpack_places
+from .cpu import Layer, decode_on_cpu, decode_stored, place
+from .jpeg import decode_stack
+
+OUTSIDE = -1
+"""Stands for any source tile beyond the level."""
+
+# Kernels read whole words, and ahead of their use.
+_PADDING = 32
+
+
+@dataclass(frozen=True)
+class TileRequest:
+    """Source tiles, sorted by layer. A batch of random tiles has a thousand layers, so little is done for each."""
+
+    layers: Sequence[Layer]
+    layer_of: Indices
+    tiles: Indices
+    overhanging: Collection[int] = ()
+    """The layers whose pixels past the level's edge will be used."""
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        """Where each layer's tiles start, and the last one's end."""
+        return np.searchsorted(self.layer_of, np.arange(len(self.layers) + 1)).tolist()
+
+    @cached_property
+    def sides(self) -> Indices:
+        """[tiles, 2] width and height."""
+        return np.array([(layer.level.tile_width, layer.level.tile_height) for layer in self.layers])[self.layer_of]
+
+
+@dataclass(frozen=True)
+class StoredTiles:
+    places: Indices
+    """For each tile of the request, what its index says."""
+    slots: Indices
+    """The tiles of the request that were read."""
+    table: NDArray[np.void]
+    """A row of `TILE` for each of those. Its `pixels` is left to fill in."""
+    data: torch.Tensor
+    errors: dict[int, str]
+    """By layer."""
+    fetched_bytes: int
+
+
+def read_stored(request: TileRequest, device: Device, cache: BlockCache | None = None) -> StoredTiles:
+    places = np.full(len(request.tiles), ELSEWHERE)
+    indexes = {number: layer.index for number, layer in enumerate(request.layers) if layer.index}
+    for layer, (start, stop) in zip(request.layers, pairwise(request.bounds), strict=True):
+        if layer.index:
+            places[start:stop] = layer.index.places[request.tiles[start:stop]]
+    places[request.tiles == OUTSIDE] = UNSCANNED
+    slots, numbers = np.flatnonzero(places > 0), list(indexes)
+    file_of = np.searchsorted(numbers, request.layer_of[slots])
+    offsets, counts = unpack_places(places[slots])
+    ranges = ByteRanges(offsets, counts, file_of)
+
+    shared = b"".join([index.tables for index in indexes.values()])
+    size = ranges.size + len(shared) + _PADDING
+    data = device.staging_buffer(size)
+    data.numpy()[ranges.size : -_PADDING] = np.frombuffer(shared, np.uint8)
+    read = ranges.read([index.file for index in indexes.values()], data.numpy(), cache)
+
+    facts = np.array([(len(index.tables), index.is_ycbcr) for index in indexes.values()], np.int64).reshape(-1, 2)
+    table = np.empty(len(slots), TILE)
+    table["start"], table["end"] = ranges.starts, ranges.starts + counts
+    table["tables_end"] = (ranges.size + np.cumsum(facts[:, 0]))[file_of]
+    table["tables_start"], table["ycbcr"] = table["tables_end"] - facts[file_of, 0], facts[file_of, 1]
+    table["width"], table["height"] = request.sides[slots].T
+    if read.errors:
+        was_read = ~np.isin(file_of, list(read.errors))
+        slots, table = slots[was_read], table[was_read]
+    errors = {numbers[file]: error for file, error in read.errors.items()}
+    return StoredTiles(places, slots, table, data, errors, read.fetched_bytes)
+
+
+Launch = Callable[[Pixels, torch.Tensor, NDArray[np.void], torch.Tensor], torch.Tensor | NDArray[np.int32]]
+"""From the bytes on the host and on the device, the table of tiles and the room for pixels, to statuses."""
+
+_KERNELS: dict[Codec, Launch] = {
+    "jpeg": lambda _host, data, tiles, pixels: decode_jpeg(data, tiles, pixels),
+    "jpeg2000": decode_jpeg2000,
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +117,7 @@ class Decoded:
     starts: Indices
     damaged: BoolArray
     declined: BoolArray
-    """Handed to the CPU by the kernels."""
+    """The tiles that fell back from the kernels to the CPU."""
     errors: dict[int, str]
     """Why a layer could not be read. Its pixels may be anything, and it spoils no other."""
     fetched_bytes: int
@@ -50,7 +136,7 @@ def decode(request: TileRequest, device: Device, cache: BlockCache | None = None
 
     # The CPU decodes in place, or beside the kernels into a buffer of its own.
     host = CPU.empty(int(sizes[left].sum())) if device.kernels else decoded.pixels
-    host_starts = np.cumsum(sizes * left) - sizes
+    host_starts = np.cumsum(np.where(left, sizes, 0)) - sizes
     _decode_left(request, stored, left, host.numpy(), host_starts, damaged)
     unfinished = left if device.kernels else damaged | (stored.places <= UNSCANNED)
     for number, slots in _by_layer(request, left, unfinished):
@@ -70,10 +156,10 @@ def _decode_in_kernels(request: TileRequest, stored: StoredTiles, decoded: Decod
     data = stored.data.to(decoded.pixels.device, non_blocking=True)
     codecs = [layer.index.codec if layer.index else None for layer in request.layers]
     launched, statuses = [], np.empty(len(stored.slots), np.int64)
-    for codec in KERNELS.keys() & codecs:
+    for codec in _KERNELS.keys() & codecs:
         own = np.array([each == codec for each in codecs])[request.layer_of[stored.slots]]
         if own.any():
-            launched.append((own, KERNELS[codec](stored.data.numpy(), data, stored.table[own], decoded.pixels)))
+            launched.append((own, _KERNELS[codec](stored.data.numpy(), data, stored.table[own], decoded.pixels)))
     for own, found in launched:
         statuses[own] = torch.as_tensor(found).cpu().numpy()
     return statuses
@@ -83,7 +169,7 @@ def _decode_left(
     request: TileRequest, stored: StoredTiles, left: BoolArray, host: Pixels, starts: Indices, damaged: BoolArray
 ) -> None:
     wanted, data = left[stored.slots], stored.data.numpy()
-    wanted &= ~decode_stacks(request, stored, wanted, host, starts)
+    wanted &= ~_decode_restart_intervals(request, stored, wanted, host, starts)
     slots, spans = stored.slots[wanted], stored.table[wanted][["start", "end"]].tolist()
 
     def decode_slice(first: int, stop: int) -> None:
@@ -146,3 +232,41 @@ def _layer_pixels(request: TileRequest, number: int, decoded: Decoded) -> torch.
 def _tiles_at(buffer: torch.Tensor, start: int, count: int, request: TileRequest, number: int) -> torch.Tensor:
     level = request.layers[number].level
     return buffer[start : start + count * level.tile_bytes].view(count, *level.tile_shape)
+
+
+# Taller intervals have halved rows of chroma, which would blend into those of the interval below.
+_TALLEST = 8
+_MOST_INTERVALS, _MOST_BYTES = 512, 3 << 19
+
+
+def _decode_restart_intervals(
+    request: TileRequest, stored: StoredTiles, wanted: BoolArray, host: Pixels, starts: Indices
+) -> BoolArray:
+    """Decode the `wanted` tiles that are restart intervals of an NDPI file into `host`, and return which those are.
+
+    They are decoded in stacks, because one interval takes less time than the call that decodes it.
+    The tiles of a stack with any damage are left to be decoded one by one.
+    """
+    done = np.zeros_like(wanted)
+    rows = np.flatnonzero(wanted & (stored.table["height"] <= _TALLEST))
+    if not len(rows):
+        return done
+    slots, table, data = stored.slots[rows], stored.table[rows], stored.data.numpy().data
+    layer_of, begins, sizes = request.layer_of[slots], starts[slots], 3 * table["width"] * table["height"]
+    # Tiles that follow each other in `host` are already one tall image.
+    opens_stack = np.arange(len(rows)) % np.clip(_MOST_BYTES // sizes, 1, _MOST_INTERVALS) == 0
+    opens_stack[1:] |= (np.diff(layer_of) != 0) | (np.diff(begins) != sizes[:-1])
+    bounds = [*np.flatnonzero(opens_stack).tolist(), len(rows)]
+
+    def decode_slice(first: int, last: int) -> None:
+        for top, stop in pairwise(bounds[first : last + 1]):
+            layer = request.layers[layer_of[top]]
+            assert layer.index
+            scans = [data[start:end] for start, end in table[top:stop][["start", "end"]].tolist()]
+            out = host[begins[top] :][: len(scans) * layer.level.tile_bytes].reshape(-1, *layer.level.tile_shape)
+            with suppress(DamagedTileError):
+                decode_stack(scans, layer.index.tables, layer.index.is_ycbcr, out)
+                done[rows[top:stop]] = True
+
+    run_in_threads(len(bounds) - 1, decode_slice)
+    return done

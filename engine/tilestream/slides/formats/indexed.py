@@ -11,8 +11,7 @@ import numpy as np
 from ...core.arrays import BoolArray, Indices, Pixels
 from ...core.errors import SlideError, one_line
 from ...storage.indexed_file import IndexedFile, unreadable
-from ..reader import Decoder, Header, Reader
-from ..tile_index import UNSCANNED, Codec, TileIndex, unpack_places
+from ..reader import UNSCANNED, Codec, Decoder, Header, Reader, TileIndex, unpack_places
 from .openslide import OpenSlideReader
 
 _PROBES = 32
@@ -52,9 +51,9 @@ class IndexedReader(Reader):
         return index.places[tiles] == UNSCANNED if index else super().unscanned(level, tiles)
 
     def decoder(self, level: int, tiles: Indices) -> Decoder:
-        # With Numba and PyTorch, which reading headers does not wait for.
+        # These import Numba, which is slow and is not needed for reading headers.
         from ...storage.byte_ranges import read_ranges
-        from ..decoding.codecs import decode_stored
+        from ..decoding.cpu import decode_stored
 
         index = self.tile_index(level)
         if not index or (index.places[tiles] <= UNSCANNED).any():

@@ -11,8 +11,7 @@ from ...core import limits
 from ...core.arrays import Indices, Pixels
 from ...core.errors import SlideError, one_line
 from ...core.parsing import parse_number
-from ..pixel_size import RESOLUTION_TAG, PixelSize
-from ..reader import VIRTUAL_TILE, DamagedTileError, Decoder, Header, Level, Reader, to_rgb
+from ..reader import RESOLUTION_TAG, VIRTUAL_TILE, DamagedTileError, Decoder, Header, Level, PixelSize, Reader, to_rgb
 from .unsupported import CHECK_OR_CONVERT, CONVERT
 
 # OpenSlide has one type of error, so only its words tell an unsupported file from a damaged one.

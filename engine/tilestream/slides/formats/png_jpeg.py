@@ -9,8 +9,7 @@ import pyvips
 from ...core import limits
 from ...core.arrays import Pixels
 from ...core.errors import SlideError, one_line
-from ..pixel_size import RESOLUTION_TAG, PixelSize
-from ..reader import to_rgb
+from ..reader import RESOLUTION_TAG, PixelSize, to_rgb
 from .untiled import BAND_ROWS, FlatReader, damaged, flat_header
 
 _DECODED_WHOLE = ("interlaced", "jpeg-multiscan")

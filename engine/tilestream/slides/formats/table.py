@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, cast, get_args
 
 from ...core.errors import InputError, SlideError, one_line
-from ...storage.fetch import HeaderFile
 from ...storage.indexed_file import IndexedFile
-from ...storage.urls import Location, Url
+from ...storage.urls import HeaderFile, Location, Url
 from ..reader import Reader
 from ..settings import ReaderName
 from .dicom.series import only_series
@@ -64,7 +63,7 @@ def open_reader(path: Location, name: ReaderName, scene: int = 1) -> Reader:
 
             return PictureReader(path, format)
     if magic.endswith(b"DICM"):
-        from .dicom.instance import not_a_slide
+        from .dicom.reader import not_a_slide
 
         raise not_a_slide(path)
     refuse_by_extension(path)
@@ -75,9 +74,8 @@ def count_scenes(path: Location) -> int:
     """From the headers alone. A file that cannot be read counts as one scene, and opening it names the cause."""
     from tifffile import TiffFile
 
-    from .tiff.extent import check_extent
     from .tiff.ome import ome_scenes
-    from .tiff.pyramid import directories
+    from .tiff.pyramid import check_extent, directories
 
     with suppress(Exception):  # damage surfaces from tifffile as almost any type
         if isinstance(path, Path) and not path.is_file():  # opening a pipe would wait for ever
@@ -108,12 +106,9 @@ def _open_vendors(path: Path, vendor: str | None, magic: bytes) -> Reader:
 def _open_tiff(path: Path, name: ReaderName, scene: int) -> Reader:
     from tifffile import TiffFile
 
-    from .tiff.cucim import CucimReader
-    from .tiff.extent import check_extent
     from .tiff.image import choose_image
-    from .tiff.pyramid import directories
-    from .tiff.reader import TiffReader
-    from .tiff.strips import StripReader
+    from .tiff.pyramid import check_extent, directories
+    from .tiff.reader import CucimReader, StripReader, TiffReader
 
     with _damage_named():
         file = IndexedFile.of(path)
@@ -149,9 +144,8 @@ def _open_object(url: Url, name: ReaderName, scene: int) -> Reader:
     """Only the tile index reads by range. The libraries want a file."""
     from tifffile import TiffFile
 
-    from .tiff.extent import check_extent
     from .tiff.image import choose_image
-    from .tiff.pyramid import directories
+    from .tiff.pyramid import check_extent, directories
     from .tiff.reader import TiffReader
 
     refuse_by_extension(url)

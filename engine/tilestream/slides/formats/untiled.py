@@ -13,8 +13,7 @@ import numpy as np
 from ...core import limits
 from ...core.arrays import Indices, Pixels
 from ...core.errors import SlideError, one_line
-from ..pixel_size import PixelSize
-from ..reader import VIRTUAL_TILE, Decoder, Header, Level, Reader
+from ..reader import VIRTUAL_TILE, Decoder, Header, Level, PixelSize, Reader
 
 BAND_ROWS = 32
 

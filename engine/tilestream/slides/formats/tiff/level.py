@@ -8,8 +8,8 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffPa
 
 from ....core.arrays import Indices, Pixels
 from ....core.errors import SlideError, one_line
-from ....storage.fetch import read_spans
 from ....storage.indexed_file import TRUNCATED, IndexedFile
+from ....storage.urls import read_spans
 from ...decoding.jpeg import JpegStream, UnsupportedJpegError, decode_tile
 from ...reader import DamagedTileError, Level, to_rgb
 from ..unsupported import CONVERT

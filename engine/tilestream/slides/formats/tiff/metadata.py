@@ -2,13 +2,14 @@
 
 import io
 import re
+from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from tifffile import TiffFile, TiffPage
 
 from ....core.errors import SlideError
 from ....core.parsing import InternalDtdError, parse_number, scan_xml
-from ...pixel_size import RESOLUTION_TAG, PixelSize
+from ...reader import RESOLUTION_TAG, PixelSize
 
 _MICRONS_PER_RESOLUTION_UNIT = {2: 25_400.0, 3: 10_000.0, 4: 1000.0, 5: 1.0}
 # As OME and ImageJ write them.
@@ -17,6 +18,14 @@ MICRONS_PER_UNIT = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6} | dict.fromkeys(
 )
 _PHILIPS_SCAN = ".//DataObject[@ObjectType='DPScannedImage']/Attribute[@Name='PIM_DP_IMAGE_TYPE'][.='WSI']/.."
 _PHILIPS_SPACING = "Attribute[@Name='DICOM_PIXEL_SPACING']"
+
+
+@dataclass(frozen=True)
+class Channel:
+    name: str = ""
+    colour: tuple[int, ...] | None = None
+    """The RGB colour in which the file asks for it to be shown."""
+    is_fluorescence: bool = False
 
 
 def is_aperio(tiff: TiffFile) -> bool:

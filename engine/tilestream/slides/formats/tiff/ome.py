@@ -8,10 +8,9 @@ from tifffile import TiffFile, TiffPage
 
 from ....core.errors import SlideError
 from ....core.parsing import parse_number
-from ...pixel_size import PixelSize
+from ...reader import PixelSize
 from ..unsupported import CONVERT
-from .channels import Channel
-from .metadata import MICRONS_PER_UNIT, is_from_bioformats, parse_xml
+from .metadata import MICRONS_PER_UNIT, Channel, is_from_bioformats, parse_xml
 
 # At the end only, because an image's name often begins with the name of the original file.
 _ASSOCIATED_NAME = re.compile(r"(label|macro|overview|thumbnail|preview)([ _-]?image)?[\W\d_]*$", re.IGNORECASE)

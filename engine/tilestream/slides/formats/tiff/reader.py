@@ -1,17 +1,20 @@
-"""Tiled TIFF through its tile index: Aperio, Philips, OME and generic, classic or BigTIFF."""
+"""Opens a TIFF and reads it, whether it has tiles or strips: Aperio, Philips, OME and generic, classic or BigTIFF."""
 
+import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
-from tifffile import TiffFile, TiffPage
+from tifffile import COMPRESSION, TiffFile, TiffPage
 
+from ....core import limits
 from ....core.arrays import BoolArray, Indices, Pixels
+from ....core.errors import SlideError, one_line
 from ....storage.indexed_file import IndexedFile
-from ...reader import DamagedTileError, Decoder, Header, Level, Reader
-from ...tile_index import ELSEWHERE, TileIndex, pack_places
-from .channels import require_brightfield, spread
-from .image import TiffImage
+from ...reader import ELSEWHERE, WHITE, DamagedTileError, Decoder, Header, Level, Reader, TileIndex, pack_places
+from ..untiled import BAND_ROWS, FlatReader, damaged, flat_header
+from .image import TiffImage, require_brightfield, spread
 from .level import TiffLevel
 from .metadata import aperio_number, tiff_format
 from .pyramid import channel_pyramid, check_samples, unread_images
@@ -105,3 +108,128 @@ def _covering(marked: BoolArray, finer: Level, coarser: Level) -> BoolArray:
     columns = overlaps(finer.columns, finer.tile_width, coarser.columns, coarser.tile_width)
     by_row = np.stack([grid[row].any(axis=0) for row in rows])
     return np.stack([by_row[:, column].any(axis=1) for column in columns], axis=1).ravel()
+
+
+class CucimReader(TiffReader):
+    """Decodes with cuCIM on the CPU, because its GPU decoder gives Aperio slides wrong colours.
+
+    The header and the unscanned tiles still come from the tile index.
+    """
+
+    name = "cucim"
+
+    def __init__(self, file: IndexedFile, tiff: TiffFile, pages: list[TiffPage], image: TiffImage) -> None:
+        super().__init__(file, tiff, pages, image)
+        try:
+            # Without a driver, cuCIM's cuFile would leave a log in the current folder.
+            os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
+            from cucim import CuImage
+
+            self._image = CuImage(str(file.path))
+        except (ImportError, RuntimeError, ValueError) as error:
+            raise SlideError(f"cuCIM cannot open it ({one_line(error)}); use --reader auto") from error
+        resolutions = self._image.resolutions
+        self._levels = {
+            tuple(size): (number, downsample)
+            for number, (size, downsample) in enumerate(
+                zip(resolutions["level_dimensions"], resolutions["level_downsamples"], strict=True)
+            )
+        }
+        if any(level.colour_conflict for level in self.indexed):
+            raise SlideError("cuCIM would follow a colour tag that the tiles contradict; use --reader auto")
+
+    def decoder(self, level: int, tiles: Indices) -> Decoder:
+        geometry, indexed = self.header.levels[level], self.indexed[level]
+        if (geometry.width, geometry.height) not in self._levels:
+            return super().decoder(level, tiles)
+        number, downsample = self._levels[geometry.width, geometry.height]
+        stored = indexed.read(tiles) if indexed.is_colour_jpeg else []
+
+        def decode(position: int, _out: Pixels) -> Pixels:
+            if stored:
+                # cuCIM returns made-up pixels for a JPEG tile that has lost either end.
+                data = bytes(stored[position][0]).rstrip(b"\0")
+                if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
+                    raise DamagedTileError("incomplete JPEG stream")
+            x, y, width, height = geometry.tile_box(tiles[position])
+            # cuCIM divides by its own downsample and rounds down: aim at the middle of the pixel.
+            location = [math.floor((value + 0.5) * downsample) for value in (x, y)]
+            try:
+                return np.asarray(self._image.read_region(location, (width, height), number))
+            except (RuntimeError, ValueError) as error:
+                raise DamagedTileError(one_line(error)) from error
+
+        return decode
+
+    def tile_index(self, level: int) -> None:
+        return None
+
+    def close(self) -> None:
+        self._image.close()
+
+
+class StripReader(FlatReader):
+    """libvips is not used here, because it would miss a wrong checksum and take YCbCr for RGB."""
+
+    name = "tiff"
+
+    def __init__(self, file: IndexedFile, image: TiffImage) -> None:
+        page = image.pages[0]
+        width, height, rows = page.imagewidth, page.imagelength, min(page.rowsperstrip, page.imagelength)
+        super().__init__(flat_header("flat-tiff", width, height, image.pixel_sizes, page.iccprofile))
+        if page.compression != COMPRESSION.NONE:
+            limits.WHOLE_PIXELS.check(width * rows, "a compressed strip")
+        self._strips = TiffLevel(file, image.pages, Level(width, height, 1.0, width, rows))
+        self._row_bytes, self.header.codec = width * page.shaped[-1], self._strips.codec
+        self.header.notes += image.notes
+        if image.is_channels:
+            require_brightfield(self._samples())
+
+    def _samples(self) -> Iterator[Pixels]:
+        """A few bands from all over the image."""
+        strips, level = self._strips, self._strips.level
+        if strips.compression == COMPRESSION.NONE:
+            for y in spread(np.arange(0, level.height, BAND_ROWS)).tolist():
+                yield next(self._sliced(*divmod(y, level.tile_height)))
+        else:
+            chosen = spread(np.arange(level.rows))
+            yield from map(self._decoded, chosen.tolist(), strips.read(chosen))
+
+    def _bands(self) -> Iterator[Pixels]:
+        level = self._strips.level
+        if self._strips.compression == COMPRESSION.NONE and level.tile_height > BAND_ROWS:
+            for strip in range(level.rows):
+                yield from self._sliced(strip)
+            return
+        together = -(-BAND_ROWS // level.tile_height)
+        for first in range(0, level.rows, together):
+            strips = np.arange(first, min(first + together, level.rows))
+            parts = list(map(self._decoded, strips.tolist(), self._strips.read(strips)))
+            yield np.concatenate(parts) if together > 1 else parts[0]
+
+    def _decoded(self, strip: int, planes: list[memoryview]) -> Pixels:
+        _, y, width, rows = self._strips.level.tile_box(strip)
+        if self._strips.missing[strip]:
+            return np.full((rows, width, 3), WHITE, np.uint8)
+        try:
+            pixels = self._strips.decode(planes, segment=strip)[:rows]
+        except DamagedTileError as error:
+            raise damaged(f"at row {y}, {error}") from error
+        if pixels.shape != (rows, width, 3):
+            raise damaged(f"the strip at row {y} is too small")
+        return pixels
+
+    def _sliced(self, strip: int, first_row: int = 0) -> Iterator[Pixels]:
+        """An uncompressed strip, which is often the whole image."""
+        from ....storage.byte_ranges import read_ranges
+
+        strips, (_, y, width, height) = self._strips, self._strips.level.tile_box(strip)
+        if not strips.missing[strip] and strips.counts[strip].min() < height * self._row_bytes:
+            raise damaged(f"the strip at row {y} is too small")
+        for top in range(first_row, height, BAND_ROWS):
+            rows, offsets = min(BAND_ROWS, height - top), strips.offsets[strip] + top * self._row_bytes
+            if strips.missing[strip]:
+                yield np.full((rows, width, 3), WHITE, np.uint8)
+                continue
+            buffer, starts = read_ranges(strips.file, offsets, np.full_like(offsets, size := rows * self._row_bytes))
+            yield strips.to_rgb(np.dstack([buffer[at : at + size].reshape(rows, width, -1) for at in starts]))
