@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -279,8 +280,8 @@ def test_a_folder_in_other_use_is_left_alone(trained, six_slides, tmp_path):
     out, same = trained[0] / "out", ["--epochs", 2, "--stain-target", trained[0] / "target.png"]
     assert "--batch 8 (now 16)" in pretrain(six_slides, out, *same, "--batch", 16).err
     assert "other slides (6, now 5, such as f)" in pretrain(six_slides[:5], out, *same).err
-    with lock_folder(out):
-        assert "another job is training" in pretrain(six_slides, out, *same).err
+    with lock_folder(out), ThreadPoolExecutor(1) as other_job, pytest.raises(ts.InputError, match="another job is"):
+        other_job.submit(set_aside, out).result()
     (tmp_path / "slides.csv").write_text("mine")
     assert "has its own slides.csv" in pretrain(six_slides, tmp_path).err
 
@@ -362,7 +363,7 @@ def test_a_tag_starts_from_those_weights_with_their_normalisation(six_slides, tm
     np.testing.assert_allclose(in_training, expected, 0.001, 0.001)
 
 
-@pytest.mark.parametrize(("arch", "rate", "decay"), [("test_vit", 3, 1e-4), ("test_resnet", 1, 0.9)])
+@pytest.mark.parametrize(("arch", "rate", "decay"), [("test_vit", 3, 1e-4), ("test_resnet", 0.1, 0.9)])
 def test_a_collapsed_model_is_a_failure(six_slides, tmp_path, arch, rate, decay):
     flags = "--arch", arch, "--steps", 60, "--learning-rate", rate, "--weight-decay", decay, "--stain", "none"
     for _ in range(2):
@@ -381,10 +382,11 @@ def test_a_short_job_of_a_deep_model_is_not_a_collapse_and_its_encoder_tells_til
     assert pdist(features, "cosine").mean() > 0.01
 
 
-def test_similar_projections_are_a_collapse_only_if_they_last():
-    detector = CollapseDetector()
-    verdicts = [detector.update(step, {"cosine": 0.9995}) for step in range(1, 501)]
-    assert verdicts.index(True) == 499
+@pytest.mark.parametrize(("first_cosine", "collapsed_at"), [(0.9995, 500), (0.5, 11)])
+def test_similar_projections_are_no_collapse_in_a_model_that_has_just_started_there(first_cosine, collapsed_at):
+    detector, cosines = CollapseDetector(), [first_cosine] + [0.9995] * 499
+    verdicts = [detector.update(step, {"cosine": cosine}) for step, cosine in enumerate(cosines, 1)]
+    assert verdicts.index(True) + 1 == collapsed_at
 
 
 def test_pretrain_from_python_and_again_after_setting_the_job_aside(six_slides, tmp_path):
@@ -394,6 +396,8 @@ def test_pretrain_from_python_and_again_after_setting_the_job_aside(six_slides, 
     result = ts.pretrain(table, str(tmp_path), steps=2, **settings)
     assert (result.steps, result.metrics["step"].tolist()) == (2, [1, 2])
     assert described(tmp_path)["seen"]["patients"] == ["p", "q"]
+    run = ts.embed(six_slides[0], tmp_path / "run", result, device="cpu", workers=0)
+    assert run.encoder["name"] == "test_vit from pretrain"
     images = torch.from_numpy(collect(six_slides[0], size=64, mpp=2)[0])
     unresized, resized = (load_encoder(result, input_size=size, device="cpu")(images) for size in (0, 64))
     torch.testing.assert_close(unresized, resized, atol=1e-4, rtol=1e-4)

@@ -54,6 +54,8 @@ class PretrainResult:
     def __fspath__(self) -> str:
         return str(self.path.absolute())
 
+    __str__ = __fspath__
+
     @property
     def metrics(self) -> "pd.DataFrame":
         """metrics.csv, which has one row for each step."""

@@ -29,8 +29,9 @@ _NEIGHBOURS = 5
 _COLLAPSE_STEPS = 10
 # Above this mean cosine, tiles count as having the same output.
 _SAME_OUTPUT = 0.9999
-# Above this, all logits are nearly equal and the loss stays at ln(batch). An untrained model can start there.
-_SAME_LOGITS, _STEPS_TO_LEAVE_SAME_LOGITS = 0.999, 500
+# Above this, all logits are nearly equal and the loss stays at ln(batch). An untrained model can start there, so this
+# limit applies once the model has told tiles apart, or has had enough steps to learn to.
+_SAME_LOGITS, _DIFFERENT_LOGITS, _STEPS_TO_LEARN = 0.999, 0.99, 500
 
 
 class MetricsLogger:
@@ -137,11 +138,13 @@ class CollapseDetector:
 
     def __init__(self) -> None:
         self._cosines = deque[float](maxlen=_COLLAPSE_STEPS)
+        self._has_told_tiles_apart = False
 
     def update(self, step: int, metrics: StepMetrics) -> bool:
         """Return whether the model has collapsed. This is never true in the first few steps."""
         self._cosines.append(metrics["cosine"])
-        limit = _SAME_LOGITS if step >= _STEPS_TO_LEAVE_SAME_LOGITS else _SAME_OUTPUT
+        self._has_told_tiles_apart |= metrics["cosine"] < _DIFFERENT_LOGITS
+        limit = _SAME_LOGITS if self._has_told_tiles_apart or step >= _STEPS_TO_LEARN else _SAME_OUTPUT
         has_collapsed = min(self._cosines) > limit or metrics.get("feature_cosine", 0) > _SAME_OUTPUT
         return has_collapsed and step >= _COLLAPSE_STEPS
 

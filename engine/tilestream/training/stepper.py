@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..core.devices import Device, GraphedFunction
+from ..core.devices import GraphedFunction
 from ..core.tensor_files import Tensors
 from .backbones import channels_last
 from .ranks import Ranks
@@ -98,7 +98,3 @@ class Stepper:
 
 def strip_prefix(state: Tensors, prefix: str) -> Tensors:
     return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
-
-
-def best_precision(device: torch.device) -> str:  # REMOVE: use Device.automatic_precision
-    return Device.of(device).automatic_precision()
