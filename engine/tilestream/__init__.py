@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .cohorts.splits import Split as Split
     from .diagnostics.api import bench as bench, doctor as doctor, inspect as inspect
     from .embedding.api import embed as embed, tile as tile
+    from .encoders.tile_encoder import load_encoder as load_encoder
     from .pretraining.api import pretrain as pretrain
     from .reporting.api import report as report
     from .runs.api import export as export, import_features as import_features, select as select
@@ -64,6 +65,7 @@ _MODULES = {
     "import_features": ".runs.api",
     "inspect": ".diagnostics.api",
     "load_cohort": ".cohorts.cohort",
+    "load_encoder": ".encoders.tile_encoder",
     "load_splits": ".cohorts.split_files",
     "measure_nuclei": ".analyses.common.nuclei.measure",
     "moco_views": ".stream.views",

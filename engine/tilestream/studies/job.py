@@ -15,7 +15,7 @@ from ..core.atomic_writes import replace_file
 from ..core.errors import InputError
 from ..core.jobs import Job
 from ..core.settings import as_list, flag
-from ..core.user_code import code_files
+from ..core.user_code import code_files, is_reference
 from ..runs.results.reader import default_output, result_folders
 from ..storage.urls import locate
 from .file import Step, read_steps, unknown_name
@@ -160,7 +160,8 @@ def _check(step: Step, earlier: list[Path]) -> _CheckedStep:
     ]
     # An encoder is a name or a path, and a model is a result or the run that holds one.
     encoders = [_normalised(text) for text in texts.get("encoder", ())]
-    code = [file for key in ("encoder", "segmenter") for text in texts.get(key, ()) for file in code_files(text)]
+    functions = filter(is_reference, texts.get("encoder", []) + texts.get("segmenter", []))
+    code = [file for function in functions for file in code_files(function)]
     inputs = [_normalised(text) for text in needed if text not in slides] + encoders
     inputs += [_normalised(str(file)) for file in code]
     inputs += [default_output(_normalised(text), job.name) for text in texts.get("model", ())]
