@@ -112,14 +112,16 @@ def test_proportions_are_of_all_of_a_patients_tiles():
 
 def test_a_patients_texture_predicts_nothing_and_clusters_see_only_training(tmp_path, monkeypatch):
     noise, seen = planted_cohort(tmp_path, 150, effect=0, slides=3, tiles=6, texture=4), []
-    fit_on = cluster_model.fit_cluster_model
+    fit = cluster_model.fit_cluster_model
     monkeypatch.setattr(
-        cluster_model, "fit_cluster_model", lambda tiles, own: seen.append(tiles.slide_ids) or fit_on(tiles, own)
+        cluster_model, "fit_cluster_model", lambda tiles, own: seen.append(tiles.slide_ids) or fit(tiles, own)
     )
     done = survival(noise.run.path, *noise.arguments, *QUICK[2:], "--k", 40, out=tmp_path / "out")
     low, high = done.metrics["c_index_interval"]
     assert low < 0.5 < high and done.metrics["log_rank"]["p"] > 0.05
-    assert seen == [split.slides["train"] for split in ts.load_splits(tmp_path / "out" / "splits.json")]
+    *of_splits, of_final_model = seen
+    assert len(of_final_model) == 3 * 150
+    assert of_splits == [split.slides["train"] for split in ts.load_splits(tmp_path / "out" / "splits.json")]
 
 
 def test_an_outcome_that_follows_the_scanner_is_exposed(cohort, tmp_path):
@@ -339,4 +341,4 @@ def test_a_training_patient_is_known_however_accents_are_stored(tmp_path):
     trained, other = planted_cohort(tmp_path / "a", 30, name="\u00e9"), planted_cohort(tmp_path / "b", 2, 1, name="q")
     model = ts.survival(trained.run, table=trained.frame, baselines="none", **QUICK_KEYWORDS)
     scored = ts.survival(other.run, model=model, table=other.frame.assign(patient_id=["E\u0301001", "new"]))
-    assert list(scored.scores.in_training) == [True, False]
+    assert scored.scores.patient_id[~scored.scores.in_training].tolist() == ["new"] and len(scored.scores) == 2

@@ -86,7 +86,7 @@ def fit_cox(columns: Floats, outcomes: Outcomes, alphas: Sequence[float]) -> lis
         if (solution := _newton(strata, alpha, coefficients)) is None:
             break
         coefficients, information = solution
-        models.append(CoxModel(alpha, centre, coefficients, np.linalg.inv(information)))
+        models.append(CoxModel(alpha, centre, coefficients, np.linalg.inv(information).astype(float)))
     if not models:
         cause = f"the Cox model of {len(outcomes)} patients does not converge at alpha {max(alphas):g}"
         raise InputError(f"{cause}; raise --alpha, or lower --k")

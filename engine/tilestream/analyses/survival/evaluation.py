@@ -83,14 +83,17 @@ class SurvivalScores:
 
         return SurvivalScores(difference(self.c_index, other.c_index), difference(self.brier, other.brier))
 
-    def summary(self, is_difference: bool = False) -> MetricSummary:
+    def add_to(self, metrics: MetricSummary, is_difference: bool = False) -> None:
         lowest = -1 if is_difference else 0
-        return {
-            "c_index": self.c_index.value,
-            "c_index_interval": np.clip(self.c_index.interval, lowest, 1).tolist(),
-            "brier": self.brier.value,
-            "brier_interval": np.clip(self.brier.interval, lowest, 1).tolist(),
-        }
+        metrics["c_index"] = self.c_index.value
+        metrics["c_index_interval"] = np.clip(self.c_index.interval, lowest, 1).tolist()
+        metrics["brier"] = self.brier.value
+        metrics["brier_interval"] = np.clip(self.brier.interval, lowest, 1).tolist()
+
+    def summary(self, is_difference: bool = False) -> MetricSummary:
+        metrics: MetricSummary = {}
+        self.add_to(metrics, is_difference)
+        return metrics
 
 
 class FoldEvaluator:
@@ -110,7 +113,8 @@ class FoldEvaluator:
 
     def scores(self, predictions: FoldPredictions, factor: float | None = None) -> SurvivalScores:
         """`factor` is the C-index's variance factor, if it is known already."""
-        c_index, brier = np.empty((2, len(self.folds), 1 + self._rounds))
+        shape = len(self.folds), 1 + self._rounds
+        c_index, brier = np.empty(shape), np.empty(shape)
         for fold, (test, weights) in enumerate(zip(self.folds.test, self._weights, strict=True)):
             tested, train = self.outcomes[test], self.outcomes[self.folds.train[fold]]
             c_index[fold] = concordance(predictions.risks[fold, test], tested, weights)
@@ -140,7 +144,7 @@ def variance_factor(risks: Floats, folds: FoldMasks) -> float:
     pairs, sizes = np.triu_indices(len(folds), 1), np.sqrt(train_overlap.diagonal())
     with np.errstate(invalid="ignore", divide="ignore"):
         overlap = (train_overlap / np.outer(sizes, sizes))[pairs].mean()
-        noise_fraction = (1 - np.corrcoef(risks)[pairs].mean()) / (1 - overlap)
+        noise_fraction = (1 - np.atleast_2d(np.corrcoef(risks))[pairs].mean()) / (1 - overlap)
     return float(1 + mutual_fraction * np.clip(np.nan_to_num(noise_fraction, nan=1), 0, 1))
 
 
@@ -236,14 +240,15 @@ class ModelComparison:
         model_metrics = {name: _model_metrics(name, models) for name in models}
         if len(models) > 1:
             draw_models(draft.file("models.png"), list(model_metrics.values()), self._horizon_days)
-        return {
-            **scores.summary(),
+        metrics: SurvivalMetrics = {
             "patients": len(self.in_days),
             "events": int(self.in_days.events.sum()),
             "horizon_days": self._horizon_days,
             "log_rank": self._write_curves(draft, halves[CLUSTERS], stages, scores.c_index.variance_factor),
             "models": model_metrics,
         }
+        scores.add_to(metrics)
+        return metrics
 
     def _write_curves(self, draft: Draft, halves: BoolArray, stages: Strings | None, factor: float) -> LogRankMetrics:
         index, outcomes = first_tests(self.in_days, self.folds)
@@ -278,10 +283,10 @@ def _model_metrics(name: str, models: dict[str, EvaluatedModel]) -> ModelMetrics
     of_folds = zip(scores.c_index.of_folds, scores.brier.of_folds, strict=True)
     metrics: ModelMetrics = {
         "title": models[name].title,
-        **scores.summary(),
         "variance_factor": scores.c_index.variance_factor,
         "splits": [{"c_index": c_index, "brier": brier} for c_index, brier in of_folds],
     }
+    scores.add_to(metrics)
     if STAGE in models and name != STAGE:
         metrics["minus_stage"] = scores.minus(models[STAGE].scores).summary(is_difference=True)
     if name != CLUSTERS:

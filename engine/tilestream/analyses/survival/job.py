@@ -69,7 +69,7 @@ def run(config: SurvivalConfig) -> SurvivalResult:
     if config.model:
         score_run(config, runs[0], out)
         return SurvivalResult(out)
-    job = _CrossValidation(config, runs)
+    job = _SurvivalJob(config, runs)
     question = {"tables": as_list(config.table), "splits": config.splits, "against": as_list(config.against)}
     with write_result(out, "survival", *map(config.part, _STORED_SETTINGS), runs=runs, question=question) as draft:
         draft.used_slides(job.patients.slide_ids)
@@ -84,7 +84,7 @@ def run(config: SurvivalConfig) -> SurvivalResult:
     return SurvivalResult(out)
 
 
-class _CrossValidation:
+class _SurvivalJob:
     def __init__(self, config: SurvivalConfig, runs: list[Run]) -> None:
         """Reads the patients, outcomes and splits, so that bad input is refused before anything is fitted."""
         self.config, self.device, self.log = config, resolve_device(config.device), plain_console(quiet=False).print
@@ -263,7 +263,7 @@ class _CrossValidation:
         """Says which runs have an encoder or a tile filter that saw the patients whom they test."""
         runs, notes = {run.path: run for run in self.runs}, []
         for path, run in runs.items():
-            is_tested = self.folds.test[[each.path == path for each in self.runs]].any(axis=0)
+            is_tested = self.folds.test[[each.path == path for each in self.runs]].sum(axis=0) > 0
             if note := pretraining_note(run, self.patients[is_tested].members):
                 notes.append(f"{path}: {note}" if len(runs) > 1 else note)
         return notes

@@ -31,6 +31,7 @@ from .settings import SAMPLE_TYPE, FilterCohort, FilterConfig, FilterRegions, Fi
 _MODEL_FILE = "model.safetensors"
 _DEFAULT_THRESHOLD = 0.5
 _MIN_PATIENTS = 3
+_STORED_SETTINGS = (FilterSettings, TuningSettings, FilterRegions, FilterCohort)
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,8 @@ def run(config: FilterConfig) -> FilterResult:
     device, pixels, records = resolve_device(config.device), RunPixels(view, config.slides), view.records()
     stored = FittedFilter.load(Path(config.model)) if config.model else None
     out, tables = Path(config.out or default_output(view.path, "filter")), as_list(config.table)
-    settings = map(config.part, (FilterSettings, TuningSettings, FilterRegions, FilterCohort))
     question = {"tables": tables, "splits": config.splits}
-    with write_result(out, "filter", *settings, runs=[view], question=question) as draft:
+    with write_result(out, "filter", *map(config.part, _STORED_SETTINGS), runs=[view], question=question) as draft:
         slide_ids = [record["slide_id"] for record in records]
         tile_counts, failures = _tile_counts(view, slide_ids, is_selection=bool(config.masks or config.keep))
         notes: list[str] = []

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -61,7 +62,8 @@ def read_labels(run: Run, cohort: Cohort, tile_counts: dict[str, int], config: F
     slides = [slide for slide in slide_ids if tile_counts.get(slide)]
 
     regions = config.part(FilterRegions)
-    files = SlideFiles(regions.annotations, ANNOTATION_EXTENSIONS, "annotation") if regions.annotations else None
+    folder = regions.annotations
+    files = SlideFiles(Path(folder), ANNOTATION_EXTENSIONS, "annotation") if folder else None
     outlined = run.select(**asdict(regions) | {"masks": None, "keep": None})
     if files:
         labels.notes += _require_tumour_outlines(files, slides, regions)
