@@ -22,6 +22,8 @@ from tilestream.slides.fingerprint import Fingerprint
 from tilestream.storage import urls
 
 NAMED = {"a.vsi": "Olympus VSI", "b.isyntax": "iSyntax", "c.KFB": "KFB", "d.ome.zarr": "OME-Zarr"}
+NAMED |= {f"e.{name.lower()}": name for name in ("IMS", "VMIC", "ZIF", "IBL", "CSP")}
+NAMED |= {"e.jpx": "(JPX)", "e.svs.gz": "gzip"}
 
 
 def errors(slides):
@@ -31,7 +33,7 @@ def errors(slides):
 def write_unsupported(folder, tissue):
     touch(folder, "_a_/stack1/frame_t.ets", "d.ome.zarr/0/0.0", "d.ome.zarr/preview.png", "features.zarr/0/0")
     Image.fromarray(tissue).save(folder / "a.vsi", "TIFF")
-    for name in ("b.isyntax", "c.KFB"):
+    for name in {*NAMED, "counts.tsv.gz"} - {"a.vsi", "d.ome.zarr"}:
         (folder / name).write_bytes(bytes(range(200)))
 
 
@@ -110,6 +112,19 @@ def test_dicom_files_keep_names_of_their_own_and_where_series_share_a_folder(tmp
 
 
 @pytest.mark.parametrize(
+    ("names", "expected"),
+    [(["7.dcm"], "7"), (["wsi-7.dcm"], "wsi-7"), (["1.dcm", "2.dcm"], "case"), (["DCM_0"], "case")],
+)
+def test_the_id_of_a_dicom_series_does_not_depend_on_its_neighbours(tmp_path, tissue, names, expected):
+    (folder := tmp_path / "case").mkdir()
+    for level, name in enumerate(names):
+        write_instance(folder / name, reduced(tissue, 4 + 4 * level), series="1.1")
+    assert list(errors(folder)) == [expected]
+    write_instance(folder / "9.dcm", tissue[:256, :256], series="1.2")
+    assert errors(folder) == {expected: None, "9": None}
+
+
+@pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"syntax": uid.JPEGLSLossless}, "JPEG-LS"),
@@ -148,7 +163,9 @@ def test_unreadable_files_neither_break_nor_hang_the_listing(tmp_path, monkeypat
 
     answer = threading.Event()
     monkeypatch.setattr(slide_list, "_HEADER_TIMEOUT_S", 0.5)
-    monkeypatch.setattr(slide_list, "count_scenes", lambda path: int(path.name != "cut.ome.tif" or answer.wait()))
+    monkeypatch.setattr(
+        slide_list, "scene_names", lambda path: answer.wait() and None if path.name == "cut.ome.tif" else None
+    )
     assert ["hung" in source.clash for source in list_slides(tmp_path)] == [True, False, False]
     answer.set()
 

@@ -7,6 +7,9 @@ from PIL import Image
 
 import tilestream as ts
 from tests.support.files import difference, overwrite_tile, read_all, set_tags
+from tilestream.slides import fingerprint
+from tilestream.slides.fingerprint import pixel_fingerprint, structure_fingerprint
+from tilestream.slides.formats.untiled import FlatReader
 
 PALETTE = np.random.default_rng(0).integers(256, size=(256, 3), dtype=np.uint16)
 
@@ -80,3 +83,48 @@ def test_a_private_tag_is_no_damage(tmp_path, pixels):
 def test_subsampled_ycbcr_without_jpeg_is_refused_by_name(tmp_path, pixels):
     with pytest.raises(ts.SlideError, match="subsampled YCbCr"):
         ts.open_slide(set_tags(ycbcr(tmp_path / "a.tif", pixels), YCbCrSubSampling=(2, 2)))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_an_exif_orientation_is_refused_unless_it_is_upright(tmp_path, pixels, name):
+    exif = Image.Exif()
+    for orientation in (3, 6, 1):
+        exif[0x0112] = orientation
+        Image.fromarray(pixels).save(path := tmp_path / name, exif=exif)
+        if orientation > 1:
+            with pytest.raises(ts.SlideError, match=f"EXIF Orientation {orientation}.*vips autorot"):
+                ts.open_slide(path)
+    assert difference(read_all(path), Image.open(path)) <= 1
+
+
+@pytest.mark.parametrize("extension", ["png", "jpg", "tif"])
+def test_fingerprints_find_a_copy_without_unpacking_the_image(tmp_path, pixels, monkeypatch, extension):
+    monkeypatch.delattr(FlatReader, "_unpack")
+
+    def fingerprints(name, image, description):
+        exif = Image.Exif()
+        exif[0x010E] = description
+        Image.fromarray(image).save(path := tmp_path / f"{name}.{extension}", exif=exif)
+        slide = ts.open_slide(path)
+        return pixel_fingerprint(slide), structure_fingerprint(slide, 0)
+
+    first, edited = fingerprints("a", pixels, "first"), fingerprints("b", pixels, "a longer description")
+    assert first[0] == edited[0] != "" and first[1] != edited[1]
+    assert fingerprints("c", pixels[::-1], "first")[0] not in ("", first[0])
+    assert fingerprints("d", np.full_like(pixels, 255), "first")[0] == ""
+
+
+def test_the_parts_of_a_slide_divide_one_budget_for_the_fingerprint(tmp_path, pixels, monkeypatch):
+    slide = ts.open_slide(strips(tmp_path / "a.tif", pixels))
+    slide.path = (tmp_path / "a.tif").rename(tmp_path / "a.mrxs")
+    (tmp_path / "a").mkdir()
+    for number in range(25):
+        with (tmp_path / "a" / f"Data{number:04}.dat").open("wb") as part:
+            part.truncate(20 << 20)
+    spans, read_spans = [], fingerprint.read_spans
+    monkeypatch.setattr(fingerprint, "read_spans", lambda *each, gap: spans.extend(each[1]) or read_spans(*each))
+    before = structure_fingerprint(slide, 0)
+    assert sum(stop - start for start, stop in spans) <= 8 << 20
+    with (tmp_path / "a" / "Data0024.dat").open("r+b") as part:
+        part.write(b"edited")
+    assert structure_fingerprint(slide, 0) != before

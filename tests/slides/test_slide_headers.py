@@ -61,7 +61,7 @@ def test_pixel_size_is_found_wherever_it_is_kept(tmp_path, tissue, options, mpp,
 def test_an_unbelievable_pixel_size_fails_tiling_until_one_is_given(tmp_path, tissue, options, cause):
     path = write_tiff(tmp_path / "a.tif", tissue, **{"mpp": None} | options)
     assert ts.open_slide(path).mpp is None
-    with pytest.raises(ts.SlideError, match=f"{cause}.*--slide-mpp"):
+    with pytest.raises(ts.SlideError, match=f"{cause}.*`slide_mpp`"):
         list(ts.TileStream(path))
     assert ts.open_slide(path, slide_mpp=0.25).mpp == 0.25
 

@@ -18,6 +18,7 @@ from tests.support.files import (
     openslide_region,
     read_all,
     reduced,
+    resolution,
     set_tags,
     tiles_of,
     unjpeg,
@@ -100,7 +101,7 @@ def scenes(tmp_path_factory, tissue):
     """A file, and its scenes from largest to smallest. Two are equally large."""
     first, second, third = tissue[:600, :800], tissue[:512, 256:768], tissue[188:, :512]
     images = [(second, "s1", 0.5), (tissue[::-1], "macro image", 0.5), (first, "s2", 0.5), (third, "s3", 0.25)]
-    images += [(tissue[:300, :300], "Label", 0.5), (tissue[:, ::-1], "s4", 7.0), (tissue[:200, :300], "s5", None)]
+    images += [(tissue[:300, :300], "Label", 0.5), (tissue[:, ::-1], "s4", 7.0)]
     return write_ome(tmp_path_factory.mktemp("scenes") / "a.ome.tif", *images), [first, second, third]
 
 
@@ -112,7 +113,35 @@ def test_each_scene_is_a_slide_and_labels_and_overviews_are_not(scenes):
         slide = pickle.loads(pickle.dumps(source.open()))
         assert (slide.id, slide.mpp, [each.id for each in list_slides(slide)]) == (source.id, mpp, [source.id])
         np.testing.assert_array_equal(slide.read(0, 0, slide.width, slide.height), pixels)
-    assert "1000 x 700 px, 300 x 200 px" in sources[0].open().notes[1]
+    named, coarse = "px, named as a label or overview", "px, as coarse as an overview"
+    assert f"(1000 x 700 {named}; 300 x 300 {named}; 1000 x 700 {coarse})" in sources[0].open().notes[1]
+
+
+@pytest.mark.parametrize(
+    "name", ["Label image 2", "macro (overview)", "a.czi - label [RGB]", "LabelScan", "Overview_scan", "slidelabel"]
+)
+def test_a_label_is_never_a_slide_whatever_follows_the_word(tmp_path, pixels, name):
+    path = write_ome(tmp_path / "a.ome.tif", (pixels, name, 0.5), (pixels[:300, :400], "scan", 0.5))
+    assert len(list_slides(path)) == 1
+    np.testing.assert_array_equal(read_all(path), pixels[:300, :400])
+    with pytest.raises(ts.SlideError, match="only a label"):
+        ts.open_slide(write_ome(tmp_path / "b.ome.tif", (pixels, name, None)))
+
+
+@pytest.mark.parametrize("prefix", ["macrophages", "unlabelled", "label_study.svs -", "label study, section"])
+def test_scenes_may_be_named_after_a_file_with_such_a_word(tmp_path, pixels, prefix):
+    images = [(pixels[:side], f"{prefix} {name}", 0.5) for side, name in ((500, "A"), (400, "B"), (512, "label image"))]
+    sources = list_slides(write_ome(tmp_path / "a.ome.tif", *images))
+    assert [source.open().height for source in sources] == [500, 400]
+
+
+def test_a_scene_without_a_pixel_size_is_listed_and_is_read_only_if_it_cannot_be_a_label(tmp_path, pixels):
+    wide = np.tile(pixels[:64], (1, 7, 1))
+    images = [(pixels, "a", 0.5), (pixels[:500, :700], "b", None), (wide, "c", None)]
+    first, second, third = list_slides(write_ome(tmp_path / "a.ome.tif", *images))
+    assert (first.open().width, second.open(slide_mpp=0.5).width) == (768, wide.shape[1])
+    with pytest.raises(ts.SlideError, match=r"700 x 500 px .* may be a photograph of the label"):
+        third.open(slide_mpp=0.5)
 
 
 def test_a_scene_that_is_not_there_is_refused(scenes, slide_file):
@@ -236,8 +265,17 @@ def test_grey_pages_are_not_read_unless_the_file_says_what_they_are(tmp_path, pi
         ts.open_slide(path)
     tifffile.imwrite(path, planes_of(pixels), photometric="minisblack", metadata={"axes": "CYX"})
     np.testing.assert_array_equal(read_all(path), pixels)
-    tifffile.imwrite(path, planes_of(pixels), imagej=True, metadata={"axes": "ZYX"})
-    assert ts.open_slide(path).notes == ["reading the first of 3 planes"]
+    for count, options in [(3, {"imagej": True}), (2, {"imagej": True}), (3, {"ome": True}), (3, {})]:
+        tifffile.imwrite(path, planes_of(pixels)[:count], photometric="minisblack", metadata={"axes": "ZYX"}, **options)
+        with pytest.raises(ts.SlideError, match=f"{count} grey pages"):
+            ts.open_slide(path)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
+def test_imagej_slices_named_as_colours_are_rgb(tmp_path, pixels, order):
+    metadata = {"axes": "ZYX", "Labels": [("Red", "Green", "Blue")[n] for n in order]}
+    tifffile.imwrite(tmp_path / "a.tif", planes_of(pixels)[order], imagej=True, metadata=metadata)
+    np.testing.assert_array_equal(read_all(tmp_path / "a.tif"), pixels)
 
 
 def test_a_channel_whose_siblings_are_in_other_files_is_refused(tmp_path, pixels):
@@ -287,10 +325,21 @@ def test_a_turned_image_is_refused_and_the_advice_works(tmp_path, pixels, tile):
     np.testing.assert_array_equal(read_all(tmp_path / "b.tif"), np.rot90(pixels, -1))
 
 
-def test_a_second_image_in_a_plain_tiff_is_reported(tmp_path, pixels):
-    path = write_tiff(tmp_path / "a.tif", pixels)
-    tifffile.imwrite(path, pixels[:300, :300], append=True, metadata=None, **TILED)
-    assert "largest of 2 images" in ts.open_slide(path).notes[0]
+@pytest.mark.parametrize("tile", [None, (256, 256)])
+@pytest.mark.parametrize("shapes", [[(512, 768), (300, 300)], [(512, 768), (512, 768)], [(500, 500), (300, 300)]])
+def test_each_full_image_of_a_plain_tiff_is_a_scene(tmp_path, pixels, tile, shapes):
+    path = tmp_path / "a.tif"
+    images = [each[:height, :width] for each, (height, width) in zip((pixels, pixels[::-1]), shapes, strict=True)]
+    with tifffile.TiffWriter(path) as tiff:
+        for image, description in [*((image, None) for image in images), (pixels[:200, :450], "Label scan")]:
+            tiff.write(image, tile=tile, metadata=None, description=description, **resolution(0.5))
+            if tile:
+                tiff.write(image[::2, ::2], tile=tile, metadata=None, subfiletype=1)
+    assert [source.id for source in list_slides(path)] == ["a", "a.scene-2"]
+    for scene, image in enumerate(images, 1):
+        np.testing.assert_array_equal(read_all(path, scene=scene), image)
+        if tile:
+            np.testing.assert_array_equal(read_all(path, level=1, scene=scene), image[::2, ::2])
 
 
 def test_the_kernels_stream_the_real_awkward_files_as_the_cpu_does(kernel_device, real_data):

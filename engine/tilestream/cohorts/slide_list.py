@@ -13,10 +13,16 @@ from pathlib import Path, PurePosixPath
 from ..core.errors import InputError, SlideError
 from ..core.parsing import parse_number
 from ..core.settings import as_list
-from ..slides.files import EXTENSIONS, real_name, scene_id, slide_id
+from ..slides.files import real_name, scene_id, slide_id
 from ..slides.formats.dicom.series import series_of
-from ..slides.formats.table import TIFF_MAGIC, count_scenes
-from ..slides.formats.unsupported import UNSUPPORTED, is_ome_zarr, vsi_folder
+from ..slides.formats.table import (
+    MAGIC_BYTES,
+    SINGLE_SCENE_EXTENSIONS,
+    has_slide_extension,
+    scene_names,
+    starts_as_slide,
+)
+from ..slides.formats.unsupported import is_ome_zarr, vsi_folder
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide, open_slide
 from ..storage.urls import Location, StoreError, Url, fetch, locate, read_spans
@@ -24,19 +30,12 @@ from .patients import patients_of_rows
 from .settings import TableLike
 from .tables import is_frame, is_missing, is_table, read_table
 
-# Files with these extensions are never OME-TIFF, so they can be listed without being read.
-_SINGLE_SCENE = (
-    *(".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".czi", ".avs", ".svslide", ".qptiff", ".vsi", ".zarr"),
-    *(".dcm", ".dicom", ".png", ".jpeg", ".jpg"),
-)
 _HEADER_READERS, _HEADER_TIMEOUT_S = 16, 60.0
 
-_SLIDE_EXTENSIONS = (*EXTENSIONS, *UNSUPPORTED)
 # The pictures of a run or an analysis, and a MIRAX slide's parts, are not slides.
 _NO_SLIDES_BESIDE, _RUN_PICTURES = ("run.json", "tilestream-result.json", "Slidedat.ini"), ("masks", "tiles")
 # Most disks have this folder at their top, and only root may look inside it.
 _RECOVERED = "lost+found"
-_MAGIC_BYTES = 132
 
 
 @dataclass(frozen=True)
@@ -94,13 +93,13 @@ def list_slides(slides: Slides) -> list[SlideSource]:
 
 def _scene_counts(paths: set[Location]) -> dict[Location, int | None]:
     """The count is None if a file's storage does not answer. Daemon threads read, so a hang cannot block the exit."""
-    wanted = [path for path in paths if not path.name.lower().endswith(_SINGLE_SCENE)]
+    wanted = [path for path in paths if not path.name.lower().endswith(SINGLE_SCENE_EXTENSIONS)]
     counts: dict[Location, int | None] = {**dict.fromkeys(paths, 1), **dict.fromkeys(wanted)}
     waiting, answers = iter(wanted), queue.SimpleQueue[tuple[Location, int]]()
 
     def read_headers() -> None:
         for path in waiting:
-            answers.put((path, count_scenes(path)))
+            answers.put((path, len(scene_names(path) or [""])))
 
     for _ in range(min(len(wanted), _HEADER_READERS)):
         threading.Thread(target=read_headers, daemon=True, name="tilestream-scenes").start()
@@ -171,7 +170,9 @@ def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:
         if len(paths) == 1:
             return source
         shown = " and ".join(paths[:3]) + (" and more" if len(paths) > 3 else "")
-        return replace(source, clash=f"{shown} have the same id; rename all but one")
+        is_dicom = isinstance(source.path, Path) and series_of(source.path) is not None
+        remedy = "rename all but one, or give each DICOM series its own folder" if is_dicom else "rename all but one"
+        return replace(source, clash=f"{shown} have the same id; {remedy}")
 
     return [marked(source) for source in sources]
 
@@ -205,7 +206,7 @@ def _search_folder(folder: Path, parents: frozenset[Path] = frozenset()) -> Iter
 def _search_url(url: Url) -> list[Url]:
     """The object, or those under the prefix that `_search_folder` would take from a folder."""
     is_prefix = url.key.endswith("/") or "/" not in url.key
-    if url.name.lower().endswith(".ome.zarr") or (not is_prefix and url.name.lower().endswith(_SLIDE_EXTENSIONS)):
+    if url.name.lower().endswith(".ome.zarr") or (not is_prefix and has_slide_extension(url.name)):
         return [url]
     if is_table(Path(url.name)):
         raise InputError(f"{url} is a table, which is not read by URL; download it, and keep URLs in its path column")
@@ -233,31 +234,27 @@ def _search_url(url: Url) -> list[Url]:
         if not any(part.startswith(".") for part in name.parts) and skipped.isdisjoint(name.parents)
     ]
     unnamed = [each for each in visible if _has_no_extension(each.name)]
-    starts = fetch([(each, (0, _MAGIC_BYTES)) for each in unnamed])
+    starts = fetch([(each, (0, MAGIC_BYTES)) for each in unnamed])
     by_content = {
         each
         for each, start in zip(unnamed, starts, strict=True)
-        if isinstance(start, memoryview) and _starts_as_slide(bytes(start))
+        if isinstance(start, memoryview) and starts_as_slide(bytes(start))
     }
-    return [each for each in visible if each in by_content or each.name.lower().endswith(_SLIDE_EXTENSIONS)]
+    return [each for each in visible if each in by_content or has_slide_extension(each.name)]
 
 
 def _is_slide_file(path: Path) -> bool:
-    if path.name.lower().endswith(_SLIDE_EXTENSIONS):
+    if has_slide_extension(path.name):
         return True
     with suppress(OSError):
         if _has_no_extension(path.name) and path.is_file():  # Opening a pipe would block.
-            return _starts_as_slide(read_spans(path, [(0, _MAGIC_BYTES)])[0])
+            return starts_as_slide(read_spans(path, [(0, MAGIC_BYTES)])[0])
     return False
 
 
 def _has_no_extension(name: str) -> bool:
     """DICOM files are often named by a UID, whose last number is not an extension. DICOMDIR is only an index."""
     return name.upper() != "DICOMDIR" and ("." not in name or name.rpartition(".")[2].isdigit())
-
-
-def _starts_as_slide(start: bytes) -> bool:
-    return start.startswith(TIFF_MAGIC) or start[128:] == b"DICM"
 
 
 def _is_vms_part(name: str, vms_stems: list[str]) -> bool:

@@ -8,46 +8,14 @@ from pathlib import Path
 from ..core.settings import StrPath
 from ..storage.urls import Location, Url, locate
 from .formats.dicom.series import series_files, series_of
-
-# Longest first, so that "a.ome.tif" is "a".
-EXTENSIONS = (
-    *(
-        ".ome.tiff",
-        ".ome.tif",
-        ".ome.btf",
-        ".ome.tf2",
-        ".ome.tf8",
-        ".svslide",
-        ".qptiff",
-        ".tiff",
-        ".tif",
-        ".btf",
-        ".svs",
-        ".ndpi",
-    ),
-    *(
-        ".mrxs",
-        ".scn",
-        ".bif",
-        ".vms",
-        ".vmu",
-        ".czi",
-        ".avs",
-        ".tf2",
-        ".tf8",
-        ".dcm",
-        ".dicom",
-        ".png",
-        ".jpeg",
-        ".jpg",
-    ),
-)
+from .formats.table import EXTENSIONS
 
 _SCENE_SUFFIX = re.compile(r"\.scene-\d+$")
-# Names such as DCM_0, IM00001, level-0, 3_0 and 000002, which many DICOM series share.
+# Names such as 000002, 3_0 and wsi-1. In a series of one file, they may be what tells it from the other slides.
+_NUMBERED_DICOM_NAME = re.compile(r"0*\d{1,2}([_-]0*\d{1,2})*|(img|image|file|wsi)([ _-]?\d+)+", re.IGNORECASE)
+# Names such as DCM_0, IM00001 and level-0, which exporters give to the files of every series.
 _GENERIC_DICOM_NAME = re.compile(
-    r"(dcm|dicom|i|im|img|image|instance|file|level|layer|volume|wsi|label|macro|overview|thumbnail)([ _-]?\d+)*"
-    r"|0*\d{1,2}([_-]0*\d{1,2})*",
+    r"(dcm|dicom|i|im|instance|level|layer|volume|label|macro|overview|thumbnail)([ _-]?\d+)*|img|image|file|wsi",
     re.IGNORECASE,
 )
 _GENERIC_DICOM_FOLDERS = ("dicom", "dcm")
@@ -64,12 +32,16 @@ def slide_id(path: StrPath | Url) -> str:
 
 
 def _dicom_folder_name(path: Path, name: str) -> str:
-    if path.suffix.lower() not in ("", ".dcm", ".dicom") or not _GENERIC_DICOM_NAME.fullmatch(name):
+    """Empty unless the file's name is generic. Other series in the folder have no effect, so that ids are stable."""
+    if path.suffix.lower() not in ("", ".dcm", ".dicom"):
+        return ""
+    if _NUMBERED_DICOM_NAME.fullmatch(name):
+        is_generic = len(series_files(path)) > 1
+    else:
+        is_generic = bool(_GENERIC_DICOM_NAME.fullmatch(name)) and series_of(path) is not None
+    if not is_generic:
         return ""
     folder = Path(os.path.normpath(path.absolute())).parent
-    # A folder of several series cannot give its name to one of them.
-    if series_of(path) is None or not series_files(folder):
-        return ""
     return without_extension((folder.parent if folder.name.lower() in _GENERIC_DICOM_FOLDERS else folder).name)
 
 
@@ -91,7 +63,7 @@ def without_extension(name: str) -> str:
 
 
 def real_name(path: Location) -> str:
-    """The same through any symbolic link."""
+    """The path with all symbolic links resolved."""
     return str(path) if isinstance(path, Url) else os.path.realpath(path)
 
 

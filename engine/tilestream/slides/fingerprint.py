@@ -11,6 +11,7 @@ from ..core.errors import SlideError
 from ..storage.urls import Location, read_spans
 from .files import mirax_parts
 from .formats.dicom.series import series_files
+from .formats.untiled import FlatReader
 from .reader import UNSCANNED, DamagedTileError, TileIndex, unpack_places
 from .slide import Slide
 
@@ -47,7 +48,9 @@ def structure_fingerprint(slide: Slide, level: int) -> str:
         return _hash(facts + index.places.astype("<i8").tobytes())
     # An edit of uncompressed pixels changes no length, so more of the file is sampled.
     parts = (isinstance(slide.path, Path) and series_files(slide.path)) or _files(slide.path)[0]
-    return _hash(facts + _sample(parts, _LARGE_SAMPLES, _LARGE_SAMPLE_BYTES)[0].encode())
+    # The parts divide one budget among them, because a MIRAX slide has dozens.
+    sample_bytes = max(1, _LARGE_SAMPLE_BYTES // len(parts))
+    return _hash(facts + _sample(parts, _LARGE_SAMPLES, sample_bytes)[0].encode())
 
 
 def pixel_fingerprint(slide: Slide) -> str:
@@ -57,8 +60,12 @@ def pixel_fingerprint(slide: Slide) -> str:
     """
     large_enough = (n for n, each in enumerate(slide.levels) if max(each.width, each.height) >= _SMALLEST_LEVEL_SIDE)
     level = max(large_enough, default=0)
-    index = slide.reader.tile_index(level)
-    data = _compressed_sample(index) if index else _decoded_sample(slide, level)
+    if index := slide.reader.tile_index(level):
+        data = _compressed_sample(index)
+    elif isinstance(slide.reader, FlatReader):
+        data = slide.reader.content_sample()
+    else:
+        data = _decoded_sample(slide, level)
     return _hash(f"{slide.width} {slide.height} ".encode() + data) if data else ""
 
 

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from ..core import limits
 from ..core.arrays import BoolArray, Indices, Pixels
 from ..storage.indexed_file import IndexedFile
-from .settings import COARSEST, FINEST
+from ..storage.urls import Location
+from .settings import COARSEST, FINEST, ReaderName
 
 RESOLUTION_TAG = "resolution tag"
 
@@ -152,6 +154,28 @@ class Header:
         limits.LEVELS.check(len(self.levels), "the slide")
         for level in self.levels:
             level.check_limits()
+
+
+@dataclass(frozen=True)
+class OpenRequest:
+    """A file that is being opened as a slide. Each format's `open_reader` receives one."""
+
+    path: Location
+    file: IndexedFile
+    handle: BinaryIO
+    """The open file. It is closed when `open_reader` returns."""
+    start: bytes
+    """The first bytes of the file."""
+    vendor: str | None
+    """OpenSlide's name for the format. It is None for an unknown file and for a URL."""
+    reader: ReaderName
+    scene: int
+
+    @property
+    def local_path(self) -> Path:
+        """The path, for the formats that are not read by URL."""
+        assert isinstance(self.path, Path)
+        return self.path
 
 
 class Reader(ABC):

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import base64
+import html
 import io
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -13,17 +17,23 @@ from ..core.settings import StrPath
 from ..storage.urls import Location, Url, locate
 from .files import scene_id, slide_id
 from .formats.table import open_reader
-from .reader import WHITE, Level, PixelSize, to_level
+from .reader import WHITE, Bounds, Level, PixelSize, to_level
 from .settings import ReaderName
 
 if TYPE_CHECKING:
     import torch
+    from PIL.Image import Image
     from PIL.ImageCms import ImageCmsTransform
 
     from ..core.devices import DeviceLike
     from .decoding.cpu import Layer
 
 MPP_GIVEN, MPP_FROM_OPTION = "given", "--slide-mpp"
+MPP_TOLERANCE = 0.05
+"""Pixel sizes that differ by no more than this fraction count as equal."""
+
+_BAND_PIXELS = 1 << 24
+_PREVIEW_SIDE, _MOST_PREVIEW_PIXELS = 384, 10**8
 
 
 def open_slide(
@@ -39,7 +49,7 @@ def open_slide(
 
     `mpp` overrides the file's pixel size, in µm/px; `slide_mpp` stands in only for a missing or absurd
     one. With `icc`, pixels are converted from the slide's colour profile to sRGB. `scene` chooses among the
-    scenes of an OME-TIFF, which are numbered from 1, largest first.
+    scenes of a TIFF, which are numbered from 1, largest first.
     """
     return Slide(locate(path), mpp, slide_mpp, reader, icc, scene)
 
@@ -83,23 +93,123 @@ class Slide:
             raise SlideError(f"{self.mpp_fault}; {remedy}")
         return self.mpp
 
-    def read(self, x: int, y: int, width: int, height: int, level: int = 0, device: DeviceLike = "cpu") -> torch.Tensor:
-        """A region as uint8 [height, width, 3].
+    @property
+    def properties(self) -> dict[str, Any]:
+        """The technical facts of the slide. Free text and label images are left out, as they can name a patient."""
+        header = self.reader.header
+        return {
+            "slide_id": self.id,
+            "format": self.format,
+            "codec": self.codec or None,
+            "width": self.width,
+            "height": self.height,
+            "mpp": self.mpp,
+            "mpp_source": self.mpp_source,
+            "objective": header.objective,
+            "level_dimensions": [(level.width, level.height) for level in self.levels],
+            "level_downsamples": [level.downsample for level in self.levels],
+            "bounds": header.bounds,
+            "has_icc_profile": header.icc_profile is not None,
+            "scene": self.scene,
+            "notes": list(self.notes),
+        }
 
-        `x` and `y` are its top left in level-0 pixels; `width` and `height` are in the level's pixels.
+    def read(
+        self,
+        x: int,
+        y: int,
+        width: int,
+        height: int,
+        level: int = 0,
+        device: DeviceLike = "cpu",
+        *,
+        mpp: float | None = None,
+        upsample: bool = False,
+    ) -> torch.Tensor:
+        """Read a region as uint8 [height, width, 3], from a `level` or at `mpp` µm/px.
+
+        `x` and `y` are its top left in level-0 pixels, and `width` and `height` are the size of the result.
+        With `mpp`, the level and the resizing are those of `TileStream`. Pixels finer than the slide's need `upsample`.
         Whatever is unscanned or outside the slide is white. A damaged source tile raises `SlideError`.
         """
         if not 0 <= level < len(self.levels):
             raise InputError(f"there is no level {level}; {self.id} has levels 0 to {len(self.levels) - 1}")
         if width < 0 or height < 0:
             raise InputError(f"a region cannot be {width} by {height} pixels")
-        geometry = self.levels[level]
+        scale = 1.0
+        if mpp is not None:
+            if level:
+                raise InputError("give level or mpp, but not both")
+            level, scale = self._level_and_scale(mpp, upsample)
+        geometry, size = self.levels[level], (int(width), int(height))
         left, top = to_level((x, y), geometry.downsample).tolist()
-        pixels, damaged = self.read_level(level, left, top, int(width), int(height), device)
+        if scale == 1 or not min(size):
+            pixels, damaged = self.read_level(level, left, top, *size, device)
+        else:
+            import torch
+
+            from ..core.devices import resolve_device
+
+            box = left, top, max(1, round(width * scale)), max(1, round(height * scale))
+            image, damaged = self._read_resized(level, box, size)
+            pixels = resolve_device(device).upload(torch.from_numpy(np.array(image)))
         if len(damaged):
             at = geometry.tile_box(damaged[0])[:2]
             raise SlideError(f"the tile at {at} of level {level} is damaged; download or copy the file again")
         return pixels
+
+    def thumbnail(self, size: int | tuple[int, int] = 1024) -> Image:
+        """A Pillow image of the whole slide that fits in `size`, which is the longer side or (width, height).
+
+        It is made from the scan, never from a label or macro image, and it is never larger than the slide.
+        """
+        most_width, most_height = size if isinstance(size, Sequence) else (size, size)
+        if min(most_width, most_height) < 1:
+            raise InputError(f"size must be at least 1 pixel, not {size}")
+        downsample = max(1.0, self.width / most_width, self.height / most_height)
+        level = self._coarsest_level(downsample)
+        box = 0, 0, self.levels[level].width, self.levels[level].height
+        result_size = max(1, round(self.width / downsample)), max(1, round(self.height / downsample))
+        return self._read_resized(level, box, result_size, repair=True)[0]
+
+    def _coarsest_level(self, downsample: float) -> int:
+        """The coarsest level that is fine enough for `downsample`, or else level 0."""
+        limit = downsample * (1 + MPP_TOLERANCE)
+        return max((number for number, level in enumerate(self.levels) if level.downsample <= limit), default=0)
+
+    def _level_and_scale(self, mpp: float, upsample: bool) -> tuple[int, float]:
+        """The level to read for `mpp`, and the number of its pixels along one pixel of the result."""
+        if not 0 < mpp < math.inf:
+            raise InputError(f"mpp must be a positive number of µm/px, not {mpp}")
+        if self.mpp is None:
+            raise SlideError(f"{self.mpp_fault}; give it in µm/px with open_slide(path, mpp=...)")
+        if self.mpp > mpp * (1 + MPP_TOLERANCE) and not upsample:
+            raise SlideError(
+                f"its pixels ({self.mpp:.4g} µm) are coarser than mpp={mpp:g}; raise mpp, or pass upsample=True"
+            )
+        level = self._coarsest_level(mpp / self.mpp)
+        scale = mpp / (self.mpp * self.levels[level].downsample)
+        return level, next((whole for whole in (1, 2) if abs(whole / scale - 1) <= MPP_TOLERANCE), scale)
+
+    def _read_resized(
+        self, level: int, box: Bounds, size: tuple[int, int], repair: bool = False
+    ) -> tuple[Image, Indices]:
+        """Resize a region of a level with Pillow's bilinear filter, which the stream's kernels reproduce.
+
+        Pillow resizes the rows first, so doing that band by band gives the same pixels in far less memory.
+        """
+        from PIL.Image import Resampling, fromarray, new
+
+        x, y, width, height = box
+        tile_height = self.levels[level].tile_height
+        band_rows = max(1, _BAND_PIXELS // (width * tile_height)) * tile_height
+        narrowed, damaged = new("RGB", (size[0], height)), []
+        for top in range(0, height, band_rows):
+            rows = min(band_rows, height - top)
+            band, damaged_tiles = self.read_level(level, x, y + top, width, rows, repair=repair)
+            narrowed.paste(fromarray(band.numpy()).resize((size[0], rows), Resampling.BILINEAR), (0, top))
+            damaged.append(damaged_tiles)
+        return narrowed.resize(size, Resampling.BILINEAR), np.concatenate(damaged)
 
     def read_level(
         self, level: int, x: int, y: int, width: int, height: int, device: DeviceLike = "cpu", repair: bool = False
@@ -115,7 +225,7 @@ class Slide:
 
         def as_array(tensor: torch.Tensor) -> Any:
             # PyTorch's own threads hang in a forked process.
-            return tensor if tensor.is_cuda else tensor.numpy()
+            return tensor.numpy() if tensor.is_cpu else tensor
 
         region = target.empty(height, width, 3)
         if (right - left, bottom - top) != (width, height):
@@ -160,6 +270,25 @@ class Slide:
 
     def __repr__(self) -> str:
         return f"<Slide {self.id}: {self.format}, {self.width} x {self.height} px, mpp={self.mpp}>"
+
+    def _repr_html_(self) -> str:
+        """Show a thumbnail and the properties in a notebook."""
+        rows = "".join(
+            f"<tr><th>{name}</th><td>{html.escape(str(value))}</td></tr>"
+            for name, value in self.properties.items()
+            if value not in (None, [])
+        )
+        return f'<div style="display: flex; gap: 1em; align-items: start">{self._preview()}<table>{rows}</table></div>'
+
+    def _preview(self) -> str:
+        if self.levels[-1].width * self.levels[-1].height > _MOST_PREVIEW_PIXELS:
+            return "<p>This slide has no small level, so its thumbnail is slow. Call thumbnail() to see it.</p>"
+        picture = io.BytesIO()
+        try:
+            self.thumbnail(_PREVIEW_SIDE).save(picture, "JPEG", quality=90)
+        except SlideError as error:
+            return f"<p>{html.escape(str(error))}</p>"
+        return f'<img alt="Thumbnail" src="data:image/jpeg;base64,{base64.b64encode(picture.getvalue()).decode()}">'
 
 
 def _to_srgb(profile: bytes) -> ImageCmsTransform:

@@ -11,7 +11,18 @@ from ...core import limits
 from ...core.arrays import Indices, Pixels
 from ...core.errors import SlideError, one_line
 from ...core.parsing import parse_number
-from ..reader import RESOLUTION_TAG, VIRTUAL_TILE, DamagedTileError, Decoder, Header, Level, PixelSize, Reader, to_rgb
+from ..reader import (
+    RESOLUTION_TAG,
+    VIRTUAL_TILE,
+    DamagedTileError,
+    Decoder,
+    Header,
+    Level,
+    OpenRequest,
+    PixelSize,
+    Reader,
+    to_rgb,
+)
 from .unsupported import CHECK_OR_CONVERT, CONVERT
 
 # OpenSlide has one type of error, so only its words tell an unsupported file from a damaged one.
@@ -19,6 +30,17 @@ _UNSUPPORTED = re.compile(r"unsupported|not supported|brightfield|can't find mai
 _UNSUPPORTED_CODEC = re.compile(
     r"unsupported (\w+ )?compression|compression.* not (supported|configured)", re.IGNORECASE
 )
+
+
+def open_reader(request: OpenRequest) -> Reader:
+    path = request.local_path
+    if path.suffix.lower() == ".mrxs" and request.vendor in (None, "generic-tiff"):
+        raise SlideError(f"a MIRAX slide needs its folder {path.stem!r}, with Slidedat.ini; copy it beside the file")
+    return OpenSlideReader(path)
+
+
+def open_as_asked(request: OpenRequest) -> Reader:
+    return OpenSlideReader(request.local_path, "--reader openslide was given")
 
 
 class OpenSlideReader(Reader):

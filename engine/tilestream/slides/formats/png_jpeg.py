@@ -1,5 +1,6 @@
 """PNG and JPEG, through libvips, which decodes them a few rows at a time."""
 
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,15 +10,22 @@ import pyvips
 from ...core import limits
 from ...core.arrays import Pixels
 from ...core.errors import SlideError, one_line
-from ..reader import RESOLUTION_TAG, PixelSize, to_rgb
+from ...storage.urls import read_spans
+from ..reader import RESOLUTION_TAG, OpenRequest, PixelSize, Reader, to_rgb
+from .unsupported import refuse_turned
 from .untiled import BAND_ROWS, FlatReader, damaged, flat_header
 
+_SAMPLE_BYTES = 1 << 14
 _DECODED_WHOLE = ("interlaced", "jpeg-multiscan")
 # libjpeg only warns of a damaged scan. PNG's checksums give errors, and its warnings are about metadata.
 _FAIL_ON = {"jpeg": "warning", "png": "error"}
 
 
-class PictureReader(FlatReader):
+def open_reader(request: OpenRequest) -> Reader:
+    return PngJpegReader(request.local_path, "png" if request.start.startswith(b"\x89PNG") else "jpeg")
+
+
+class PngJpegReader(FlatReader):
     name = "libvips"
 
     def __init__(self, path: Path, format: str) -> None:
@@ -25,6 +33,8 @@ class PictureReader(FlatReader):
         image = self._open()
         if image.format != "uchar":
             raise SlideError("only 8-bit samples are supported; convert the image to 8-bit RGB")
+        if image.get_typeof("orientation"):
+            refuse_turned(image.get("orientation"), "EXIF")
         # Without a stated resolution libvips reports 72 dpi or less.
         is_stated = min(image.xres, image.yres) > 3
         sizes = [PixelSize(1000 / image.xres, 1000 / image.yres, RESOLUTION_TAG)] if is_stated else []
@@ -32,6 +42,18 @@ class PictureReader(FlatReader):
         super().__init__(flat_header(format, image.width, image.height, sizes, profile))
         if any(image.get_typeof(name) and image.get(name) for name in _DECODED_WHOLE):
             limits.WHOLE_PIXELS.check(image.width * image.height, "a progressive or interlaced image")
+
+    def content_sample(self) -> bytes:
+        """These formats decode only from the top, so this samples the compressed bytes.
+
+        Positions count from the end of the file, because the metadata at its start may change in length.
+        """
+        size = self._path.stat().st_size
+        starts = [size - (1 << power) for power in range(8, size.bit_length() - 1)]
+        parts = read_spans(self._path, [(start, start + _SAMPLE_BYTES) for start in starts])
+        # Blank areas give repeating bytes, which other images have too.
+        has_detail = any(2 * len(zlib.compress(part)) > len(part) for part in parts)
+        return b"".join(parts) if has_detail else b""
 
     def _bands(self) -> Iterator[Pixels]:
         image = self._open()

@@ -9,6 +9,7 @@ from ...storage.urls import Location
 
 CONVERT = "convert it to an 8-bit RGB OME-TIFF, for example with QuPath or Bio-Formats' bfconvert"
 CHECK_OR_CONVERT = f"check that it is complete, and if it is, {CONVERT}"
+DOWNLOAD = "only tiled TIFF (Aperio, Philips, OME, generic) is read by URL; download this slide"
 _EXPORT = "export it as SVS or tiled TIFF with the scanner's software"
 _BIOFORMATS2RAW = "convert it to OME-TIFF with raw2ometiff --rgb"
 
@@ -28,8 +29,15 @@ UNSUPPORTED = {
     ".nd2": ("Nikon ND2", CONVERT),
     ".oir": ("Olympus OIR", CONVERT),
     ".jp2": ("JPEG 2000 (JP2)", CONVERT),
+    ".jpx": ("JPEG 2000 (JPX)", CONVERT),
+    ".ims": ("Imaris IMS", CONVERT),
+    ".vmic": ("PreciPoint VMIC", _EXPORT),
+    ".zif": ("Zoomify ZIF", _EXPORT),
+    ".ibl": ("IBL", _EXPORT),
+    ".csp": ("CSP", _EXPORT),
     ".zarr": ("OME-Zarr", _BIOFORMATS2RAW),
 }
+COMPRESSED = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zip": "ZIP"}
 
 # A VSI file is a TIFF of previews, with Olympus' own header directly after the TIFF header.
 _VSI_HEADER, _VSI_HEADER_AT = b"\x18\x00IS", 8
@@ -65,8 +73,20 @@ def refuse_vsi(path: Location, start: bytes) -> None:
 def refuse_by_extension(path: Location) -> None:
     """Raise if the extension is that of a format that is not read."""
     refuse_vsi(path, b"")
-    if known := UNSUPPORTED.get(Path(path.name).suffix.lower()):
+    suffix = Path(path.name).suffix.lower()
+    if suffix in COMPRESSED:
+        raise SlideError(f"the {COMPRESSED[suffix]} format is not supported; unpack the slide first")
+    if known := UNSUPPORTED.get(suffix):
         raise SlideError(f"the {known[0]} format is not supported; {known[1]}")
+
+
+def refuse_turned(orientation: int, kind: str) -> None:
+    """Viewers disagree on whether to apply this tag, so no choice here would match everyone's annotations."""
+    if orientation in range(2, 9):
+        raise SlideError(
+            f"a turned or mirrored image ({kind} Orientation {int(orientation)}) is not supported; "
+            "store it upright, for example with: vips autorot IN 'OUT.tif[tile,pyramid]'"
+        )
 
 
 def _is_16_bit_vsi(path: Path) -> bool:

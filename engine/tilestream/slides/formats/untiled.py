@@ -37,6 +37,10 @@ class FlatReader(Reader):
     def _bands(self) -> Iterator[Pixels]:
         """The image as RGB, from top to bottom, in bands of any height."""
 
+    @abstractmethod
+    def content_sample(self) -> bytes:
+        """Bytes that depend only on the pixels, read without unpacking the image. They are empty if it is blank."""
+
     def decoder(self, level: int, tiles: Indices) -> Decoder:
         geometry = self.header.levels[0]
         with self._lock:

@@ -7,12 +7,12 @@ from pathlib import Path
 from ...cohorts.ids import SlideIndex, normalise_name
 from ...core.errors import InputError, SlideError
 from ...slides.files import scene_id, without_extension, without_scene
+from ...slides.formats.table import SCENE_EXTENSIONS, scene_names
 from ...storage.urls import Location
 
 _SUFFIX = re.compile(r"[ _.-]+(masks?|tissue|tissue_mask|annotations?)$", re.IGNORECASE)
 # QuPath names an export after the file and the image in it: "a.svs - 20x.geojson".
 _QUPATH_NAME = re.compile(r"(?P<file>.*?\.\w{3,4}) - (?P<image>.*)")
-_MAY_HAVE_SCENES = (".tif", ".tiff", ".btf", ".tf2", ".tf8")
 
 
 class SlideFiles:
@@ -29,7 +29,7 @@ class SlideFiles:
         for file in self.files:
             exported = _QUPATH_NAME.fullmatch(file.stem)
             name = without_extension(exported["file"] if exported else file.stem)
-            if exported and exported["file"].lower().endswith(_MAY_HAVE_SCENES):
+            if exported and exported["file"].lower().endswith(SCENE_EXTENSIONS):
                 self._scene_name[file] = exported["image"]
                 by_slide_file[name].append(file)
             else:
@@ -55,7 +55,7 @@ class SlideFiles:
         if files[0] not in self._scene_name:
             return files[0]
         remedy = f"rename this slide's {self._what} file to {slide_id}{files[0].suffix}"
-        names = _read_scene_names(slide_path)
+        names = scene_names(slide_path) if slide_path else None
         if names is None:
             raise SlideError(f"{files[0]} is named after a scene, but the slide's scenes cannot be read; {remedy}")
         if len(names) <= 1 and not any(names):
@@ -86,25 +86,6 @@ class SlideFiles:
         if len(files) > 1:
             raise SlideError(f"{files[0]} and {files[1]} are both its {self._what}; keep one")
         return files[0]
-
-
-def _read_scene_names(path: Location | None) -> list[str] | None:
-    """The names in the order of the scene numbers, or None if the slide is not a readable local file."""
-    from tifffile import TiffFile
-
-    from ...slides.formats.tiff.extent import check_extent
-    from ...slides.formats.tiff.ome import ome_scenes
-    from ...slides.formats.tiff.pyramid import directories
-
-    if not isinstance(path, Path) or not path.is_file():
-        return None
-    try:
-        with path.open("rb") as file:
-            check_extent(file)
-            with TiffFile(file, offset=0) as tiff:
-                return [scene.name for scene in ome_scenes(tiff, directories(tiff))[0]] if tiff.is_ome else []
-    except Exception:  # tifffile reports a damaged file with almost any type.
-        return None
 
 
 def _letters(name: str) -> str:

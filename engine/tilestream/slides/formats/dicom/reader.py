@@ -16,7 +16,7 @@ from ....core.errors import SlideError, one_line
 from ....core.parsing import parse_number
 from ....storage.indexed_file import IndexedFile
 from ....storage.urls import Location
-from ...reader import UNSCANNED, Codec, Header, Level, PixelSize, Reader, TileIndex, pack_places
+from ...reader import UNSCANNED, Codec, Header, Level, OpenRequest, PixelSize, Reader, TileIndex, pack_places
 from ..indexed import IndexedReader, UnknownLayoutError, opened, probes, read_at, unwrapped
 from ..openslide import OpenSlideReader
 from ..unsupported import CONVERT
@@ -273,8 +273,11 @@ def _is_ycbcr(instance: Instance, frame_head: bytes) -> bool:
     return instance.colour_model != "RGB" and not (style and style[1] != b"\0")
 
 
-def open_dicom(path: Path) -> Reader:
-    """The slide that `path` is any file of."""
+def open_reader(request: OpenRequest) -> Reader:
+    """Open the slide from any file of its series."""
+    path = request.local_path
+    if request.vendor is None:
+        raise not_a_slide(path)
     if (series := series_of(path)) is None:
         raise damaged(path, "it names no series")
     by_size = defaultdict(list)

@@ -17,7 +17,7 @@ from ....core.arrays import Indices
 from ....core.errors import SlideError
 from ....storage.indexed_file import TRUNCATED, IndexedFile
 from ...decoding.jpeg import JpegStream
-from ...reader import DamagedTileError, Level, TileIndex, pack_places
+from ...reader import DamagedTileError, Level, OpenRequest, Reader, TileIndex, pack_places
 from ..indexed import IndexedReader, UnknownLayoutError, opened, probes, read_at, unwrapped
 from ..openslide import OpenSlideReader
 from .directories import Directory, Tag, directories
@@ -25,6 +25,10 @@ from .directories import Directory, Tag, directories
 _LONGEST_HEADER = 1 << 16
 _SEARCH_BYTES = 1 << 24
 _RESTART_MARKER = re.compile(rb"\xff[\xd0-\xd7]")
+
+
+def open_reader(request: OpenRequest) -> Reader:
+    return NdpiReader(request.local_path)
 
 
 class Strip:

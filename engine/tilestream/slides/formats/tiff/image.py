@@ -1,6 +1,5 @@
 """Chooses the pages that hold a scene at full resolution: one page, or one each for red, green and blue."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +11,9 @@ from ....core.arrays import Indices, Pixels
 from ....core.errors import SlideError
 from ...reader import PixelSize
 from ..unsupported import CONVERT
-from .metadata import Channel, pixel_sizes, qptiff_field
-from .ome import ome_scenes
+from .metadata import Channel, pixel_sizes, qptiff_field, stated_axes
 from .pyramid import base_directory, check_samples, same_size_pages
+from .scenes import find_scenes, own_pages
 
 _REMEDY = "only brightfield images are read, so export it as 8-bit RGB, for example with QuPath or Fiji"
 _PRIMARIES = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
@@ -37,8 +36,7 @@ def rgb_order(channels: Sequence[Channel]) -> list[int]:
     listed = f" ({', '.join(' '.join(channel.name.split())[:30] for channel in channels)})" if all(names) else ""
     if any(channel.is_fluorescence for channel in channels) or any(map(_DYE_NAME.search, names)):
         raise unsupported_channels(3, f" of fluorescence{listed}")
-    by_name = [at for pattern in _PRIMARY_NAMES for at, name in enumerate(names) if pattern.search(name)]
-    if sorted(by_name) == [0, 1, 2]:
+    if by_name := _positions_by_name(names):
         return by_name
     colours = [channel.colour for channel in channels]
     if len(set(names)) == 1 or all(map(_NEUTRAL_NAME.search, names)):
@@ -47,6 +45,12 @@ def rgb_order(channels: Sequence[Channel]) -> list[int]:
         if len(set(colours)) == 1:
             return [0, 1, 2]
     raise unsupported_channels(3, f" other than red, green and blue{listed}")
+
+
+def _positions_by_name(names: Sequence[str]) -> list[int]:
+    """The positions of the names that mean red, green and blue. It is empty unless there is one of each."""
+    found = [at for pattern in _PRIMARY_NAMES for at, name in enumerate(names) if pattern.search(name.lower())]
+    return found if sorted(found) == [0, 1, 2] else []
 
 
 def spread(parts: Indices) -> Indices:
@@ -66,6 +70,8 @@ def require_brightfield(samples: Iterable[Pixels]) -> None:
 @dataclass(frozen=True)
 class TiffImage:
     pages: list[TiffPage]
+    level_candidates: list[TiffPage]
+    """The top-level pages among which its levels are looked for."""
     pixel_sizes: list[PixelSize]
     is_channels: bool
     """Whether its colours are stored as three channels. The pixels must then show that it is brightfield."""
@@ -84,27 +90,32 @@ class _Stack:
     planes: int = 1
 
 
-def no_such_scene(scene: int, count: int) -> SlideError:
-    return SlideError(f"there is no scene {scene}; the file has {count}, and they are numbered from 1")
-
-
 def choose_image(tiff: TiffFile, pages: list[TiffPage], scene: int) -> TiffImage:
-    scenes, left_out = ome_scenes(tiff, pages) if tiff.is_ome else ([], [])
-    count, notes, stated_sizes = max(1, len(scenes)), [], []
+    scenes = find_scenes(tiff, pages)
+    count, notes, stated_sizes = max(1, len(scenes.images)), [], []
     if not 1 <= scene <= count:
-        raise no_such_scene(scene, count)
-    if scenes:
-        image = scenes[scene - 1]
-        base, stated_sizes = image.base, [image.pixel_size] if image.pixel_size else []
+        raise SlideError(f"there is no scene {scene}; the file has {count}, and they are numbered from 1")
+    image = scenes.images[scene - 1] if scenes.images else None
+    if image and image.may_be_label:
+        raise SlideError(
+            f"this image of {image.size[0]} x {image.size[1]} px has no pixel size and no pyramid, so it may be a "
+            "photograph of the label and is not read; if it is tissue, export it as a file of its own"
+        )
+    base = image.base if image else base_directory(pages)
+    if image and tiff.is_ome:
+        stated_sizes = [image.pixel_size] if image.pixel_size else []
         stack = _Stack(image.channel_pages, image.channel_count, image.channels, image.planes)
     else:
-        base = base_directory(pages)
-        stack = _stack(tiff, same_size_pages(pages, base))
+        bases = [each.base for each in scenes.images]
+        stack = _stack(tiff, [page for page in same_size_pages(pages, base) if page is base or page not in bases])
+        if count > 1 and len(stack.pages) == 1:
+            pages = own_pages(pages, bases, base)
     if count > 1:
         notes.append(f"scene {scene} of {count}")
-    if left_out and scene == 1:
-        sizes = ", ".join(f"{image.size[0]} x {image.size[1]} px" for image in left_out[:8])
-        notes.append(f"labels, overviews or reduced copies are not read ({sizes})")
+    if scenes.left_out and scene == 1:
+        notes.append(f"other images are not read ({'; '.join(scenes.left_out)})")
+    if stack.planes == 3 and stack.channel_count == base.samplesperpixel == 1:
+        raise _ambiguous_pages(3)
     if stack.planes > 1:
         notes.append(f"reading the first of {stack.planes} planes")
 
@@ -112,7 +123,7 @@ def choose_image(tiff: TiffFile, pages: list[TiffPage], scene: int) -> TiffImage
     chosen = _rgb_pages(base, stack) if is_channels else [base]
     for page in chosen:
         check_samples(tiff, page)
-    return TiffImage(chosen, stated_sizes + pixel_sizes(tiff, base), is_channels, count, notes)
+    return TiffImage(chosen, pages, stated_sizes + pixel_sizes(tiff, base), is_channels, count, notes)
 
 
 def _has_channels_as_samples(page: TiffPage) -> bool:
@@ -150,24 +161,33 @@ def _stack(tiff: TiffFile, pages: list[TiffPage]) -> _Stack:
         return _Stack(pages, planes=len(pages))
     if qptiff_field(pages[0], "ImageType"):
         return _Stack(pages, len(pages), [_qptiff_channel(page) for page in pages])
-    axes = json.loads(pages[0].description).get("axes", "") if pages[0].description.startswith('{"shape"') else ""
+    axes = stated_axes(pages[0])
     if axes == "CYX":
         return _Stack(pages, len(pages))
     if axes in ("ZYX", "TYX"):
         return _Stack(pages, planes=len(pages))
-    raise SlideError(
-        f"{len(pages)} grey pages that may be separate channels or focal planes are not supported; {CONVERT}"
-    )
+    raise _ambiguous_pages(len(pages))
+
+
+def _ambiguous_pages(count: int) -> SlideError:
+    return SlideError(f"{count} grey pages that may be separate channels or focal planes are not supported; {_REMEDY}")
 
 
 def _imagej_stack(tiff: TiffFile, pages: list[TiffPage]) -> _Stack:
     """ImageJ stores all the channels of one plane before the next plane."""
     metadata = tiff.imagej_metadata or {}
-    count = int(metadata.get("channels", 1))
-    stack = _Stack(pages, count, planes=max(1, len(pages) // count) if pages[0].samplesperpixel == 1 else len(pages))
+    count, is_grey = int(metadata.get("channels", 1)), pages[0].samplesperpixel == 1
+    labels, tables = metadata.get("Labels"), metadata.get("LUTs")
+    names = labels[:3] if isinstance(labels, list) and len(labels) >= 3 else [""] * 3
+    # Over 4 GB, ImageJ writes a directory for the first image only.
+    images = max(len(pages), int(metadata.get("images", 1)))
+    if is_grey and count == 1 and images > 1:
+        # ImageJ calls the pages of any plain stack slices, so only their labels can tell what they are.
+        if images != 3 or not _positions_by_name(names):
+            raise _ambiguous_pages(images)
+        count = 3
+    stack = _Stack(pages, count, planes=max(1, images // count) if is_grey else images)
     if count == 3:
-        labels, tables = metadata.get("Labels"), metadata.get("LUTs")
-        names = labels[:3] if isinstance(labels, list) and len(labels) >= 3 else [""] * 3
         has_tables = isinstance(tables, list) and len(tables) == 3
         colours = [tuple(np.asarray(table)[:, -1].tolist()) for table in tables or ()] if has_tables else [None] * 3
         stack.channels = [Channel(name, colour) for name, colour in zip(names, colours, strict=True)]

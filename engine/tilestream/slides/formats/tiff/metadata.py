@@ -1,6 +1,7 @@
 """Pixel size and objective, from wherever each kind of TIFF keeps them."""
 
 import io
+import json
 import re
 from dataclasses import dataclass
 from xml.etree import ElementTree
@@ -43,6 +44,11 @@ def qptiff_field(page: TiffPage, name: str) -> str:
         return ""
     found = re.search(f"<{name}>([^<]*)<", page.description)
     return found[1].strip() if found else ""
+
+
+def stated_axes(page: TiffPage) -> str:
+    """The axes, such as "ZYX", that tifffile wrote into the description. Empty for any other page."""
+    return json.loads(page.description).get("axes", "") if page.description.startswith('{"shape"') else ""
 
 
 def tiff_format(tiff: TiffFile) -> str:

@@ -13,7 +13,7 @@ from ....core import limits
 from ....core.errors import SlideError
 from ....storage.indexed_file import TRUNCATED
 from ...reader import Codec, Level
-from ..unsupported import CONVERT
+from ..unsupported import CONVERT, refuse_turned
 from .metadata import is_from_bioformats, philips_level_spacings, qptiff_field
 
 # Bio-Formats writes this number for lossy JPEG 2000. Other writers disagree on what it means.
@@ -32,7 +32,6 @@ _COLOUR_MODELS = {PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR}
 _FLAT_COLOUR_MODELS = _COLOUR_MODELS | {PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED}
 # Writers disagree on what these mean.
 _AMBIGUOUS_CODECS = {_LOSSY_JPEG2000, 33007}
-_TURNED_OR_MIRRORED = range(2, 9)
 
 
 def directories(tiff: TiffFile) -> list[TiffPage]:
@@ -55,13 +54,13 @@ def directories(tiff: TiffFile) -> list[TiffPage]:
 def base_directory(pages: list[TiffPage]) -> TiffPage:
     """The largest image; of several focal planes, the first."""
     return max(
-        pages, key=lambda page: (page is pages[0] or not _is_associated(page), page.imagewidth * page.imagelength)
+        pages, key=lambda page: (page is pages[0] or not is_associated(page), page.imagewidth * page.imagelength)
     )
 
 
 def same_size_pages(pages: list[TiffPage], page: TiffPage) -> list[TiffPage]:
     """`page` with its other channels or focal planes, in the order of the file."""
-    return [each for each in pages if each is page or (each.shape == page.shape and not _is_associated(each))]
+    return [each for each in pages if each is page or (each.shape == page.shape and not is_associated(each))]
 
 
 def check_samples(tiff: TiffFile, page: TiffPage) -> None:
@@ -79,12 +78,7 @@ def check_samples(tiff: TiffFile, page: TiffPage) -> None:
         raise SlideError(f"subsampled YCbCr is supported only in JPEG and JPEG 2000; {CONVERT}")
     if page.imagedepth > 1:
         raise SlideError(f"a volume in one TIFF page (ImageDepth {page.imagedepth}) is not supported; {CONVERT}")
-    # Viewers disagree on this tag, so no choice of ours would match everyone's annotations.
-    if (orientation := page.tags.valueof("Orientation", 1)) in _TURNED_OR_MIRRORED:
-        raise SlideError(
-            f"a turned or mirrored image (TIFF Orientation {int(orientation)}) is not supported; "
-            "store it upright, for example with: vips autorot IN.tif 'OUT.tif[tile,pyramid]'"
-        )
+    refuse_turned(page.tags.valueof("Orientation", 1), "TIFF")
 
 
 def channel_pyramid(tiff: TiffFile, pages: list[TiffPage], bases: list[TiffPage]) -> list[tuple[list[TiffPage], Level]]:
@@ -94,7 +88,7 @@ def channel_pyramid(tiff: TiffFile, pages: list[TiffPage], bases: list[TiffPage]
     # Where levels are top-level pages, each level repeats the channels in the same order.
     by_shape = defaultdict(list)
     for page in pages:
-        if page.samplesperpixel == 1 and not _is_associated(page):
+        if page.samplesperpixel == 1 and not is_associated(page):
             by_shape[page.shape].append(page)
     found = []
     for base in bases:
@@ -104,12 +98,13 @@ def channel_pyramid(tiff: TiffFile, pages: list[TiffPage], bases: list[TiffPage]
     return [([own[level] for own in found], level) for level in found[0] if all(level in own for own in found)]
 
 
-def unread_images(tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> int:
-    """How many full tiled images a plain TIFF has besides `base`, its planes and its levels."""
-    if tiff.is_ome or tiff.is_philips:
-        return 0
-    full = [page for page in pages if page.is_tiled and not page.is_reduced and not _is_associated(page)]
-    return sum(page.shape != base.shape and _reduced(base, page) is None for page in full)
+def is_level_of(base: TiffPage, page: TiffPage) -> bool:
+    """Whether `page` has the shape of a reduced copy of `base`."""
+    factor = max(base.imagewidth, base.imagelength) / max(page.imagewidth, page.imagelength)
+    if page.is_tiled:
+        return factor > 1 and _reduced(base, page) is not None
+    sides = [(base.imagewidth, page.imagewidth), (base.imagelength, page.imagelength)]
+    return factor > 1 and all(abs(full / factor - side) <= 2 for full, side in sides)
 
 
 def _pyramid(tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> list[tuple[TiffPage, Level]]:
@@ -120,7 +115,7 @@ def _pyramid(tiff: TiffFile, pages: list[TiffPage], base: TiffPage) -> list[tupl
     tiled = [
         page
         for page in others
-        if isinstance(page, TiffPage) and page is not base and page.is_tiled and not _is_associated(page)
+        if isinstance(page, TiffPage) and page is not base and page.is_tiled and not is_associated(page)
     ]
 
     stated = _philips_downsamples(tiff, len(tiled)) if tiff.is_philips else None
@@ -136,7 +131,7 @@ def _name(value: int) -> str:
     return getattr(value, "name", str(value))
 
 
-def _is_associated(page: TiffPage) -> bool:
+def is_associated(page: TiffPage) -> bool:
     if kind := qptiff_field(page, "ImageType"):
         return kind not in ("FullResolution", "ReducedResolution")
     # OME's description is about the whole file.

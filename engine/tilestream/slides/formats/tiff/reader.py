@@ -1,9 +1,10 @@
 """Opens a TIFF and reads it, whether it has tiles or strips: Aperio, Philips, OME and generic, classic or BigTIFF."""
 
+import hashlib
 import math
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from tifffile import COMPRESSION, TiffFile, TiffPage
@@ -12,26 +13,94 @@ from ....core import limits
 from ....core.arrays import BoolArray, Indices, Pixels
 from ....core.errors import SlideError, one_line
 from ....storage.indexed_file import IndexedFile
-from ...reader import ELSEWHERE, WHITE, DamagedTileError, Decoder, Header, Level, Reader, TileIndex, pack_places
+from ....storage.urls import Url
+from ...reader import (
+    ELSEWHERE,
+    WHITE,
+    DamagedTileError,
+    Decoder,
+    Header,
+    Level,
+    OpenRequest,
+    Reader,
+    TileIndex,
+    pack_places,
+)
+from ..unsupported import CHECK_OR_CONVERT, DOWNLOAD
 from ..untiled import BAND_ROWS, FlatReader, damaged, flat_header
-from .image import TiffImage, require_brightfield, spread
+from .image import TiffImage, choose_image, require_brightfield, spread
 from .level import TiffLevel
-from .metadata import aperio_number, tiff_format
-from .pyramid import channel_pyramid, check_samples, unread_images
+from .metadata import aperio_number, is_from_bioformats, tiff_format
+from .pyramid import INDEXED, channel_pyramid, check_extent, check_samples, directories
+from .scenes import find_scenes
+
+
+def open_reader(request: OpenRequest) -> Reader:
+    with _open_tiff(request) as (tiff, pages):
+        image = choose_image(tiff, pages, request.scene)
+        if request.reader != "auto" and _needs_own_reader(tiff, image):
+            raise SlideError(
+                f"--reader {request.reader} would misread this file's scenes or colours; use --reader auto"
+            )
+        if request.reader == "openslide":
+            from ..openslide import open_as_asked
+
+            return open_as_asked(request)
+        if image.pages[0].is_tiled:
+            return (CucimReader if request.reader == "cucim" else TiffReader)(request.file, tiff, image)
+        if isinstance(request.path, Url):
+            raise SlideError(DOWNLOAD)
+        return StripReader(request.file, image)
+
+
+def scene_names(request: OpenRequest) -> list[str]:
+    with _open_tiff(request) as (tiff, pages):
+        return [image.name for image in find_scenes(tiff, pages).images] or [""]
+
+
+@contextmanager
+def _open_tiff(request: OpenRequest) -> Iterator[tuple[TiffFile, list[TiffPage]]]:
+    """Yield the file and its top-level directories. Any exception inside the block becomes a `SlideError`."""
+    try:
+        check_extent(request.handle)
+        with TiffFile(request.handle, offset=0) as tiff:
+            if isinstance(request.path, Url) and _has_vendor_layout(tiff.pages.first):
+                raise SlideError(DOWNLOAD)
+            pages = directories(tiff)
+            if tiff.is_ndpi or tiff.is_scn or tiff.is_bif:  # OpenSlide did not recognise it.
+                kind = "Hamamatsu NDPI" if tiff.is_ndpi else "Leica SCN" if tiff.is_scn else "Ventana BIF"
+                raise SlideError(f"this {kind} file is truncated or of an unsupported kind; {CHECK_OR_CONVERT}")
+            yield tiff, pages
+    except SlideError:
+        raise
+    except Exception as error:  # tifffile reports a damaged directory with almost any type.
+        raise SlideError(f"the TIFF is truncated or damaged ({one_line(error)}); download or copy it again") from error
+
+
+def _has_vendor_layout(first: TiffPage) -> bool:
+    """Whether it is from Hamamatsu, Leica, Ventana or Trestle. OpenSlide cannot be asked about a URL."""
+    is_ventana = first.is_bif or "iScan" in str(first.tags.valueof("XMP"))
+    return first.is_ndpi or first.is_scn or is_ventana or first.software.startswith("MedScan")
+
+
+def _needs_own_reader(tiff: TiffFile, image: TiffImage) -> bool:
+    """OpenSlide and cuCIM know nothing of scenes, of channels, or of the way Bio-Formats tags colour."""
+    page = image.pages[0]
+    codec = INDEXED.get(page.compression)
+    is_mistagged = is_from_bioformats(tiff) and (codec == "jpeg2000" or (codec == "jpeg" and page.shaped[0] > 1))
+    return image.is_channels or is_mistagged or image.scene_count > 1 or (tiff.is_ome and page.index != 0)
 
 
 class TiffReader(Reader):
     name = "tiff"
 
-    def __init__(self, file: IndexedFile, tiff: TiffFile, pages: list[TiffPage], image: TiffImage) -> None:
+    def __init__(self, file: IndexedFile, tiff: TiffFile, image: TiffImage) -> None:
         base, notes = image.pages[0], list(image.notes)
         self.indexed: list[TiffLevel] = []
-        for level_pages, level in channel_pyramid(tiff, pages, image.pages):
+        for level_pages, level in channel_pyramid(tiff, image.level_candidates, image.pages):
             for page in level_pages:
                 check_samples(tiff, page)
             self.indexed.append(TiffLevel(file, level_pages, level))
-        if others := unread_images(tiff, pages, base):
-            notes.append(f"reading the largest of {others + 1} images; in an OME-TIFF each would be a slide")
         if any(level.colour_conflict for level in self.indexed):
             notes.append("the TIFF tags and the JPEG tiles disagree on colour; following the tiles")
         self.header = Header(
@@ -118,8 +187,8 @@ class CucimReader(TiffReader):
 
     name = "cucim"
 
-    def __init__(self, file: IndexedFile, tiff: TiffFile, pages: list[TiffPage], image: TiffImage) -> None:
-        super().__init__(file, tiff, pages, image)
+    def __init__(self, file: IndexedFile, tiff: TiffFile, image: TiffImage) -> None:
+        super().__init__(file, tiff, image)
         try:
             # Without a driver, cuCIM's cuFile would leave a log in the current folder.
             os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
@@ -184,6 +253,14 @@ class StripReader(FlatReader):
         self.header.notes += image.notes
         if image.is_channels:
             require_brightfield(self._samples())
+
+    def content_sample(self) -> bytes:
+        digest, has_detail = hashlib.sha256(), False
+        with suppress(SlideError):
+            for band in self._samples():
+                digest.update(band.tobytes())
+                has_detail = has_detail or bool((band != band[0, 0]).any())
+        return digest.digest() if has_detail else b""
 
     def _samples(self) -> Iterator[Pixels]:
         """A few bands from all over the image."""
