@@ -1,7 +1,6 @@
 """umap-learn compiles for over a minute after an installation, so only one test imports it."""
 
 import sys
-from unittest import mock
 
 import numba
 import numpy as np
@@ -36,8 +35,9 @@ def test_a_umap_that_caches_compiled_code_is_imported_with_no_writable_cache(tmp
     (tmp_path / "umap.py").write_text(CACHED_FUNCTION)
     (tmp_path / "__pycache__").touch()
     (tmp_path / "home").touch()
-    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(sys.modules):
-        sys.modules.pop("umap", None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "umap", None)  # This puts back the real module afterwards, if it was imported.
+        del sys.modules["umap"]
         patch.syspath_prepend(tmp_path)
         patch.setenv("HOME", str(tmp_path / "home"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))

@@ -74,7 +74,7 @@ def run(config: ClusterConfig) -> ClusterResult:
             failed_slides=slides.failed,
             dimensions=tiles.rows.width,
             explained_variance=model.projection.explained if model.projection else None,
-            fit={**model.fit, "slides": len(model.fit["slides"])},  # type: ignore[typeddict-item]
+            fit={**model.fit, "slides": len(model.fit["slides"])},
             maps=maps,
             notes=notes,
             cohort_notes=slides.cohort_notes,

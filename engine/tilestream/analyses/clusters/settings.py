@@ -38,6 +38,3 @@ class ClusterConfig(JobConfig, ClusterSettings, PictureSettings, CohortSettings,
             raise InputError("--split chooses a split in a split file; give --splits too")
         if self.model:
             self.refuse("the clusters of --model are already fitted", ClusterSettings, "splits")
-
-
-from ..common.clustering.settings import ClusterSettings as ClusterSettings  # noqa  # TEMPORARY

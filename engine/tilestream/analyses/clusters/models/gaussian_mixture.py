@@ -1,1 +1,1 @@
-from ...common.clustering.gaussian_mixture import GaussianMixture as GaussianMixture  # TEMPORARY
+from ...common.clustering.gaussian_mixture import GaussianMixture as GaussianMixture  # noqa  # TEMPORARY

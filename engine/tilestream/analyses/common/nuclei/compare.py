@@ -39,7 +39,8 @@ def t_test(first: ArrayLike, second: ArrayLike) -> Difference:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Precision loss")  # One constant group is no problem for this test.
         result = stats.ttest_ind(b, a, equal_var=False)
-    return Difference(b.mean() - a.mean(), *result.confidence_interval(), result.pvalue)
+    low, high = result.confidence_interval()
+    return Difference(b.mean() - a.mean(), low, high, result.pvalue)
 
 
 def paired_t_test(first: ArrayLike, second: ArrayLike) -> Difference:
@@ -49,7 +50,8 @@ def paired_t_test(first: ArrayLike, second: ArrayLike) -> Difference:
     if np.ptp(changes) == 0:
         return Difference(changes.mean())
     result = stats.ttest_1samp(changes, 0)
-    return Difference(changes.mean(), *result.confidence_interval(), result.pvalue)
+    low, high = result.confidence_interval()
+    return Difference(changes.mean(), low, high, result.pvalue)
 
 
 def fisher_test(first: ArrayLike, second: ArrayLike) -> Difference:

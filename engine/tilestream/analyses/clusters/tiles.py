@@ -1,1 +1,0 @@
-from ..common.clustering.model import TileFeatures as TileRows  # noqa  # TEMPORARY
