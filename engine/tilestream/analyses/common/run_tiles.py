@@ -94,7 +94,7 @@ class UsableSlides:
         return "; ".join(f"{reason}: {count}" for reason, count in Counter(self.left_out.values()).most_common(4))
 
 
-class TileIndex:
+class TileNumbering:
     """Numbers the tiles of some slides consecutively, one slide after another."""
 
     def __init__(self, run: Run, slide_ids: Sequence[str]) -> None:

@@ -23,7 +23,7 @@ from ..common.figures import save_picture, tile_sheet
 from ..common.neighbours import NeighbourSearch
 from ..common.run_tiles import (
     SLIDES_AT_ONCE,
-    TileIndex,
+    TileNumbering,
     UsableSlides,
     finite_features,
     read_available_tiles,
@@ -52,7 +52,7 @@ def run(config: SearchConfig) -> SearchResult:
         searched = [each for each in searched if each != slide_id]
         if patient:
             searched = [each for each in searched if slides.patient_of(each) != patient]
-    tiles = TileIndex(selected, searched)
+    tiles = TileNumbering(selected, searched)
 
     out = Path(config.out or default_output(selected.path, "search"))
     settings, question = (config.part(SearchSettings), cohort, regions), {"tables": config.table, "query": query}
@@ -103,7 +103,7 @@ def _find_tile(run: Run, slide_id: str, x: int, y: int) -> tuple[int, Indices]:
     return row, coords[row]
 
 
-def _nearest(tiles: TileIndex, query: NDArray[np.float16], count: int) -> tuple[NDArray[np.float32], Indices]:
+def _nearest(tiles: TileNumbering, query: NDArray[np.float16], count: int) -> tuple[NDArray[np.float32], Indices]:
     """Returns the highest cosines in descending order, and the indices of their tiles."""
 
     def read(_: int, number: int) -> NDArray[np.float16]:

@@ -20,7 +20,7 @@ from ....runs.results.writer import Draft
 from ....runs.run import Run
 from ....runs.signature import Signature, require_same_features, signature
 from ..figures import save_picture, tile_sheet
-from ..run_tiles import TileIndex, finite_features, read_available_tiles
+from ..run_tiles import TileNumbering, finite_features, read_available_tiles
 from .gaussians import COVARIANCE_TYPES, ExpectationMaximisation, Gaussians
 from .kmeans import Centroids, fit_kmeans, initial_centroids
 from .matrix import ChunkedMatrix, Projection, fit_pca
@@ -30,7 +30,7 @@ _TYPICAL_PER_CLUSTER, _TYPICAL_PER_SLIDE = 10, 2
 _ATLAS_TILE_SIZE = 128
 
 
-class TileFeatures(TileIndex):
+class TileFeatures(TileNumbering):
     """The features of some slides as one matrix. It is read and projected on every pass unless it is cached."""
 
     def __init__(
