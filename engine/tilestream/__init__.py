@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from .core.errors import InputError as InputError, SlideError as SlideError
 
 if TYPE_CHECKING:
-    from .analyses.clusters.models.gaussian_mixture import GaussianMixture as GaussianMixture
     from .analyses.common.api import split as split
+    from .analyses.common.clustering.gaussian_mixture import GaussianMixture as GaussianMixture
     from .analyses.common.nuclei.measure import measure_nuclei as measure_nuclei
     from .analyses.common.nuclei.segment import segment_nuclei as segment_nuclei
     from .analyses.registry import *  # noqa: F403
@@ -47,7 +47,7 @@ _MODULES = {
     "Batch": ".stream.batches",
     "CacheSettings": ".stream.settings",
     "Cohort": ".cohorts.cohort",
-    "GaussianMixture": ".analyses.clusters.models.gaussian_mixture",
+    "GaussianMixture": ".analyses.common.clustering.gaussian_mixture",
     "Run": ".runs.run",
     "Sampler": ".stream.samplers",
     "Slide": ".slides.slide",

@@ -15,17 +15,18 @@ import numba
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`numba.njit` for a function that releases the GIL and is cached on disk."""
     decorate = numba.njit(nogil=True, cache=True, **options)
+    return lambda function: with_writable_cache(lambda: decorate(function))
 
-    def decorate_with_cache(function: Callable[..., Any]) -> Any:
-        try:
-            return decorate(function)
-        except RuntimeError:  # Numba found no folder that it can write.
-            # Through the environment, so that worker processes compile nothing a second time.
-            os.environ["NUMBA_CACHE_DIR"] = _temporary_folder()
-            numba.config.reload_config()
-            return decorate(function)
 
-    return decorate_with_cache
+def with_writable_cache(define: Callable[[], Any]) -> Any:
+    """Call something that defines cached Numba functions, with a temporary cache if no other can be written."""
+    try:
+        return define()
+    except RuntimeError:  # Numba found no folder that it can write.
+        # Through the environment, so that worker processes compile nothing a second time.
+        os.environ["NUMBA_CACHE_DIR"] = _temporary_folder()
+        numba.config.reload_config()
+        return define()
 
 
 def ensure_cupy_cache() -> None:

@@ -63,9 +63,14 @@ class SplitSet:
     notes: list[str]
 
 
+def label_column(cohort: Cohort, named: str | None) -> str | None:
+    """The column that the user named, or else the one called `label`."""
+    return named or ("label" if cohort.has("label") else None)
+
+
 def make_splits(cohort: Cohort, settings: SplitSettings) -> SplitSet:
     """Rows without the label are excluded from `cohort`. The result does not depend on the order of rows."""
-    label, notes = settings.label or ("label" if cohort.has("label") else None), list[str]()
+    label, notes = label_column(cohort, settings.label), list[str]()
     if label:
         cohort.exclude(["" if value else f"no {label}" for value in cohort.text(label)])
     patients = sorted({member.patient_id for member in cohort.members}, key=str.casefold)

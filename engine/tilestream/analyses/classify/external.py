@@ -9,7 +9,7 @@ import pandas as pd
 from ...cohorts.ids import patient_from_name
 from ...cohorts.settings import CohortSettings
 from ...cohorts.split_files import load_splits
-from ...cohorts.splits import Split
+from ...cohorts.splits import Split, label_column
 from ...core.devices import resolve_device
 from ...core.errors import InputError
 from ...core.settings import as_list
@@ -25,7 +25,7 @@ from ..common.cohort import cohort_of
 from ..common.label_values import parse_class_names
 from ..common.stored_models import find_model, require_same_regions
 from .clam import Clam, read_model
-from .labels import LabelledCohort, exclude_slides_without_bags, label_column, labelled_slides, patient_factors
+from .labels import LabelledCohort, exclude_slides_without_bags, labelled_slides, patient_factors
 from .output import predict, write_files
 from .result import ClassifyResult
 from .settings import ClassifyConfig, ClassifySettings

@@ -11,7 +11,7 @@ from rich.progress import Progress
 from ...cohorts.cohort import Cohort
 from ...cohorts.settings import CohortSettings
 from ...cohorts.split_files import encode_splits
-from ...cohorts.splits import Split
+from ...cohorts.splits import Split, label_column
 from ...core.atomic_writes import write_synced
 from ...core.devices import Device, resolve_device
 from ...core.errors import InputError
@@ -27,7 +27,7 @@ from ..common.cohort import cohort_of, splits_of
 from ..common.label_values import parse_class_names, reasons_for_missing, require_known_positive_class
 from .evaluation import by_patient, score_patients
 from .external import predict_run
-from .labels import LabelledCohort, exclude_slides_without_bags, label_column, labelled_slides, patient_factors
+from .labels import LabelledCohort, exclude_slides_without_bags, labelled_slides, patient_factors
 from .output import draw_losses, predict, write_files
 from .result import ClassifyMetrics, ClassifyResult
 from .settings import ClamSettings, ClamTrainingSettings, ClassifyConfig, ClassifySettings, FoldSettings

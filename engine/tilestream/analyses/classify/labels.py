@@ -52,10 +52,6 @@ class LabelledCohort:
         return text
 
 
-def label_column(cohort: Cohort, named: str | None) -> str | None:
-    return named or ("label" if cohort.has("label") else None)
-
-
 def labelled_slides(cohort: Cohort, column: str | None, classes: list[str] | None) -> tuple[pd.DataFrame, list[str]]:
     """Returns the slide_id, patient_id and label of each slide, sorted by id, and the classes in order."""
     slides = cohort.slides[["slide_id", "patient_id"]].assign(label="")

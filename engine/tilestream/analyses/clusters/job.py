@@ -130,14 +130,14 @@ class _PosteriorWriter:
 
 
 def _write_tables(draft: Draft, assignment: ClusterAssignment, slides: UsableSlides, fitted: Collection[str]) -> None:
-    slide_ids, k = assignment.slide_ids, assignment.shares.shape[1]
+    slide_ids, k = assignment.slide_ids, assignment.proportions.shape[1]
     by_slide = {
         "slide_id": slide_ids,
         "patient_id": [slides.patient_of(slide_id) for slide_id in slide_ids],
         "fitted_on": ["yes" if slide_id in fitted else "no" for slide_id in slide_ids],
         "tiles": assignment.tiles,
     }
-    proportions = {f"cluster_{number}": column.round(8) for number, column in enumerate(assignment.shares.T)}
+    proportions = {f"cluster_{number}": column.round(8) for number, column in enumerate(assignment.proportions.T)}
     draft.table("shares.csv", pd.DataFrame(by_slide | proportions))
 
     counts = np.array([np.bincount(labels, minlength=k) for labels in assignment.labels_by_slide()])

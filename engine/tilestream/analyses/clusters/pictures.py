@@ -1,18 +1,16 @@
 """The pictures of `cluster`: maps of the slides, a chart of their proportions, and a UMAP of the tiles."""
 
-import os
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
 import cv2
-import numba
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tilestream_kernels.caches import _temporary_folder
+from tilestream_kernels.caches import with_writable_cache
 
 from ...core.arrays import Indices, Pixels
 from ...core.devices import Device
@@ -21,18 +19,18 @@ from ...runs.pixels import RunPixels
 from ...runs.results.writer import Draft
 from ..common.clustering.matrix import ChunkedMatrix, fit_pca
 from ..common.clustering.model import ClusterAssignment, TileFeatures
-from ..common.figures import blend, chart, palette, save_picture
+from ..common.figures import blend, chart, palette, save_picture, shorten
 from ..common.neighbours import NeighbourSearch
 from ..common.run_tiles import SLIDES_AT_ONCE, tile_table
 
-_MAX_NAMED_SLIDES, _HIGHLIGHTED_SLIDES, _MAX_NAME_LENGTH = 60, 8, 28
+_MAX_NAMED_SLIDES, _HIGHLIGHTED_SLIDES = 60, 8
 _OPACITY, _TYPICAL_GREY, _LEGEND_COLUMNS = 0.6, 170, 25
 _UMAP_NEIGHBOURS = 15
 
 
 def draw_maps(draft: Draft, pixels: RunPixels, assignment: ClusterAssignment, limit: int) -> list[str]:
     """Returns the ids of the slides that were drawn. A slide whose file cannot be read is drawn on white."""
-    colours, labels = palette(assignment.shares.shape[1]), assignment.labels_by_slide()
+    colours, labels = palette(assignment.proportions.shape[1]), assignment.labels_by_slide()
 
     def draw(_: int, number: int) -> str:
         slide_id = assignment.slide_ids[number]
@@ -78,7 +76,7 @@ def _draw_legend(draft: Draft, colours: Pixels) -> None:
 
 def draw_proportions(draft: Draft, assignment: ClusterAssignment) -> None:
     """Draws a row for each slide. The slides are sorted by their largest cluster."""
-    proportions, count = assignment.shares, len(assignment.shares)
+    proportions, count = assignment.proportions, len(assignment.proportions)
     has_names = count <= _MAX_NAMED_SLIDES
     order = np.lexsort((-proportions.max(axis=1), proportions.argmax(axis=1)))
     with chart(draft.file("shares.png"), 7.5, max(2.2, 1 + 0.115 * count) if has_names else 5) as figure:
@@ -87,7 +85,7 @@ def draw_proportions(draft: Draft, assignment: ClusterAssignment) -> None:
         axes.set(xlabel="Cluster", ylabel="" if has_names else f"{count:,} slides", yticks=[])
         axes.locator_params("x", integer=True)
         if has_names:
-            axes.set_yticks(range(count), [_shorten(assignment.slide_ids[each]) for each in order], fontsize=6.5)
+            axes.set_yticks(range(count), [shorten(assignment.slide_ids[each]) for each in order], fontsize=6.5)
         figure.colorbar(image, label="% of the slide's tiles", aspect=30)
 
 
@@ -106,7 +104,9 @@ def draw_umap(draft: Draft, tiles: TileFeatures, assignment: ClusterAssignment, 
     dot_size = float(np.clip(25_000 / size, 1, 16))
     with chart(draft.file("umap.png"), 9.5, 4.6) as figure:
         by_cluster, by_slide = figure.subplots(1, 2, sharex=True, sharey=True)
-        by_cluster.scatter(*points.T, c=palette(assignment.shares.shape[1])[labels] / 255, s=dot_size, linewidths=0)
+        by_cluster.scatter(
+            *points.T, c=palette(assignment.proportions.shape[1])[labels] / 255, s=dot_size, linewidths=0
+        )
         box = {"boxstyle": "round,pad=0.12", "facecolor": "white", "alpha": 0.75, "linewidth": 0}
         for label in np.unique(labels):
             x, y = _central_point(points[labels == label])
@@ -120,7 +120,7 @@ def draw_umap(draft: Draft, tiles: TileFeatures, assignment: ClusterAssignment, 
         by_slide.scatter(*points[~is_highlighted].T, color="0.85", s=dot_size, linewidths=0)
         by_slide.scatter(*points[is_highlighted].T, c=colours[slides[is_highlighted]], s=max(5, dot_size), linewidths=0)
         handles = [by_slide.scatter([], [], color=colours[slide]) for slide in largest]
-        names = [_shorten(assignment.slide_ids[slide]) for slide in largest]
+        names = [shorten(assignment.slide_ids[slide]) for slide in largest]
         figure.legend(handles, names, loc="outside right center", fontsize=7, handletextpad=0.1)
         for axes, title in ((by_cluster, "By cluster"), (by_slide, "By slide")):
             axes.set(title=title, xticks=[], yticks=[], xlabel="UMAP 1", ylabel="UMAP 2")
@@ -158,12 +158,7 @@ def _pca_layout(rows: Tensor, seed: int) -> NDArray[np.float32]:
 
 def _import_umap() -> ModuleType:
     """The first import after an installation compiles for about a minute, and Numba stores the code on disk."""
-    try:
-        return import_module("umap")
-    except RuntimeError:  # Numba found no folder that it can write.
-        os.environ["NUMBA_CACHE_DIR"] = _temporary_folder()
-        numba.config.reload_config()
-        return import_module("umap")
+    return with_writable_cache(lambda: import_module("umap"))
 
 
 def _most_frequent(values: Indices, count: int) -> Indices:
@@ -174,7 +169,3 @@ def _most_frequent(values: Indices, count: int) -> Indices:
 def _central_point(points: NDArray[np.float32]) -> NDArray[np.float32]:
     """Returns the point nearest to the median, because the median of a cluster in two parts may lie between them."""
     return points[np.square(points - np.median(points, axis=0)).sum(axis=1).argmin()]
-
-
-def _shorten(name: str) -> str:
-    return name if len(name) <= _MAX_NAME_LENGTH else name[: _MAX_NAME_LENGTH - 1] + "…"

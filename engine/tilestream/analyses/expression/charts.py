@@ -11,11 +11,11 @@ from matplotlib.patches import Patch
 from scipy.cluster.hierarchy import leaves_list
 
 from ...core.arrays import Floats
-from ..common.figures import chart, palette
+from ..common.figures import chart, palette, shorten
 from .analysis import ExpressionAnalysis
 from .result import is_mispredicted
 
-_MOST_NAMED_GENES, _MOST_NAMED_PATIENTS, _LONGEST_NAME, _MOST_IN_LEGEND = 120, 70, 24, 12
+_MOST_NAMED_GENES, _MOST_NAMED_PATIENTS, _MOST_IN_LEGEND = 120, 70, 12
 
 
 def draw_heatmap(
@@ -40,7 +40,7 @@ def draw_heatmap(
         bars = [[colours[name] for name in samples[column].iloc[columns]] for column in titles]
         axes["bars"].imshow(bars, aspect="auto", interpolation="nearest")
         axes["bars"].set_xticks([])
-        axes["bars"].set_yticks(range(len(titles)), map(_short, titles.values()), fontsize=8)
+        axes["bars"].set_yticks(range(len(titles)), map(shorten, titles.values()), fontsize=8)
         values = analysis.shown[np.ix_(rows, columns)]
         image = axes["values"].imshow(values, "RdBu_r", aspect="auto", interpolation="nearest", vmin=-limit, vmax=limit)
         _set_tick_names(axes["values"].yaxis, [genes[row] for row in rows], _MOST_NAMED_GENES, 0)
@@ -64,7 +64,7 @@ def draw_components(
         for axes, (column, title) in zip(panels, titles.items(), strict=True):
             axes.scatter(*analysis.components.T, size, [colours[name] for name in samples[column]], linewidths=0)
             axes.scatter(*analysis.components[is_wrong].T, 3 * size, "none", edgecolors="black", linewidths=0.7)
-            axes.set(title=_short(title), xlabel=f"PC 1, {analysis.explained[0]:.0%} of the variance")
+            axes.set(title=shorten(title), xlabel=f"PC 1, {analysis.explained[0]:.0%} of the variance")
         panels[0].set_ylabel(f"PC 2, {analysis.explained[1]:.0%}")
         _add_legend(figure, colours)
 
@@ -81,17 +81,13 @@ def _colours(classes: list[str]) -> dict[str, Any]:
 def _add_legend(figure: Any, colours: dict[str, Any]) -> None:
     names = [name for name in colours if name][:_MOST_IN_LEGEND]
     figure.legend(
-        [Patch(color=colours[name]) for name in names], map(_short, names), loc="outside upper center", ncols=4
+        [Patch(color=colours[name]) for name in names], map(shorten, names), loc="outside upper center", ncols=4
     )
 
 
 def _set_tick_names(axis: Any, names: list[str], most: int, rotation: int) -> None:
-    shown = list(map(_short, names)) if len(names) <= most else []
+    shown = list(map(shorten, names)) if len(names) <= most else []
     axis.set_ticks(range(len(shown)), shown, fontsize=5, rotation=rotation)
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
 
 
 def _draw_dendrogram(axes: Any, tree: Floats, is_above: bool) -> None:

@@ -84,7 +84,7 @@ def cluster_proportions(
         clusters = fit_cluster_model(train_tiles, candidate).clusters
         found[candidate] = np.empty((len(train), candidate.k))
         for rows, tiles in ((train, train_tiles), (~train, other_tiles)):
-            found[candidate][rows] = patients[rows].proportions(assign(tiles, clusters).shares, tiles.counts)
+            found[candidate][rows] = patients[rows].proportions(assign(tiles, clusters).proportions, tiles.counts)
     return found
 
 
@@ -115,7 +115,7 @@ class FinalModel:
         tiles = TileFeatures.for_fitting(run, patients.slide_ids, settings.pca, device)
         clusters = fit_cluster_model(tiles, settings)
         assignment = assign(tiles, clusters.clusters)
-        proportions = patients.proportions(assignment.shares, assignment.tiles)
+        proportions = patients.proportions(assignment.proportions, assignment.tiles)
         cox = fit_cox(proportions, evaluator.outcomes, alphas)[-1]
         risks, fingerprints = cox.risks(proportions), slide_fingerprints(run, patients.slide_ids)
         baseline = BaselineHazard.fit(risks, evaluator.outcomes, evaluator.horizon)
@@ -150,7 +150,7 @@ class FinalModel:
 
     def scores(self, patients: PatientSlides, assignment: ClusterAssignment, strata: Strings) -> pd.DataFrame:
         """The table scores.csv, with one row for each patient."""
-        proportions = patients.proportions(assignment.shares, assignment.tiles)
+        proportions = patients.proportions(assignment.proportions, assignment.tiles)
         risks, percentiles = self.cox.risks(proportions), np.linspace(0, 100, len(self.training_risks))
         columns = {
             "patient_id": patients.ids,

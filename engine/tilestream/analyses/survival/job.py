@@ -242,7 +242,7 @@ class _SurvivalJob:
         model, assignment = FinalModel.fit(run, patients, self.evaluator, clustering, alphas, self.device)
         model.save(draft)
         draft.table("scores.csv", model.scores(patients, assignment, outcomes.strata))
-        ratios = hazard_ratios(model.cox, patients.proportions(assignment.shares, assignment.tiles), outcomes)
+        ratios = hazard_ratios(model.cox, patients.proportions(assignment.proportions, assignment.tiles), outcomes)
         draft.table("hazard_ratios.csv", ratios)
         draw_ratios(draft.file("hazard_ratios.png"), ratios)
         self.notes += draw_atlas(draft, self.pixels[0], assignment.best)

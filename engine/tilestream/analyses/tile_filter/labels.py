@@ -15,7 +15,7 @@ from ...core.arrays import BoolArray
 from ...core.errors import InputError, SlideError
 from ...runs.run import Run
 from ...tiling.regions.annotations import ANNOTATION_EXTENSIONS, read_annotations
-from ...tiling.regions.regions import EXCLUDED_BY_DEFAULT
+from ...tiling.regions.regions import is_cut_out
 from ...tiling.regions.slide_files import SlideFiles
 from ..common.label_values import is_doubtful, known_values, polarity, reasons_for_missing, with_counts, words_of
 from .settings import SAMPLE_TYPE, FilterConfig, FilterRegions
@@ -127,16 +127,16 @@ def _value_meanings(column: str, counts: Counter[str], config: FilterConfig) -> 
 def _require_tumour_outlines(files: SlideFiles, slide_ids: Iterable[str], regions: FilterRegions) -> list[str]:
     """Returns a sentence on which outlines count as tumour. Asks for --classes where that is not certain."""
     wanted = set(regions.class_names(regions.classes))
-    excluded = {*regions.class_names(regions.exclude_classes), *EXCLUDED_BY_DEFAULT} - wanted
+    unwanted = set(regions.class_names(regions.exclude_classes))
     counts = Counter[str]()
     for slide_id in slide_ids:
         try:
-            areas = read_annotations(files.find(slide_id)).areas
+            areas = [area for file in files.candidates(slide_id) for area in read_annotations(file).areas]
         except SlideError:  # It is reported when this slide is labelled.
             continue
         for area in areas:
             names = set(map(str.casefold, area.classes))
-            if not names & excluded and (not wanted or names & wanted):
+            if not is_cut_out(area.classes, wanted, unwanted) and (not wanted or names & wanted):
                 counts[area.classes[0] if area.classes else ""] += 1
     listed = with_counts({name or "no class": count for name, count in counts.most_common()}, "outline")
     is_certain = wanted or set(counts) == {""} or all(map(_is_tumour_class, counts))

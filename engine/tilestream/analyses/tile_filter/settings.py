@@ -3,7 +3,6 @@
 from dataclasses import KW_ONLY, dataclass
 
 from ...cohorts.settings import CohortSettings, SlideInputs, Tables
-from ...cohorts.tables import column_key
 from ...core.errors import InputError
 from ...core.jobs import JobConfig
 from ...core.settings import StrPath, argument, as_list, flag, option, require
@@ -81,6 +80,8 @@ class FilterConfig(JobConfig, FilterSettings, TuningSettings, FilterRegions, Fil
     device: str = option("auto", DEVICE_HELP)
 
     def validate(self) -> None:
+        from ...cohorts.tables import column_key  # At the top, it would make `--help` import NumPy.
+
         if self.model:
             self.refuse("--model applies a filter that is already fitted", "arch", "splits")
         if self.split is not None and not self.splits:

@@ -73,7 +73,7 @@ class TypicalTiles:
 @dataclass(frozen=True)
 class ClusterAssignment:
     slide_ids: list[str]
-    shares: Floats
+    proportions: Floats
     """[slides, k] cluster proportions, which are mean posteriors. They are NaN for a slide without tiles."""
     tiles: Indices
     """The number of tiles of each slide."""
