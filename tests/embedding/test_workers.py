@@ -51,9 +51,9 @@ class Peaks(torch.nn.Module):
         return x.float().amax((2, 3))
 
 class Paired(Means):
-    # Embeds no tile until two processes have one. The probe images are larger than the tiles.
+    # Embeds no tile until two processes have one. The probe is a batch of two images.
     def forward(self, x):
-        if x.shape[-1] == 64 and x.any():
+        if len(x) != 2 and x.any():
             os.makedirs(f"{__file__}.workers/{os.getpid()}", exist_ok=True)
             while len(os.listdir(f"{__file__}.workers")) < 2:
                 time.sleep(0.01)

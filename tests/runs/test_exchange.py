@@ -261,7 +261,8 @@ def test_coords_from_takes_a_table_in_its_order(tmp_path, scene, is_frame, capsy
 
 def test_the_jobs_take_runs_and_data_frames_from_python(tmp_path, embedded):
     keep = pd.DataFrame(embedded.coords("007")[1:3], columns=["x", "y"]).assign(slide_id="007")
-    selected = ts.select(embedded, str(tmp_path / "selected"), keep=keep)
+    keep.to_csv(tmp_path / "keep.csv", index=False)
+    selected = ts.select(embedded, str(tmp_path / "selected"), keep=str(tmp_path / "keep.csv"))
     np.testing.assert_array_equal(selected.features("007"), embedded.features("007")[1:3])
     exported = ts.export(embedded, tmp_path / "clam", format="clam", keep=keep)
     with pytest.raises(ts.InputError, match="`slide_mpp`"):

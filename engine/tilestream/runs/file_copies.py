@@ -1,1 +1,1 @@
-from .copies import file_fingerprints as file_fingerprints  # TEMPORARY
+from .copies import file_fingerprints as file_fingerprints  # noqa  # TEMPORARY

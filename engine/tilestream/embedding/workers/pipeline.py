@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ...cohorts.slide_list import SlideSource
+from ...core.arrays import Indices
 from ...encoders.encoder import Encoder
 from ...stream.batches import Batch
 from ...stream.plan import SlideJob, StreamConfig
@@ -31,6 +32,15 @@ class PipelineOutput:
     sink: AsyncRunWriter
 
 
+@dataclass(frozen=True)
+class _SubmittedBatch:
+    output: PipelineOutput
+    slide: Indices
+    coords: Indices
+    parts: list[Callable[[], torch.Tensor]]
+    """Functions that return the features or images, in order. There is none if the run keeps only coordinates."""
+
+
 class EmbedPipeline:
     def __init__(
         self,
@@ -43,6 +53,7 @@ class EmbedPipeline:
         self._config, self._outputs, self._send_update, self._device_lock = config, outputs, send_update, device_lock
         self._queue: queue.SimpleQueue[SlideTask | None] = queue.SimpleQueue()
         self._tasks: dict[int, SlideTask] = {}
+        self._submitted: list[_SubmittedBatch] = []
         self._is_stopped = False
 
     def submit(self, task: SlideTask) -> None:
@@ -95,21 +106,34 @@ class EmbedPipeline:
 
     def _add(self, batch: Batch) -> None:
         slide, coords = batch.slide.numpy(), batch.coords.numpy()
-        present = np.unique(slide).tolist()
+        present, submitted = np.unique(slide).tolist(), []
         for output in self._outputs:
             wanted = [index for index in present if output.run_index in self._tasks[index].states]
             rows = slice(None) if wanted == present else np.flatnonzero(np.isin(slide, wanted))
             if wanted:
-                output.sink.add(slide[rows], coords[rows], self._values(output, batch.images[rows]))
-                self._send_update(WorkerUpdate(tiles=len(slide[rows])))
+                parts = self._submit_images(output, batch.images[rows])
+                submitted.append(_SubmittedBatch(output, slide[rows], coords[rows], parts))
+        # The previous batch is collected only now, so that the device has work while its result is checked.
+        self._collect()
+        self._submitted = submitted
 
-    def _values(self, output: PipelineOutput, images: torch.Tensor) -> torch.Tensor | None:
+    def _submit_images(self, output: PipelineOutput, images: torch.Tensor) -> list[Callable[[], torch.Tensor]]:
         if not output.encoder:
-            return images if output.sink.writer.run.info["settings"]["images"] else None
+            return [lambda: images] if output.sink.writer.run.info["settings"]["images"] else []
         with self._device_lock:
-            return torch.cat([output.encoder(part, output.batch_size) for part in images.split(output.batch_size)])
+            return [output.encoder.submit(part, output.batch_size) for part in images.split(output.batch_size)]
+
+    def _collect(self) -> None:
+        for batch in self._submitted:
+            with self._device_lock:
+                parts = [part() for part in batch.parts]
+            values = torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)
+            batch.output.sink.add(batch.slide, batch.coords, values)
+            self._send_update(WorkerUpdate(tiles=len(batch.slide)))
+        self._submitted = []
 
     def _end(self, job: SlideJob) -> None:
+        self._collect()
         task = self._tasks.pop(job.index)
         for output in self._outputs_for(task):
             output.sink.end(job, partial(self._on_published, task, output.run_index))
