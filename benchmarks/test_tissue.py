@@ -21,6 +21,13 @@ LABELLED = Path(__file__).parents[2] / "shared/data/tissue"
 TILE_UM, FEWEST_PIXELS = 128, 200
 # The least and the most that tiles may cover of each label: tissue, artefact and background.
 BOUNDS = {1: (0.9, 1), 2: (0, 0.1), 3: (0, 0.02)}
+COLOUR_CHANGES = {
+    "dim": lambda image: image * 0.8,
+    "yellow": lambda image: image * (1, 0.97, 0.9),
+    "paler": lambda image: image**0.7,
+    "darker": lambda image: image**1.4,
+    "shaded": lambda image: image * (1 - np.linspace(0, 1, image.shape[1])[:, None] ** 2 * (0.12, 0.14, 0.11)),
+}
 
 
 def kept_pixels(path, mpp):
@@ -33,12 +40,12 @@ def kept_pixels(path, mpp):
     return kept
 
 
-def is_right(row):
-    path = LABELLED / row["path"]
-    labels, kept = (
-        np.asarray(Image.open(LABELLED / "labels" / f"{path.stem}.png")),
-        kept_pixels(path, float(row["mpp"])),
-    )
+def is_right(row, path=None, mpp=None):
+    """Score a row's image, or a changed copy of it."""
+    original = LABELLED / row["path"]
+    labels = np.asarray(Image.open(LABELLED / "labels" / f"{original.stem}.png"))
+    kept = kept_pixels(path or original, mpp or float(row["mpp"]))
+    kept = np.asarray(Image.fromarray(kept).resize(labels.shape[::-1], Image.Resampling.NEAREST))
     labelled = {label: kept[labels == label] for label in BOUNDS}
     return all(
         len(labelled[label]) < FEWEST_PIXELS or least <= labelled[label].mean() <= most
@@ -46,16 +53,39 @@ def is_right(row):
     )
 
 
-@pytest.mark.skipif(not LABELLED.is_dir(), reason="no labelled overviews at ../shared/data")
+@pytest.fixture
+def rows():
+    if not LABELLED.is_dir():
+        pytest.skip("no labelled overviews at ../shared/data")
+    return list(csv.DictReader((LABELLED / "images.csv").read_text().splitlines()))
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_labelled_overviews(benchmark, report):
-    rows = list(csv.DictReader((LABELLED / "images.csv").read_text().splitlines()))
+def test_labelled_overviews(benchmark, report, rows):
     verdicts, groups = benchmark.pedantic(lambda: [is_right(row) for row in rows]), defaultdict(list)
     for row, verdict in zip(rows, verdicts, strict=True):
         groups[row["group"]].append(verdict)
     report("% of images right", 100 * np.mean(verdicts), "95")
     for group in ("pen", "tma"):
         report(f"% of {group} images right", 100 * np.mean(groups[group]), "85")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("change", [*COLOUR_CHANGES, 16, 32])
+def test_changed_overviews(benchmark, report, rows, tmp_path, change):
+    """Every third pen and TMA image, in other colours or at another pixel size."""
+
+    def is_right_when_changed(row):
+        image, mpp = Image.open(LABELLED / row["path"]).convert("RGB"), float(row["mpp"])
+        if change in COLOUR_CHANGES:
+            image = Image.fromarray(np.rint(255 * COLOUR_CHANGES[change](np.asarray(image) / 255)).astype(np.uint8))
+        else:
+            image, mpp = image.resize([round(side * mpp / change) for side in image.size]), change
+        image.save(tmp_path / "changed.png", compress_level=0)
+        return is_right(row, tmp_path / "changed.png", mpp)
+
+    chosen = [row for row in rows[2::3] if row["group"] in ("pen", "tma")]
+    report(f"right, of {len(chosen)}", benchmark.pedantic(lambda: sum(map(is_right_when_changed, chosen))))
 
 
 @lung.needs_images

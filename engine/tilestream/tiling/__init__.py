@@ -1,1 +1,1 @@
-"""Which tiles: a grid at a physical size, restricted to tissue."""
+"""Chooses a slide's tiles: a grid at a physical size, restricted to tissue and to the user's regions."""

@@ -1,4 +1,4 @@
-"""From a tile's physical size to a level, a window on it, and a grid of such windows."""
+"""Chooses the level and the window that give tiles of a physical size, and lays out the grid of tiles."""
 
 from dataclasses import dataclass
 
@@ -11,12 +11,13 @@ from ..slides.reader import Level
 from ..slides.slide import Slide
 from .settings import TileSettings
 
-SLACK = 0.05
+# A level whose pixel size is within this fraction of the wanted one is used without resizing.
+_TOLERANCE = 0.05
 
-# Tiles go down strips about this wide, so that any run of them is compact and shares its source tiles.
+# Tiles are ordered in vertical strips about this wide, so that consecutive tiles share their source tiles.
 _STRIP_PIXELS = 8192
 # A source tile on the border of two strips is decoded for both, and NDPI's flat ones are up to 4096 px wide.
-_FLAT_TILES_A_STRIP = 12
+_FLAT_TILES_PER_STRIP = 12
 # Trident rounds a slide's pixel size to a magnification: 80x below 0.16 µm, and so on.
 _TRIDENT_BANDS = ((0.16, 80), (0.2, 60), (0.3, 40), (0.6, 20), (1.2, 10), (2.4, 5))
 
@@ -26,14 +27,14 @@ class Geometry:
     level: int
     downsample: float
     span: int
-    """The level's pixels along a tile's side."""
+    """A tile's side, in the level's pixels."""
     stride: int
     mpp: float
     """The true pixel size of the tiles."""
 
     @property
     def side(self) -> float:
-        """In level-0 pixels."""
+        """A tile's side, in level-0 pixels."""
         return self.span * self.downsample
 
     def to_level0(self, positions: Indices) -> Indices:
@@ -45,12 +46,13 @@ def trident_magnification(mpp: float) -> int | None:
 
 
 def choose_geometry(slide: Slide, settings: TileSettings, side: float | None = None) -> Geometry:
-    """`side` fixes the tiles' side in level-0 pixels."""
+    """Choose the level and the window for a slide's tiles. If `side` is given, it is their side in level-0 pixels."""
     base_mpp, size = slide.require_mpp(), int(settings.size)
     if side is None and settings.scale != "nearest":
         side = _side_as_other_tool(base_mpp, settings)
     wanted = settings.mpp if side is None else base_mpp * side / size
-    fine_enough = [n for n, level in enumerate(slide.levels) if base_mpp * level.downsample <= wanted * (1 + SLACK)]
+    coarsest = wanted * (1 + _TOLERANCE)
+    fine_enough = [n for n, level in enumerate(slide.levels) if base_mpp * level.downsample <= coarsest]
     if not fine_enough and not settings.upsample:
         asked, remedy = ("--mpp", "raise --mpp") if side is None else ("the tiles'", "lower --size")
         raise SlideError(
@@ -59,7 +61,7 @@ def choose_geometry(slide: Slide, settings: TileSettings, side: float | None = N
     level = max(fine_enough, default=0)
     downsample = slide.levels[level].downsample
     scale = wanted / (base_mpp * downsample)
-    near_enough = (whole for whole in (1, 2) if side is None and abs(whole / scale - 1) <= SLACK)
+    near_enough = (whole for whole in (1, 2) if side is None and abs(whole / scale - 1) <= _TOLERANCE)
     span = max(1, round(size * next(near_enough, scale)))
     limits.SPAN.check(span, f"a tile's span of {span:,}")
     stride = max(1, round(span * (1 - settings.overlap)))
@@ -75,12 +77,14 @@ def _side_as_other_tool(base_mpp: float, settings: TileSettings) -> float:
 
 
 def grid_positions(level: Level, geometry: Geometry) -> Indices:
-    """[N, 2] x and y, in the level's pixels, of every tile that lies wholly within it."""
+    """Return [N, 2] x and y, in the level's pixels, of every tile that lies wholly within the level."""
     xs, ys = (np.arange(0, side - geometry.span + 1, geometry.stride) for side in (level.width, level.height))
     limits.TILES.check(len(xs) * len(ys), f"a grid of {len(xs):,} by {len(ys):,}")
-    is_flat = level.tile_height < level.tile_width
-    most = max(1, max(_STRIP_PIXELS, is_flat * _FLAT_TILES_A_STRIP * level.tile_width) // geometry.stride)
-    # A strip that ends where a source tile does shares none with the next.
+    strip_width = _STRIP_PIXELS
+    if level.tile_height < level.tile_width:
+        strip_width = max(strip_width, _FLAT_TILES_PER_STRIP * level.tile_width)
+    most = max(1, strip_width // geometry.stride)
+    # If a strip ends at the edge of a source tile, it shares no source tile with the next strip.
     columns = next((n for n in range(most, most // 2, -1) if n * geometry.stride % level.tile_width == 0), most)
     strips = np.split(xs, range(columns, len(xs), columns) if len(xs) > most else [])
     return np.concatenate([np.stack(np.meshgrid(strip, ys), axis=-1).reshape(-1, 2) for strip in strips])

@@ -12,7 +12,7 @@ from ...core.errors import InputError, SlideError, one_line
 from ...core.user_code import code_identity, load_function
 from ...slides.reader import WHITE
 from ..settings import Segmenter
-from .features import DENSE, Colour, Density, Features, local_sum, times
+from .features import DENSE, Colour, Density, Features, local_range, local_sum, times
 from .ink import find_ink
 from .morphology import ConnectedComponents, Morphology, any_in_blocks, enlarge
 from .overview import Overview
@@ -21,10 +21,25 @@ from .result import Quality, Tissue, background_cutoff, measure_quality
 DETECTOR = "tilestream-2"
 """The name under which records store this detector. Change it whenever a change of the rules alters masks."""
 
-_SMALLEST_PIECE_MM2, _LARGEST_HOLE_MM2 = 0.004, 0.03
+_MIN_PIECE_MM2, _MAX_HOLE_MM2 = 0.004, 0.03
 _PINHOLE_UM, _GAP_UM, _FAT_CELL_UM, _TORN_FAT_UM = 24, 60, 120, 450
+# In grey levels: the median of a fluorescence image is below the first, and its signal is above the second.
 _DARK_FIELD, _SIGNAL = 40, 24
 
+# Optical densities: the least of a section, the least tints of a stain and of fat, and a strong colour.
+_MIN_DENSITY, _MIN_TINT, _MIN_FAT_TINT, _VIVID = 0.014, 0.008, 0.003, 0.2
+# Optical densities: the step at the edge of the palest tissue, the rim of a bubble, and the edge of a coverslip.
+_EDGE_STEP, _DARK_RIM, _DARK_LINE = 0.022, 0.3, 0.2
+_LINE_ELONGATION, _MIN_LINE_MM2 = 8, 0.1
+_MAX_LINE_WIDTH_UM, _RIM_UM, _DIRT_UM = 190, 130, 350
+
+_CELL_UM, _MAX_CELL_UM = 13, 60
+# Optical densities: how much a single cell exceeds its surroundings, and how coloured it is.
+_CELL_CONTRAST, _CELL_CHROMA = 0.05, 0.02
+_SOLID_UM, _INK_SPRAY_UM = 130, 200
+# Cells are counted by the squares that hold any. A neighbourhood of 9 by 9 squares is about 1.3 mm².
+_SQUARE_UM, _NEIGHBOURHOOD = 128, 9
+_MIN_SQUARES, _MIN_SQUARES_BESIDE_SECTIONS = 6, 30
 
 # Slides are planned in several threads, and a user's model may not be safe in them.
 _segmenter_lock = threading.Lock()
@@ -75,7 +90,7 @@ class TissueDetector:
 
 
 def find_tissue(overview: Overview) -> Tissue:
-    """Find the tissue and the ink in an overview."""
+    """Find the tissue and the ink with the built-in rules. Masks named `coarse` have the size of the features."""
     pixels, features = overview.pixels, Features(overview)
     shape, morphology = pixels.shape[:2], features.morphology
     if _is_dark_field(features):
@@ -84,92 +99,99 @@ def find_tissue(overview: Overview) -> Tissue:
     coarse_ink = find_ink(features)
     ink = enlarge(coarse_ink, features.factor, shape)
     if features.background is None:
-        return _result(overview, features, ~ink & ~_is_bright(pixels, None), ink=ink)
+        return _result(overview, features, ~ink & ~_is_bright(pixels, None), ink)
 
-    sections = find_sections(features, coarse_ink)
-    coarse = _tidy(sections, features) & ~coarse_ink
-    # The coarse outline takes in some background, which the overview's own pixels tell apart.
+    coarse_sections = _find_sections(features, coarse_ink)
+    coarse = _fill_and_clean(coarse_sections, features) & ~coarse_ink
+    # The coarse outline includes some background, which the overview's finer pixels can tell apart.
     rim = enlarge(morphology.dilate(~coarse, 0), features.factor, shape)
     mask = enlarge(coarse, features.factor, shape) & ~(rim & _is_bright(pixels, features.background))
     mask = Morphology(overview.mpp).close(mask, _PINHOLE_UM) & ~ink
-    cells = find_cells(overview, features, sections, coarse_ink)
-    if cells.any():
-        preparation = morphology.close(any_in_blocks(cells, features.factor), _FAT_CELL_UM)
-        mask |= enlarge(preparation & ~coarse_ink, features.factor, shape)
-    return _result(overview, features, mask, cells, ink)
+    cells = _find_cells(overview, features, coarse_sections, coarse_ink)
+    if not cells.any():
+        return _result(overview, features, mask, ink)
+
+    coarse_cells = morphology.close(any_in_blocks(cells, features.factor), _FAT_CELL_UM) & ~coarse_ink
+    mask |= enlarge(coarse_cells, features.factor, shape)
+    is_sparse = bool(np.count_nonzero(coarse_cells) > np.count_nonzero(coarse & ~coarse_cells))
+    return _result(overview, features, mask, ink, cells, is_sparse)
 
 
 def _result(
     overview: Overview,
     features: Features,
     mask: BoolArray,
-    cells: BoolArray | None = None,
     ink: BoolArray | None = None,
+    cells: BoolArray | None = None,
+    is_sparse: bool = False,
 ) -> Tissue:
-    nothing = np.zeros(mask.shape, bool)
-    quality = Quality() if _is_dark_field(features) else measure_quality(features, any_in_blocks(mask, features.factor))
+    if _is_dark_field(features):
+        quality = Quality()
+    else:
+        quality = measure_quality(features, any_in_blocks(mask, features.factor), is_sparse)
     pale = mask & _is_bright(overview.pixels, features.background)
-    cells, ink = (nothing if found is None else found for found in (cells, ink))
+    cells, ink = (np.zeros(mask.shape, bool) if found is None else found for found in (cells, ink))
     return Tissue(overview, features.background, mask, pale, cells, ink, quality)
 
 
 def _is_dark_field(features: Features) -> bool:
-    """Fluorescence is light on black."""
+    """Whether the image is light on black, as in fluorescence."""
     return features.background is None and bool(np.median(features.pixels[::2, ::2]) < _DARK_FIELD)
 
 
-def _tidy(sections: BoolArray, features: Features) -> BoolArray:
-    """Fill holes as small as fat cells, join sheets of fat whose walls are broken, and remove specks."""
-    morphology = features.morphology
-    mask = morphology.close(sections, _GAP_UM)
-    fat = morphology.open(mask & _is_bright(features.pixels, features.background), _FAT_CELL_UM)
-    mask |= morphology.close(fat, _TORN_FAT_UM)
-    holes = ConnectedComponents(~mask, connectivity=4)
-    mask |= holes.select(~holes.touch_edge() & (holes.areas <= morphology.pixels_in(_LARGEST_HOLE_MM2)))
-    pieces = ConnectedComponents(mask)
-    return pieces.select(pieces.areas >= min(morphology.pixels_in(_SMALLEST_PIECE_MM2), mask.size / 4))
-
-
 def _is_bright(pixels: Pixels, background: Colour | None) -> BoolArray:
-    """The pixels that a tile would count as background."""
+    """Mark the pixels that a tile would count as background."""
     return cv2.inRange(pixels, background_cutoff(background), (WHITE,) * 3) > 0
 
 
-# Densities: the mean of a sheet of fat, the least tint of a stain, and the step at the edge of the palest tissue.
-_TRACE, _TINT, _EDGE_STEP = 0.014, 0.008, 0.022
-_EOSIN_TRACE = 0.003
-_DARK_RIM, _DARK_LINE, _VIVID = 0.3, 0.2, 0.2
-_LINE_ASPECT, _LINE_MM2, _DIRT_UM = 8, 0.1, 350
-_GAP_UM, _WIDEST_LINE_UM, _RIM_UM = 60, 190, 130
-
-
-def find_sections(features: Features, ink: BoolArray) -> BoolArray:
+def _find_sections(features: Features, ink: BoolArray) -> BoolArray:
+    """Find sections of tissue, however pale, and leave out shadows, bubbles and the edges of the coverslip."""
     density, morphology = features.pale, features.morphology
     # JPEG leaves faint ripples and false colours beside anything dark.
     darkest_nearby = morphology.filter(cv2.MORPH_DILATE, density.highest, 5 * morphology.mpp)
-    usable = ~ink & ((density.highest >= times(darkest_nearby, 1 / 8)) | (darkest_nearby < density.steps(_DARK_RIM)))
+    beside_dark = darkest_nearby >= density.steps(_DARK_RIM)
+    usable = ~ink & ~(beside_dark & (density.highest < times(darkest_nearby, 1 / 8)))
     visible = features.visible & usable
     # The edge of a coverslip has faint fringes of colour.
-    is_vivid = features.textured & (features.dense.chroma > features.dense.steps(_VIVID))
-    stained = visible & features.stain_coloured & (features.pink | is_vivid | ~features.linear)
+    vivid = features.textured & (features.dense.chroma > features.dense.steps(_VIVID))
+    stained = visible & features.stain_coloured & (features.pink | vivid | ~features.linear)
 
-    # Weak stains look grey, and so do shadows and lines. But a shadow is smooth, and a line has a direction.
-    green, blue = local_sum(density.green, 3), local_sum(density.blue, 3)
-    # Even a trace of haematoxylin or eosin absorbs more green than blue, and then less texture is enough.
-    tinted = visible & (green > blue + 9 * density.steps(_TINT)) & features.slightly_textured
-    grainy = (features.textured | tinted) & (green > 9 * density.steps(_TRACE))
-    # The walls of fat cells are far thinner than a pixel, and leave only a trace of eosin's pink.
-    pinkness = cv2.subtract(2 * local_sum(density.green, 5), local_sum(density.red, 5) + local_sum(density.blue, 5))
-    grainy |= features.slightly_textured & (pinkness > 50 * _EOSIN_TRACE * density.scale)
-    grainy &= usable & ~features.linear
-    weak = morphology.open(morphology.close(grainy, _GAP_UM) | stained, _WIDEST_LINE_UM)
-    weak |= visible & morphology.dilate(weak, _RIM_UM)
-    found = stained | weak
-    found |= _islands(features, visible, found, darkest_nearby)
+    faint = _faint_texture(features) & usable
+    wide = morphology.open(morphology.close(faint, _GAP_UM) | stained, _MAX_LINE_WIDTH_UM)
+    found = stained | wide | (visible & morphology.dilate(wide, _RIM_UM))
+    found |= _smooth_cores(features, visible, found, beside_dark)
     dirt = _beside_long_lines(features)
     if dirt.any():
-        found &= ~dirt | is_vivid | morphology.open(stained & features.textured & ~features.linear, _WIDEST_LINE_UM)
+        found &= ~dirt | vivid | morphology.open(stained & features.textured & ~features.linear, _MAX_LINE_WIDTH_UM)
     return found & ~ink
+
+
+def _faint_texture(features: Features) -> BoolArray:
+    """Weak stains look grey, and so do shadows and lines. But a shadow is smooth, and a line has a direction."""
+    density = features.pale
+    green, blue = local_sum(density.green, 3), local_sum(density.blue, 3)
+    # Even a trace of haematoxylin or eosin absorbs more green than blue, and with that tint less texture is enough.
+    tinted = features.visible & (green > blue + 3**2 * density.steps(_MIN_TINT)) & features.slightly_textured
+    section = (features.textured | tinted) & (green > 3**2 * density.steps(_MIN_DENSITY))
+    # The walls of fat cells are far thinner than a pixel, and leave only a trace of eosin's pink.
+    red, green, blue = (local_sum(channel, 5) for channel in (density.red, density.green, density.blue))
+    fat = features.slightly_textured & (2 * green > red + blue + round(2 * 5**2 * _MIN_FAT_TINT * density.scale))
+    return (section | fat) & ~features.linear
+
+
+def _smooth_cores(features: Features, visible: BoolArray, found: BoolArray, beside_dark: BoolArray) -> BoolArray:
+    """Nearly unstained tissue can be smooth and grey. But a shadow has no sharp edge, and a bubble has a dark one."""
+    density, morphology = features.pale, features.morphology
+    remaining = morphology.open(visible & ~found, _MAX_LINE_WIDTH_UM)
+    if not remaining.any():
+        return remaining
+    cores = ConnectedComponents(remaining)
+    outline = remaining & morphology.dilate(~features.visible, 0)
+    sharp = cores.count(outline & (local_range(density.green) > density.steps(_EDGE_STEP)) & ~beside_dark)
+    perimeter = cores.count(remaining & morphology.dilate(~remaining & ~found, 0))
+    # A scanner's fill has no texture at all, and the edge of a coverslip is a line.
+    is_natural = (cores.fraction(features.texture > 0) > 0.5) & (cores.elongation < _LINE_ELONGATION)
+    return cores.select((sharp >= 0.4 * perimeter) & is_natural & ~cores.touch_edge())
 
 
 def _beside_long_lines(features: Features) -> BoolArray:
@@ -177,57 +199,44 @@ def _beside_long_lines(features: Features) -> BoolArray:
     density, morphology = features.dense, features.morphology
     dark_grey = (density.lowest > density.steps(_DARK_LINE)) & (density.lowest > times(density.highest, 0.75))
     lines = ConnectedComponents(dark_grey)
-    is_line = (lines.elongation > 2 * _LINE_ASPECT) & (lines.count(features.linear) > 0.5 * lines.areas)
-    return morphology.dilate(lines.select(is_line & (lines.areas > morphology.pixels_in(_LINE_MM2))), _DIRT_UM)
+    is_line = (lines.elongation > 2 * _LINE_ELONGATION) & (lines.fraction(features.linear) > 0.5)
+    return morphology.dilate(lines.select(is_line & (lines.areas > morphology.pixels_in(_MIN_LINE_MM2))), _DIRT_UM)
 
 
-def _islands(features: Features, visible: BoolArray, found: BoolArray, darkest_nearby: Pixels) -> BoolArray:
-    """Nearly unstained tissue can be smooth and grey. But a shadow has no sharp edge, and a bubble has a dark one."""
-    density, morphology = features.pale, features.morphology
-    remaining = morphology.open(visible & ~found, _WIDEST_LINE_UM)
-    if not remaining.any():
-        return remaining
-    islands = ConnectedComponents(remaining)
-    outline = remaining & morphology.dilate(~features.visible, 0)
-    step = morphology.filter(cv2.MORPH_GRADIENT, density.green, 3 * morphology.mpp)
-    sharp = islands.count(outline & (step > density.steps(_EDGE_STEP)) & (darkest_nearby < density.steps(_DARK_RIM)))
-    perimeter = islands.count(remaining & morphology.dilate(~remaining & ~found, 0))
-    # A scanner's fill has no texture at all, and the edge of a coverslip is a line.
-    is_natural = (islands.count(features.texture > 0) > 0.5 * islands.areas) & (islands.elongation < _LINE_ASPECT)
-    return islands.select((sharp >= 0.4 * perimeter) & is_natural & ~islands.touch_edge())
+def _fill_and_clean(sections: BoolArray, features: Features) -> BoolArray:
+    """Fill holes as small as fat cells, join sheets of fat whose walls are broken, and remove specks."""
+    morphology = features.morphology
+    mask = morphology.close(sections, _GAP_UM)
+    fat = morphology.open(mask & _is_bright(features.pixels, features.background), _FAT_CELL_UM)
+    mask |= morphology.close(fat, _TORN_FAT_UM)
+    holes = ConnectedComponents(~mask, connectivity=4)
+    mask |= holes.select(~holes.touch_edge() & (holes.areas <= morphology.pixels_in(_MAX_HOLE_MM2)))
+    pieces = ConnectedComponents(mask)
+    return pieces.select(pieces.areas >= min(morphology.pixels_in(_MIN_PIECE_MM2), mask.size / 4))
 
 
-_CELL_UM, _LARGEST_CELL_UM = 13, 60
-# Densities: how much a cell exceeds its surroundings, and how coloured it is.
-_CONTRAST, _CHROMA = 0.05, 0.02
-_SOLID_UM, _INK_SPRAY_UM = 130, 200
-# Spots are counted in squares. A neighbourhood of 9 x 9 squares is about 1.3 mm².
-_SQUARE_UM, _NEIGHBOURHOOD = 128, 9
-_FEWEST_SQUARES, _FEWEST_SQUARES_BESIDE_SECTIONS = 6, 30
-
-
-def find_cells(overview: Overview, features: Features, sections: BoolArray, ink: BoolArray) -> BoolArray:
-    """Small stained spots that lie among many others, away from solid tissue. Dust is grey or brown, and rarer."""
-    shape, coarse = overview.pixels.shape[:2], features.morphology
-    factor = max(1, round(_SQUARE_UM / coarse.mpp))
+def _find_cells(overview: Overview, features: Features, sections: BoolArray, ink: BoolArray) -> BoolArray:
+    """Find the cells of a sparse preparation: stained spots that lie among many others, away from solid tissue."""
+    shape, morphology = overview.pixels.shape[:2], features.morphology
+    factor = max(1, round(_SQUARE_UM / morphology.mpp))
     spots = _stained_spots(overview, features)
-    occupied = any_in_blocks(any_in_blocks(spots, features.factor) & ~coarse.dilate(ink, _INK_SPRAY_UM), factor)
-    solid = any_in_blocks(coarse.dilate(coarse.open(sections & features.visible, _SOLID_UM), _LARGEST_CELL_UM), factor)
+    occupied = any_in_blocks(any_in_blocks(spots, features.factor) & ~morphology.dilate(ink, _INK_SPRAY_UM), factor)
+    solid = morphology.open(sections & features.visible, _SOLID_UM)
+    solid = any_in_blocks(morphology.dilate(solid, _MAX_CELL_UM), factor)
     scattered = occupied & ~solid
     neighbours = local_sum(scattered.view(np.uint8), _NEIGHBOURHOOD)
-    fewest = _FEWEST_SQUARES_BESIDE_SECTIONS
-    if np.count_nonzero(scattered & (neighbours >= _FEWEST_SQUARES)) > np.count_nonzero(solid):
+    needed = _MIN_SQUARES_BESIDE_SECTIONS
+    if np.count_nonzero(scattered & (neighbours >= _MIN_SQUARES)) > np.count_nonzero(solid):
         # The spots are the specimen, however thinly it is spread.
-        fewest = max(_FEWEST_SQUARES, int(np.median(neighbours[scattered])) // 3)
-    return spots & enlarge(occupied & (neighbours >= fewest), factor * features.factor, shape)
+        needed = max(_MIN_SQUARES, int(np.median(neighbours[scattered])) // 3)
+    return spots & enlarge(occupied & (neighbours >= needed), factor * features.factor, shape)
 
 
 def _stained_spots(overview: Overview, features: Features) -> BoolArray:
+    """Mark small spots in the colour of a stain, at the overview's own size. Dust is grey or brown."""
     density = Density.of(overview.pixels, features.white, DENSE * 2)
-    contrast = Morphology(overview.mpp).filter(
-        cv2.MORPH_TOPHAT, density.highest, max(_LARGEST_CELL_UM, 3 * overview.mpp)
-    )
-    is_coloured = density.chroma > times(density.lowest, 0.25, density.steps(_CHROMA))
-    # A coarser pixel dilutes a cell with more background.
-    least = _CONTRAST * max(1, _CELL_UM / overview.mpp)
-    return (contrast > density.steps(least)) & is_coloured & (density.blue < density.highest)
+    contrast = Morphology(overview.mpp).filter(cv2.MORPH_TOPHAT, density.highest, max(_MAX_CELL_UM, 3 * overview.mpp))
+    coloured = density.chroma > times(density.lowest, 0.25, density.steps(_CELL_CHROMA))
+    # A fine pixel lies wholly within a cell, so it must show more contrast.
+    needed = _CELL_CONTRAST * max(1, _CELL_UM / overview.mpp)
+    return (contrast > density.steps(needed)) & coloured & (density.blue < density.highest)

@@ -1,8 +1,8 @@
-"""Optical density and texture: what the detector's rules look at.
+"""The background colour, optical densities and textures of an overview, which the detector's rules use.
 
 Densities are natural logarithms relative to the slide's background, so they do not depend on the scanner's
-brightness or white balance, and those of two layers add up. They are rounded to integers before any filtering.
-The rules then only compare single products of them, so every machine gives the same mask.
+brightness or white balance, and those of two layers add up. They are rounded to integers before any filtering,
+so that every machine gives the same mask.
 """
 
 import functools
@@ -24,35 +24,36 @@ PURE_WHITE = 253
 """Scanners fill the area that they skipped with this or brighter."""
 
 # The background varies by at most this much among neighbouring pixels, and has these limits of colour.
-_FLAT, _DARKEST, _MOST_CHROMA = 5, 130, 40
+_FLAT, _DARKEST, _MAX_CHROMA = 5, 130, 40
 # Pinkness is how far green falls below red and blue. Pale eosin starts at about 10, and faded eosin at 6.
-_FADED, _NEUTRAL, _MOST_PINK = 6, 9, 18
-_TEXTURED = 20
+_FADED, _NEUTRAL, _MAX_PINK = 6, 9, 18
+_TISSUE_CONTRAST = 20
+# Colours that differ by this many grey levels belong to different areas.
 _STEP = 4
-_FEWEST_PIXELS = 12
+_MIN_PIXELS = 12
 _NEAR_UM = 300
-_SHADING_BLOCK, _NARROWEST_SHADING_UM = 8, 2500
+_SHADING_BLOCK, _MIN_SHADING_UM = 8, 2500
 # Differences from the background, in grey levels.
-_SAME_COLOUR, _DEEPEST_SHADE = 1, 60
+_SAME_COLOUR, _MAX_SHADE = 1, 60
 
 
 def find_background(pixels: Pixels, morphology: Morphology) -> Colour | None:
-    """The colour of the bare glass in an image of about 25 µm/px, or None if there is none in view."""
+    """Return the colour of the background in an image of about 25 µm/px, or None if there is none in view."""
     red, green, blue = (np.asarray(channel) for channel in cv2.split(pixels))
     darkest = np.minimum(np.minimum(red, green), blue)
     chroma = np.maximum(np.maximum(red, green), blue) - darkest
     pinkness = ((red.astype(np.int16) + blue) >> 1) - green
     contrast = local_range(green)
-    plain = (contrast <= _FLAT) & (darkest >= _DARKEST) & (chroma <= _MOST_CHROMA) & (pinkness <= _MOST_PINK)
+    plain = (contrast <= _FLAT) & (darkest >= _DARKEST) & (chroma <= _MAX_CHROMA) & (pinkness <= _MAX_PINK)
     white = darkest >= PURE_WHITE
-    enough = max(min(_FEWEST_PIXELS, plain.size // 2), 0.002 * plain.size, 1)
+    enough = max(min(_MIN_PIXELS, plain.size // 2), 0.002 * plain.size, 1)
 
     # A scanner's fill and the shadows of the coverslip lie further from the tissue than the background does.
-    tissue = (pinkness > _MOST_PINK) | morphology.open(contrast > _TEXTURED, 5 * morphology.mpp)
-    chosen = _likeliest(plain, plain & morphology.dilate(tissue, _NEAR_UM), white, pinkness <= _NEUTRAL, enough)
+    tissue = (pinkness > _MAX_PINK) | morphology.open(contrast > _TISSUE_CONTRAST, 5 * morphology.mpp)
+    chosen = _likely_background(plain, plain & morphology.dilate(tissue, _NEAR_UM), white, pinkness <= _NEUTRAL, enough)
     if chosen is None:
         return None
-    colour = _commonest(pixels, chosen)
+    colour = _modal_colour(pixels, chosen)
 
     # Pale tissue around a dark spot looks like background too. The real one is clearer, and beyond a sharp edge.
     tint = (colour[0] + colour[2]) // 2 - colour[1]
@@ -61,13 +62,13 @@ def find_background(pixels: Pixels, morphology: Morphology) -> Colour | None:
         areas = ConnectedComponents(plain)
         clearer &= areas.select(areas.count(chosen & (np.abs(green.astype(np.int16) - colour[1]) < _STEP)) == 0)
         if np.count_nonzero(clearer) >= enough:
-            return _commonest(pixels, clearer)
+            return _modal_colour(pixels, clearer)
     if tint >= _FADED and np.count_nonzero(plain & white) >= enough and not _is_blocky(white):
         return WHITE, WHITE, WHITE
     return colour
 
 
-def _likeliest(
+def _likely_background(
     plain: BoolArray, beside_tissue: BoolArray, white: BoolArray, neutral: BoolArray, enough: float
 ) -> BoolArray | None:
     """The pixels that are most likely to be background. Pure white counts only if there is little else."""
@@ -93,7 +94,7 @@ def _is_blocky(white: BoolArray) -> bool:
     return straight >= 0.6 * edges
 
 
-def _commonest(pixels: Pixels, chosen: BoolArray) -> Colour:
+def _modal_colour(pixels: Pixels, chosen: BoolArray) -> Colour:
     """The median colour of the chosen pixels that have about the commonest brightness."""
     places = np.flatnonzero(chosen)
     colours = pixels.reshape(-1, 3)[places[:: 1 + len(places) // 10_000]]
@@ -112,16 +113,20 @@ def correct_shading(pixels: Pixels, background: Colour, uneven: BoolArray, morph
     blocks = downsample(pixels, _SHADING_BLOCK)
     shade = np.abs(np.stack(cv2.split(blocks)) - np.reshape(background, (3, 1, 1)))
     least, most = shade.min(axis=0), shade.max(axis=0)
-    even = ConnectedComponents(~any_in_blocks(uneven, _SHADING_BLOCK) & (most <= _DEEPEST_SHADE), connectivity=4)
+    is_fill = (blocks >= PURE_WHITE).all(axis=2) & (most > _FLAT)
+    is_even = ~any_in_blocks(uneven, _SHADING_BLOCK) & (most <= _MAX_SHADE) & ~is_fill
+    even = ConnectedComponents(is_even, connectivity=4)
     is_grey = 3 * (most - least - _SAME_COLOUR) <= least
     known = even.select((even.count(most <= _SAME_COLOUR) > 0) | (even.touch_edge() & (even.count(is_grey) > 0)))
     if not known.any() or most[known].max() <= _SAME_COLOUR:
         return pixels
 
     # Closing removes darker areas of the size of a tissue core, and leaves gradients as they are.
-    side = morphology.side(_NARROWEST_SHADING_UM / _SHADING_BLOCK)
+    side = morphology.side(_MIN_SHADING_UM / _SHADING_BLOCK)
     padded = np.pad(blocks * known[..., None], ((side, side), (side, side), (0, 0)))
     closed = cv2.morphologyEx(padded, cv2.MORPH_CLOSE, np.ones((side, side), np.uint8))[side:-side, side:-side]
+    closed = np.minimum(closed, np.maximum(blocks, background))
+    # Under the tissue, the shading is that of the nearest background.
     unknown = (~known).view(np.uint8)
     nearest = cv2.distanceTransformWithLabels(unknown, cv2.DIST_L1, 3, labelType=cv2.DIST_LABEL_PIXEL)[1]
     gains = (256 * np.array(background) // closed[known])[nearest - 1].astype(np.uint16)
@@ -187,22 +192,22 @@ def roughness(image: Pixels) -> Pixels:
     return np.asarray(cv2.absdiff(image, cv2.medianBlur(image, 3)))
 
 
-_MPP, _FEWEST_PIXELS_A_SIDE = 26.0, 16
+_MPP, _MIN_PIXELS_A_SIDE = 26.0, 16
 _WINDOW, _LINE_WINDOW = 5, 11
-_ANISOTROPY, _MOST_CHANGE = 3, 32
+_ANISOTROPY, _MAX_CHANGE = 3, 32
 # A density of about eight grey levels.
 _VISIBLE = 0.03
 # About one grey level for each pixel of the window. Roughness is capped, so that a speck of dust adds little.
-_TEXTURED, _MOST_ROUGHNESS = 27, 3
-# Smooth is a roughness below this part of the density. Ink on bare glass has about 1%, and the most even tissue 3%.
+_TEXTURED, _MAX_ROUGHNESS = 27, 3
+# Smooth is a roughness below this part of the density. Ink on the background has about 1%, and the most even tissue 3%.
 _SMOOTH_DIVISOR = 60
 
 
 class Features:
-    """Texture depends on the pixel size, so it is judged at about the same one on every slide."""
+    """An overview reduced to about 26 µm/px and corrected for shading. Texture is comparable only at one scale."""
 
     def __init__(self, overview: Overview) -> None:
-        self.factor = max(1, min(round(_MPP / overview.mpp), min(overview.pixels.shape[:2]) // _FEWEST_PIXELS_A_SIDE))
+        self.factor = max(1, min(round(_MPP / overview.mpp), min(overview.pixels.shape[:2]) // _MIN_PIXELS_A_SIDE))
         pixels = downsample(overview.pixels, self.factor)
         self._green = np.asarray(cv2.extractChannel(pixels, 1))
         self.morphology = Morphology(overview.mpp * self.factor)
@@ -244,7 +249,7 @@ class Features:
     @cached_property
     def texture(self) -> Pixels:
         """The roughness of the brightness, summed over a window."""
-        return local_sum(np.minimum(roughness(self._green), _MOST_ROUGHNESS), _WINDOW).astype(np.uint8)
+        return local_sum(np.minimum(roughness(self._green), _MAX_ROUGHNESS), _WINDOW).astype(np.uint8)
 
     @cached_property
     def noise(self) -> int:
@@ -272,7 +277,7 @@ class Features:
             (green[:-2, 2:], green[2:, :-2]),
         )
         # The cap keeps the two edges of a needle biopsy from outweighing the texture between them.
-        changes = [local_sum(np.minimum(cv2.absdiff(*pair), _MOST_CHANGE), _LINE_WINDOW) for pair in pairs]
+        changes = [local_sum(np.minimum(cv2.absdiff(*pair), _MAX_CHANGE), _LINE_WINDOW) for pair in pairs]
         return functools.reduce(np.maximum, changes) // _ANISOTROPY > functools.reduce(np.minimum, changes)
 
     @cached_property

@@ -21,18 +21,20 @@ _BLOCK = 4096
 class Overview:
     pixels: Pixels
     damaged: BoolArray
-    """Where no level could be decoded."""
+    """The pixels for which no level could be decoded."""
     downsample: float
+    """The number of level-0 pixels along the side of one pixel."""
     mpp: float
 
 
 def read_overview(slide: Slide, device: Device = CPU, mpp: float = _MPP) -> Overview:
+    """Read the coarsest level that is about fine enough, and reduce it by a whole factor."""
     base_mpp = slide.require_mpp()
     least = math.sqrt(slide.width * slide.height / _MAX_PIXELS)
     wanted = max(mpp / base_mpp, least)
     number = max((n for n, level in enumerate(slide.levels) if level.downsample <= 1.4 * wanted), default=0)
     level = slide.levels[number]
-    # Only JPEG decodes alike on every device, as the mask must.
+    # The mask must be the same on every device, and only JPEG decodes to the same pixels on all of them.
     device = device if device.is_cuda and slide.decoder(number, on_gpu=True) == "gpu-jpeg" else CPU
     factor = max(round(wanted / level.downsample), math.ceil(least / level.downsample))
     shape = -(-level.height // factor), -(-level.width // factor)

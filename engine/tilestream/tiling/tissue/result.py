@@ -15,27 +15,33 @@ from .features import PURE_WHITE, Colour, Features, local_sum, times
 from .morphology import ConnectedComponents, enlarge
 from .overview import Overview
 
-MAX_FOLDED_FRACTION = 0.025
+MAX_FOLDED_FRACTION = 0.01
 MAX_LEFT_OUT_FRACTION = 0.2
-MIN_STAIN_STRENGTH = 0.33
+MIN_STAIN_STRENGTH = 0.55
 
-_NARROWEST_UM, _SMALLEST_FOLD_MM2, _FOLD_ASPECT = 60, 0.04, 3
+# The optical density that the best-stained tenth of a typical section exceeds: H&E, and a counterstain alone.
+_TYPICAL_WITH_EOSIN, _TYPICAL_WITHOUT_EOSIN = 0.6, 0.25
+# With eosin, green is absorbed at least this many times as much as the other channels.
+_EOSIN_GREEN_RATIO = 1.35
+
+_MIN_WIDTH_UM, _MIN_FOLD_MM2, _MIN_FOLD_ELONGATION = 60, 0.07, 3
+_MIN_SOLID_FRACTION = 0.6
 # A fold is compared with the mean of the tissue in a window of about 1.6 mm.
 _BASELINE_STEP_UM, _BASELINE_STEPS = 110, 15
 # Two layers of tissue are twice as dense as one. Blood is denser in green, but not in red.
-_FOLD_RATIO, _FOLD_RATIO_IN_EVERY_CHANNEL = 1.35, 1.15
+_FOLD_RATIO, _FOLD_RATIO_IN_RED = 1.35, 1.15
 
 
 @dataclass(frozen=True)
 class Quality:
-    """Each measure is None where it has no meaning: on a fluorescence slide, or on one without tissue."""
+    """Measures of a whole slide. One that has no meaning for the slide, as in fluorescence, is None."""
 
     folded_fraction: float | None = None
     """An estimate of the fraction of the tissue that is folded."""
     left_out_fraction: float | None = None
     """The fraction of the stained matter that is outside the mask, including tissue under ink."""
     stain_strength: float | None = None
-    """The optical density (a natural logarithm) that the best-stained tenth of the tissue exceeds."""
+    """The optical density of the best-stained tissue, relative to that of a typical slide with such a stain."""
 
     @property
     def flags(self) -> list[str]:
@@ -48,41 +54,48 @@ class Quality:
         return [reason for reason, applies in checks.items() if applies]
 
 
-def measure_quality(features: Features, mask: BoolArray) -> Quality:
-    """`mask` has the size of the reduced overview in `features`."""
-    # Ink on bare glass is coloured too, but it is smooth or streaky.
+def measure_quality(features: Features, mask: BoolArray, is_sparse: bool) -> Quality:
+    """Measure a slide whose tissue is `mask`, at the size of the reduced overview."""
+    # Ink on the background is coloured too, but it is smooth or streaky.
     stained = features.stain_coloured & features.textured & ~features.smooth & ~features.linear
-    stained = features.morphology.open(stained, _NARROWEST_UM) | (mask & features.visible)
+    visible = mask & features.visible
+    stained = features.morphology.open(stained, _MIN_WIDTH_UM) | visible
     left_out = _fraction(stained & ~mask, stained) if stained.any() else None
-    if not mask.any():
+    # Single cells are smaller than these pixels, so their density cannot be measured.
+    if is_sparse or not mask.any():
         return Quality(left_out_fraction=left_out)
-    return Quality(_fraction(_find_folds(features, mask), mask), left_out, _stain_strength(features, mask))
+
+    density = features.dense
+    counts = cv2.calcHist([density.highest], [0], visible.view(np.uint8), [256], [0, 256])
+    totals = np.cumsum(counts.ravel().astype(np.int64))
+    well_stained = int(np.searchsorted(totals, 0.9 * totals[-1]))
+    sampled = visible[::4, ::4]
+    red, green, blue = (int(each[::4, ::4][sampled].sum()) for each in (density.red, density.green, density.blue))
+    typical = _TYPICAL_WITH_EOSIN if green >= _EOSIN_GREEN_RATIO * (red + blue) / 2 else _TYPICAL_WITHOUT_EOSIN
+    folds = _find_folds(features, mask, solid=mask & (density.highest > well_stained // 3))
+    return Quality(_fraction(folds, mask), left_out, round(well_stained / density.scale / typical, 2))
 
 
 def _fraction(part: BoolArray, whole: BoolArray) -> float:
     return round(int(np.count_nonzero(part)) / int(np.count_nonzero(whole)), 4)
 
 
-def _stain_strength(features: Features, mask: BoolArray) -> float:
-    density = features.dense
-    counts = cv2.calcHist([density.highest], [0], (mask & features.visible).view(np.uint8), [256], [0, 256])
-    totals = np.cumsum(counts.ravel().astype(np.int64))
-    return round(int(np.searchsorted(totals, 0.9 * totals[-1])) / density.scale, 3)
-
-
-def _find_folds(features: Features, mask: BoolArray) -> BoolArray:
-    """Long, narrow bands that are much denser than the tissue around them, in every channel."""
+def _find_folds(features: Features, mask: BoolArray, solid: BoolArray) -> BoolArray:
+    """Find long, narrow bands that are much denser than the solid tissue around them."""
     density, morphology = features.dense, features.morphology
     step = max(1, round(_BASELINE_STEP_UM / morphology.mpp))
-    sampled = np.ascontiguousarray((mask & features.visible)[::step, ::step]).view(np.uint8)
+    sampled = np.ascontiguousarray(solid[::step, ::step]).view(np.uint8)
     counts = np.maximum(local_sum(sampled, _BASELINE_STEPS), 1)
-    folds = mask.copy()
-    for channel, ratio in ((density.highest, _FOLD_RATIO), (density.lowest, _FOLD_RATIO_IN_EVERY_CHANNEL)):
-        solid = np.asarray(cv2.medianBlur(channel, 3))
-        around = (local_sum(solid[::step, ::step] * sampled, _BASELINE_STEPS) // counts).astype(np.uint8)
-        folds &= solid > enlarge(times(around, ratio, density.steps(0.04)), step, mask.shape)
-    bands = ConnectedComponents(morphology.open(folds, _NARROWEST_UM))
-    return bands.select((bands.elongation > _FOLD_ASPECT) & (bands.areas > morphology.pixels_in(_SMALLEST_FOLD_MM2)))
+    # Among alveoli or fat cells, every vessel is a dense band.
+    all_tissue = local_sum(np.ascontiguousarray(mask[::step, ::step]).view(np.uint8), _BASELINE_STEPS)
+    folds = mask & enlarge(counts > _MIN_SOLID_FRACTION * all_tissue, step, mask.shape)
+    for channel, ratio in ((density.highest, _FOLD_RATIO), (density.red, _FOLD_RATIO_IN_RED)):
+        smoothed = np.asarray(cv2.medianBlur(channel, 3))
+        around = (local_sum(smoothed[::step, ::step] * sampled, _BASELINE_STEPS) // counts).astype(np.uint8)
+        folds &= smoothed > enlarge(times(around, ratio, density.steps(0.04)), step, mask.shape)
+    bands = ConnectedComponents(morphology.open(morphology.close(folds, _MIN_WIDTH_UM), _MIN_WIDTH_UM))
+    is_large = bands.areas > morphology.pixels_in(_MIN_FOLD_MM2)
+    return bands.select(is_large & (bands.elongation > _MIN_FOLD_ELONGATION))
 
 
 # A pixel this close to the background in every channel, or brighter, is background.
@@ -91,11 +104,11 @@ _BACKGROUND_TOLERANCE = 0.05
 
 @dataclass(frozen=True)
 class Tissue:
-    """The masks have the size of the overview."""
+    """What a detector found on one slide. The masks have the size of the overview."""
 
     overview: Overview
     background: Colour | None
-    """The colour of the bare glass, or None if there is none in view."""
+    """The colour of the background, or None if there is none in view."""
     mask: BoolArray
     pale: BoolArray
     """The part of `mask` that is as bright as the background: fat, small lumens and very weak stain."""
@@ -103,10 +116,6 @@ class Tissue:
     """The scattered cells of a sparse preparation. A tile that holds any is kept."""
     ink: BoolArray
     quality: Quality
-
-    @property
-    def glass(self) -> Colour | None:  # TEMPORARY: stream/plan.py should read `background`.
-        return self.background
 
     @property
     def background_cutoff(self) -> Colour:
@@ -136,13 +145,14 @@ def background_cutoff(background: Colour | None) -> Colour:
     return red, green, blue
 
 
-_LONGEST, _SHORTEST_LONG_SIDE = 1600, 800
+# The limits of the longer side of a picture, in pixels.
+_MIN_SIDE, _MAX_SIDE = 800, 1600
 _TISSUE, _INK, _TILES = (0, 150, 0), (255, 120, 0), (0, 60, 220)
 
 
 @dataclass(frozen=True)
 class MaskPicture:
-    """The overview with tissue outlined in green and ink in orange. Compressed, as many slides may wait."""
+    """The overview with tissue outlined in green and ink in orange. It is compressed to save memory."""
 
     jpeg: bytes
     downsample: float
@@ -150,7 +160,7 @@ class MaskPicture:
     @classmethod
     def of(cls, tissue: Tissue) -> "MaskPicture":
         height, width = tissue.mask.shape
-        zoom = min(max(height, width, _SHORTEST_LONG_SIDE), _LONGEST) / max(height, width)
+        zoom = min(max(height, width, _MIN_SIDE), _MAX_SIDE) / max(height, width)
         size = max(1, round(width * zoom)), max(1, round(height * zoom))
         picture = np.asarray(cv2.resize(tissue.overview.pixels, size, interpolation=cv2.INTER_LINEAR), np.uint8)
         _outline(picture, tissue.mask, _TISSUE)
@@ -158,7 +168,7 @@ class MaskPicture:
         return cls(simplejpeg.encode_jpeg(picture, 92), tissue.overview.downsample / zoom)
 
     def with_tiles(self, coords: Indices, side: float) -> bytes:
-        """A JPEG in which these tiles are outlined in blue, and the rest is greyed."""
+        """Return a JPEG in which these tiles are outlined in blue, and the rest is greyed."""
         picture = simplejpeg.decode_jpeg(self.jpeg)
         height, width = picture.shape[:2]
         (left, top), (right, bottom) = (
@@ -184,7 +194,7 @@ _PROPERTIES = {"objectType": "annotation", "classification": {"name": "Tissue", 
 
 @dataclass(frozen=True)
 class TissueOutline:
-    """Packed, as many slides may wait."""
+    """A tissue mask that becomes GeoJSON. Its bits are packed, because many slides may be waiting."""
 
     bits: Pixels
     width: int
@@ -196,7 +206,7 @@ class TissueOutline:
         return cls(np.packbits(tissue.mask, axis=1), tissue.mask.shape[1], tissue.overview.downsample, bounds)
 
     def geojson(self) -> bytes:
-        """Valid polygons with their holes, in level-0 pixels from the corner of the scanned area, as QuPath counts."""
+        """Return polygons with their holes, in level-0 pixels from the corner of the scanned area, as in QuPath."""
         # A contour runs through pixel centres. On the grid of pixel corners it runs along their edges.
         mask = np.pad(np.unpackbits(self.bits, axis=1, count=self.width), ((0, 1), (0, 1)))
         corners = cv2.dilate(mask, np.ones((2, 2), np.uint8))

@@ -1,1 +1,0 @@
-from .features import Colour as Colour  # TEMPORARY

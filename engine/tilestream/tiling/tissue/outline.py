@@ -1,1 +1,0 @@
-from .result import TissueOutline as TissueOutline  # TEMPORARY

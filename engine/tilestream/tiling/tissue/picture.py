@@ -1,1 +1,0 @@
-from .result import MaskPicture as MaskPicture  # TEMPORARY
