@@ -16,6 +16,7 @@ from tests.support.files import difference, jpeg, read_all, resize_tiles, set_ta
 from tests.support.outlines import feature, write
 from tests.support.oversized import features, hole, png, text, tiff, workbook
 from tilestream.core import limits
+from tilestream.core.settings import flags_as_keywords
 from tilestream.slides.decoding import cpu as cpu_decode
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
@@ -111,7 +112,7 @@ OVER = [
 def assert_refused(result, cause, error=ts.SlideError):
     refusal, seconds = result
     assert type(refusal) is error
-    assert cause in str(refusal)
+    assert flags_as_keywords(cause) in flags_as_keywords(str(refusal))
     assert "; " in str(refusal)
     assert "\n" not in str(refusal)
     assert seconds < 3

@@ -94,7 +94,7 @@ def test_any_file_of_a_series_gives_openslides_header(tmp_path, tissue):
         slide = ts.open_slide(tmp_path / name)
         assert facts(slide) == facts(ts.open_slide(tmp_path / name, reader="openslide"))
         assert (len(slide.levels), slide.reader.header.icc_profile) == (3, profile)
-    assert [source.id for source in list_slides(tmp_path)] == ["LABEL", "other1"]
+    assert [source.id for source in list_slides(tmp_path)] == [tmp_path.name, "other1"]
     assert difference(read_all(tmp_path / "a1.dcm", icc=True), read_all(tmp_path / "a1.dcm")) <= 1
     with pytest.raises(ts.SlideError, match="not that of one DICOM series"):
         ts.open_slide(tmp_path)
@@ -230,10 +230,10 @@ def test_a_folder_of_many_series_is_read_once(tmp_path, tissue, monkeypatch):
     paths = [write_instance(tmp_path / f"{n}.dcm", tissue[:8, :8], series=f"1.{n}") for n in range(30)]
     for path in [*paths, tmp_path]:
         os.utime(path, (1e9, 1e9))
-    asked, series_of = [], dicom_series.series_of
-    monkeypatch.setattr(dicom_series, "series_of", lambda path: asked.append(path) or series_of(path))
+    listings, list_folder = [], dicom_series._Folder._list
+    monkeypatch.setattr(dicom_series._Folder, "_list", lambda *each: listings.append(list_folder(*each)))
     assert all(len(ts.open_slide(path).levels) == 1 for path in paths)
-    assert len(asked) <= 2 * len(paths)
+    assert len(listings) == 1
     write_instance(tmp_path / "late.dcm", tissue[:4, :4], series="1.0")
     assert len(ts.open_slide(paths[0]).levels) == 2
 

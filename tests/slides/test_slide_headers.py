@@ -153,8 +153,8 @@ def test_a_leica_file_opens_through_openslide_with_its_bounds(tmp_path, tissue):
     np.testing.assert_array_equal(read_all(path), expected)
 
 
-def cut_short(path, share):
-    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
+def cut_short(path, fraction):
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * fraction)])
 
 
 def ome_channels(path, tissue):

@@ -12,7 +12,7 @@ from hypothesis import given, strategies as st
 import tilestream as ts
 from tests.stream.test_random_access import stream, tiles
 from tilestream.slides.slide import Slide
-from tilestream.storage import block_cache as byte_cache
+from tilestream.storage import block_cache
 from tilestream.storage.block_cache import BlockCache
 from tilestream.storage.byte_ranges import ByteRanges
 from tilestream.storage.indexed_file import IndexedFile
@@ -53,7 +53,7 @@ def test_a_plan_is_made_again_when_its_file_its_settings_or_itself_changes(six_s
 
 @pytest.mark.parametrize("name", ["plan_cache", "local_cache"])
 def test_a_cache_that_cannot_be_written_is_named(six_slides, name):
-    with pytest.raises(ts.InputError, match=name.replace("_", "-")):
+    with pytest.raises(ts.InputError, match=f"`{name}`"):
         stream(six_slides, SAMPLER, cache=ts.CacheSettings(**{name: six_slides[0] / "below-a-file"})).plan()
 
 
@@ -118,7 +118,7 @@ def test_ranks_share_it_damage_is_a_miss_and_the_last_removes_it(files, tmp_path
 )
 def test_by_default_only_network_storage_is_cached(six_slides, monkeypatch, kind, gigabytes, is_cached):
     expected = tiles(stream(six_slides, SAMPLER))
-    monkeypatch.setattr(byte_cache, "_file_system", lambda _: kind)
+    monkeypatch.setattr(block_cache, "_file_system", lambda _: kind)
     source = stream(six_slides, SAMPLER, cache=ts.CacheSettings(local_cache_gb=gigabytes))
     assert tiles(source) == expected
     source.step, before = 0, source.plan().fetched_bytes

@@ -224,7 +224,7 @@ def test_a_prefix_is_listed_like_a_folder(s3):
         list_slides("s3://slides/list.csv")
 
 
-def test_a_run_resumes_redoes_a_changed_object_and_outlasts_a_denial(s3, six_slides, tmp_path, tiny_weights):
+def test_a_run_resumes_notices_a_changed_object_and_outlasts_a_denial(s3, six_slides, tmp_path, tiny_weights):
     listed = [s3.put(f"resumed/{path.name}", path) for path in six_slides[:2]]
     flags = ["--out", tmp_path / "run", "--encoder", "test_resnet", "--weights", tiny_weights, *SMALL]
 
@@ -236,7 +236,9 @@ def test_a_run_resumes_redoes_a_changed_object_and_outlasts_a_denial(s3, six_sli
     first = versions()
     s3.put("resumed/b.svs", six_slides[2])
     (tmp_path / "list.csv").write_text("\n".join(["path", *listed]))
-    assert tilestream("embed", tmp_path / "list.csv", *flags).status == 0
+    refused = tilestream("embed", tmp_path / "list.csv", *flags)
+    assert refused.status == 1 and "its file has changed" in refused.err
+    assert tilestream("embed", listed[1], *flags, "--redo").status == 0
     second = versions()
     assert first[0] == second[0] and first[1] != second[1]
     assert difference(ts.open_run(tmp_path / "run").coords("b"), collect(six_slides[2], size=128, mpp=1)[1]) == 0

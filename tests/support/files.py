@@ -68,11 +68,11 @@ def set_tags(path, page=0, **tags):
     return path
 
 
-def resize_tiles(path, tiles, share, page=0):
-    """Keep only `share` of the bytes of some source tiles."""
+def resize_tiles(path, tiles, fraction, page=0):
+    """Keep only `fraction` of the bytes of some source tiles."""
     with tifffile.TiffFile(path) as tiff:
         counts = np.array(tiff.pages[page].databytecounts)
-    counts[list(tiles)] = counts[list(tiles)] * share
+    counts[list(tiles)] = counts[list(tiles)] * fraction
     return set_tags(path, page, TileByteCounts=counts.tolist())
 
 

@@ -46,9 +46,9 @@ class PixelSize:
 Codec = Literal["jpeg", "jpeg2000"]
 
 UNSCANNED = 0
-"""The place of a tile that has no pixels."""
+"""The entry in `TileIndex.places` of a tile that has no pixels."""
 ELSEWHERE = -1
-"""The place of a tile that only the slide's reader can draw."""
+"""The entry of a tile that only the slide's reader can decode."""
 
 
 _COUNT_BITS = 24
@@ -188,7 +188,7 @@ class Reader(ABC):
     def decoder(self, level: int, tiles: Indices) -> Decoder:
         """A function from a position in `tiles` to that tile's RGB pixels, or `DamagedTileError`.
 
-        The result covers at least the tile's box. The second argument is room for a whole tile, which
+        The result covers at least the tile's box. The second argument is a buffer for a whole tile, which
         the function may fill and return.
         """
 

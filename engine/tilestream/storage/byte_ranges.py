@@ -33,9 +33,9 @@ _NO_SLOTS = np.zeros((0, native_read.WAYS, 3), np.uint64)
 @dataclass(frozen=True)
 class ReadResult:
     errors: dict[int, str]
-    """By position in the list of files."""
+    """Why a file could not be read, by its position in the list of files."""
     fetched_bytes: int
-    """From the files themselves, not a cache."""
+    """The bytes that came from the files themselves, and not from a cache."""
 
 
 class ByteRanges:
@@ -101,7 +101,7 @@ def _read_files(files: Sequence[IndexedFile], runs: Indices, buffer: Pixels, cac
 def _read_objects(files: dict[int, IndexedFile], runs: Indices, buffer: Pixels, cache: BlockCache | None) -> ReadResult:
     now = time.time_ns()
     fetched, errors = _read_remote_runs(files, runs, buffer, cache, now)
-    # A date takes a request, which is not spent on what the cache alone has served.
+    # Checking a date costs a request, so it is skipped for objects that came wholly from the cache.
     due = [
         number for number, file in files.items() if number in fetched or number in errors or file.checked_at == _FAULTY
     ]

@@ -96,7 +96,7 @@ def region_bands(geometry: Level, x: int, y: int, width: int, height: int) -> It
 def place(
     pixels: Pixels, out: Pixels, geometry: Level, tile: int, icc: ImageCms.ImageCmsTransform | None = None
 ) -> None:
-    """Put a decoded tile, which may end at the level's edge, into the room for a whole one."""
+    """Put a decoded tile, which may end at the level's edge, into the buffer for a whole tile."""
     if icc is not None:
         pixels = np.asarray(icc.apply(Image.fromarray(pixels)))
     if pixels.shape == out.shape:

@@ -61,10 +61,10 @@ class StoredTiles:
     slots: Indices
     """The tiles of the request that were read."""
     table: NDArray[np.void]
-    """A row of `TILE` for each of those. Its `pixels` is left to fill in."""
+    """A row of `TILE` for each tile that was read. The caller fills in the field `pixels`."""
     data: torch.Tensor
     errors: dict[int, str]
-    """By layer."""
+    """Why a layer could not be read, by its number."""
     fetched_bytes: int
 
 
@@ -100,7 +100,7 @@ def read_stored(request: TileRequest, device: Device, cache: BlockCache | None =
 
 
 Launch = Callable[[Pixels, torch.Tensor, NDArray[np.void], torch.Tensor], torch.Tensor | NDArray[np.int32]]
-"""From the bytes on the host and on the device, the table of tiles and the room for pixels, to statuses."""
+"""Takes the bytes on the host and on the device, the table of tiles and the output, and returns statuses."""
 
 _KERNELS: dict[Codec, Launch] = {
     "jpeg": lambda _host, data, tiles, pixels: decode_jpeg(data, tiles, pixels),

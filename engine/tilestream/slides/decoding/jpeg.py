@@ -50,13 +50,13 @@ class JpegStream:
 
     @property
     def interval_shape(self) -> tuple[int, int]:
-        """That of a restart interval that stays within one row of MCUs."""
+        """The height and width of a restart interval that stays within one row of MCUs."""
         across, down = divmod(self.frame[7], 16)
         return 8 * down, 8 * across * self.restart_interval
 
     @property
     def is_baseline(self) -> bool:
-        """In a sampling that the kernels have, too."""
+        """Whether it is a baseline JPEG with a chroma subsampling that the kernels support."""
         is_sequential = any(segment[1] in (0xC0, 0xC1) for segment in self.segments)
         return is_sequential and self.frame[7::3] in (b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
 
@@ -89,7 +89,7 @@ class JpegStream:
         return level_is_ycbcr if stated is None else stated
 
     def resize(self, height: int, width: int) -> None:
-        """Have the frame header state another size."""
+        """Change the size that the frame header states."""
         old, self.frame = self.frame, self.frame[:1] + struct.pack(">HH", height, width) + self.frame[5:]
         self.segments = [
             segment[:4] + self.frame if segment[1] in _FRAME_MARKERS and segment[4:] == old else segment
@@ -159,7 +159,7 @@ def decode_stack(intervals: Sequence[memoryview], tables: bytes, level_is_ycbcr:
 
 @lru_cache(maxsize=4096)
 def _interval_header(tables: bytes, level_is_ycbcr: bool, shape: tuple[int, int], count: int = 1) -> bytes | None:
-    """What makes a JPEG of `count` restart intervals, one below another, if `tables` head such."""
+    """The header of a JPEG of `count` stacked restart intervals, or None if `tables` are ordinary tables."""
     try:
         stream = JpegStream.parse(tables, b"")
     except DamagedTileError:

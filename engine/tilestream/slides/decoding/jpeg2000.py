@@ -19,7 +19,7 @@ _DAMAGE = {Status.BAD_HEADER: "a damaged JPEG 2000 header", Status.BAD_SCAN: "tr
 
 
 def decode_tile(data: bytes, is_ycbcr: bool, largest: tuple[int, int]) -> Pixels:
-    """[H, W, components]. `is_ycbcr` is the container's word, and yields to the stream's own colour transform."""
+    """Return [H, W, components]. `is_ycbcr` comes from the file, and the stream's colour transform overrides it."""
     frame = read_frame(data, is_ycbcr)
     _refuse_damage(Status(frame["status"]))
     height, width, components = int(frame["height"]), int(frame["width"]), int(frame["components"])
@@ -28,7 +28,7 @@ def decode_tile(data: bytes, is_ycbcr: bool, largest: tuple[int, int]) -> Pixels
     # OpenJPEG decodes a stream with a hole in it, or with packets missing, without complaint.
     status = check_stream(data, width, height)
     _refuse_damage(status)
-    # What the kernels take must decode here too, so OpenJPEG gets no say on the boxes round it.
+    # A stream that the kernels accept must decode here too, so its JP2 boxes are hidden from OpenJPEG.
     start = int(frame["codestream"]) if status == Status.DECODED else 0
     _keep_freed_memory()
     try:
@@ -70,7 +70,7 @@ def _refuse_damage(status: Status) -> None:
 
 @jit()
 def _interleave(planes: Pixels, out: Pixels) -> None:
-    """Faster than imagecodecs or NumPy do it."""
+    """Interleave three planes. This is faster than imagecodecs or NumPy."""
     for i in range(planes.shape[1]):
         out[3 * i], out[3 * i + 1], out[3 * i + 2] = planes[0, i], planes[1, i], planes[2, i]
 

@@ -32,13 +32,13 @@ class IndexedReader(Reader):
 
     @abstractmethod
     def _make_index(self, level: int) -> TileIndex:
-        """Or raise `UnknownLayoutError`."""
+        """Build the level's tile index, or raise `UnknownLayoutError`."""
 
     def indexed_codec(self, level: int) -> Codec | None:
         return None if level in self.header.unindexed else self._codecs[level]
 
     def tile_index(self, level: int) -> TileIndex | None:
-        # Threads that race here repeat the work, whereas a lock could be inherited shut by a forked child.
+        # Threads that race here repeat the work, whereas a lock could stay held for ever in a forked child.
         if level not in self._indexes and self.indexed_codec(level):
             try:
                 self._indexes[level] = self._make_index(level)
@@ -83,7 +83,7 @@ class IndexedReader(Reader):
 
 @contextmanager
 def opened(file: IndexedFile) -> Iterator[BinaryIO]:
-    """For making the index of a file whose header was read a while ago."""
+    """Open a file whose header was read earlier, or raise `SlideError` if it has changed since."""
     if fault := file.fault():
         raise SlideError(fault)
     try:
@@ -104,5 +104,5 @@ def probes(count: int) -> list[int]:
 
 
 def unwrapped(low_words: Indices) -> Indices:
-    """Rising offsets from their low 32 bits. No tile is 4 GB long, so each fall is one carry."""
+    """Rebuild rising offsets from their low 32 bits. No tile is 4 GB long, so each decrease is one overflow."""
     return np.cumsum(np.diff(low_words, prepend=0) % (1 << 32))

@@ -40,7 +40,7 @@ class Instance:
     uid: str
     number: int
     grid: Level
-    """Its downsample is left at 1."""
+    """The level's size and frames. Its downsample is always 1."""
     frames: int
     focal_planes: int
     optical_paths: int
@@ -73,7 +73,7 @@ def not_a_slide(path: Path) -> SlideError:
 
 
 def read_level(path: Path) -> Instance | None:
-    """None for a label, an overview, a thumbnail, and whatever else a series may hold."""
+    """Read a file's header. Returns None for a label, an overview, a thumbnail or anything else but a level."""
     try:
         file = IndexedFile.of(path)
         header, end = read_header(path, _SHARED_GROUPS)
@@ -142,7 +142,7 @@ def _first(dataset: Dataset, sequence: str) -> Dataset:
 
 
 def _numbers(dataset: Dataset, name: str) -> list[float]:
-    """From the element's text, as pydicom would fail the slide for a number that it can do without."""
+    """Parse the element's text here, because pydicom would fail the slide for an invalid optional number."""
     text: Any = dataset.get_item(name).value if name in dataset else None
     parts = text.decode("latin-1").rstrip("\0").split("\\") if isinstance(text, bytes) else []
     return [number for number in map(parse_number, parts) if number is not None]
@@ -161,7 +161,7 @@ _CODING_STYLE, _JPEG2000_HEAD = re.compile(rb"\xff\x52\x00.{5}(.)", re.DOTALL), 
 
 
 def ends_with_its_frames(instance: Instance) -> bool:
-    """If not, the file has a trailer or is truncated."""
+    """Whether the file ends with its last frame. Otherwise it has a trailer or is truncated."""
     with opened(instance.file) as handle:
         return read_at(handle, instance.file.size - len(END_OF_ITEMS), len(END_OF_ITEMS)) == END_OF_ITEMS
 
@@ -202,7 +202,7 @@ def _read_to_pixels(instance: Instance, handle: BinaryIO) -> tuple[bytes, int, i
 def _listed_offsets(
     instance: Instance, handle: BinaryIO, groups: bytes, table_at: int, table_bytes: int
 ) -> Indices | None:
-    """Each frame's item from the first one's, by the extended table or the basic one."""
+    """The offset of each frame's item from the first item, from the extended table or else the basic one."""
     frames = instance.frames
     _, _, extended = groups.partition(EXTENDED_OFFSETS + struct.pack("<I", 8 * frames % (1 << 32)))
     if len(extended) >= 8 * frames:
@@ -213,7 +213,7 @@ def _listed_offsets(
 
 
 def _checked_bounds(instance: Instance, handle: BinaryIO, items: Indices) -> Indices | None:
-    """Where the frames' items start and the last ends, if a table's offsets bear checking."""
+    """Where the frames' items start and the last ends, or None if the table's offsets disagree with the file."""
     if (np.diff(items, append=instance.file.size) < _ITEM_HEADER).any():
         return None
     bounds = np.append(items, _item_end(handle, int(items[-1])) or 0)
@@ -254,13 +254,13 @@ def _frames_of_tiles(instance: Instance, groups: bytes) -> tuple[Indices, Indice
     wanted = ((cells >= 0) & (cells < (grid.columns, grid.rows))).all(axis=1)
     for element, kinds in ((_OPTICAL_PATH, instance.optical_paths), (_Z_OFFSET, instance.focal_planes)):
         if kinds > 1:
-            wanted &= _like_the_first(element.findall(groups), kinds, instance.frames)
+            wanted &= _in_first_plane(element.findall(groups), kinds, instance.frames)
     frames = np.flatnonzero(wanted)
     tiles, firsts = np.unique(cells[frames, 1] * grid.columns + cells[frames, 0], return_index=True)
     return tiles, frames[firsts]
 
 
-def _like_the_first(values: list[bytes], kinds: int, frames: int) -> BoolArray:
+def _in_first_plane(values: list[bytes], kinds: int, frames: int) -> BoolArray:
     """More values than planes mean that the focus follows the tissue: then each tile's first frame serves."""
     if len(values) != frames or len(set(values)) > kinds:
         return np.ones(frames, bool)
@@ -337,5 +337,5 @@ def _has_same_shape(base: Level, level: Level) -> bool:
 
 
 def _reduced(base: Level, level: Level) -> Level:
-    """With the downsample that OpenSlide gives it, so that tiles lie in the same places with either reader."""
+    """Give the level OpenSlide's downsample, so that tiles lie in the same places with either reader."""
     return replace(level, downsample=(base.width / level.width + base.height / level.height) / 2)

@@ -42,7 +42,7 @@ def read_header(path: Path, last_tag: int) -> tuple[FileDataset, int]:
 
 
 def series_of(path: Path) -> str | None:
-    """None for any file but DICOM, and where it is too damaged to say."""
+    """The UID of the file's series. It is None if the file is not DICOM or is too damaged to read."""
     try:
         stat = path.stat()
         return _series_of(path.absolute(), stat.st_size, stat.st_mtime_ns) if path.is_file() else None
@@ -51,7 +51,7 @@ def series_of(path: Path) -> str | None:
 
 
 def series_files(path: Path) -> list[Path]:
-    """The files of the series that `path` is a file or the folder of, in order of name. Else none."""
+    """The files of a series, by name, given one of them or their folder. It is empty for any other path."""
     if path.is_dir():
         found = list(_folder(path.absolute()).series().values())
         return [path / name for name in found[0]] if len(found) == 1 else []
@@ -60,7 +60,7 @@ def series_files(path: Path) -> list[Path]:
     folder = _folder(path.parent.absolute())
     names = folder.series().get(series, [])
     if path.name not in names:  # it was overwritten, which leaves its folder's date alone
-        names = folder.series(afresh=True).get(series, [])
+        names = folder.series(refresh=True).get(series, [])
     return [path.with_name(name) for name in sorted({path.name, *names})]
 
 
@@ -79,18 +79,18 @@ def _series_of(path: Path, *version: int) -> str | None:
 
 
 class _Folder:
-    """Remembers its files' series, or opening each of its slides would read the header of every other."""
+    """Caches the series of a folder's files, so that opening one slide does not examine all the others."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, Lock()
         self._names: dict[str, list[str]] = {}
         self._listed_version: int | None = None
 
-    def series(self, afresh: bool = False) -> dict[str, list[str]]:
-        """The names of each one's files."""
+    def series(self, refresh: bool = False) -> dict[str, list[str]]:
+        """The file names of each series, by its UID."""
         with self._lock, suppress(OSError):  # a folder may let its files be read, yet not be listed
             version = self._path.stat().st_mtime_ns
-            if afresh or version != self._listed_version:
+            if refresh or version != self._listed_version:
                 self._list(version)
         return self._names
 

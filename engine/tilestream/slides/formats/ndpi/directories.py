@@ -52,7 +52,7 @@ class Directory:
 
 
 def directories(handle: BinaryIO, size: int) -> Iterator[Directory]:
-    """Those that are whole, up to the first that is not."""
+    """Yield the file's directories, and stop at the first that is incomplete."""
     at, seen = int.from_bytes(read_at(handle, 4, 8), "little"), set[int]()
     while 0 < at < size and at not in seen:
         seen.add(at)

@@ -70,7 +70,7 @@ class Strip:
         return TileIndex(self._file, "jpeg", places, self._header, is_ycbcr=True)
 
     def _listed_starts(self, handle: BinaryIO) -> Indices | None:
-        """From the strip's start. Their high words have a tag of their own, which not every large file has."""
+        """The intervals' offsets in the strip. Only the low words are read, as some large files lack the rest."""
         at, size = self._directory.value(Tag.INTERVAL_STARTS), 4 * self._count
         if self._directory.count(Tag.INTERVAL_STARTS) != self._count or at + size > self._file.size:
             return None

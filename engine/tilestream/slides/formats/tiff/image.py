@@ -53,8 +53,8 @@ def _positions_by_name(names: Sequence[str]) -> list[int]:
     return found if sorted(found) == [0, 1, 2] else []
 
 
-def spread(parts: Indices) -> Indices:
-    """The few of an image's tiles or strips that are decoded for `require_brightfield`."""
+def evenly_sampled(parts: Indices) -> Indices:
+    """Choose a few of an image's tiles or strips, from all over it."""
     return parts[np.unique(np.linspace(0, len(parts) - 1, min(len(parts), _SAMPLES)).astype(np.int64))]
 
 

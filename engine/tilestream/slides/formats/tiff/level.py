@@ -39,7 +39,7 @@ class TiffLevel:
         self._has_padding = page.photometric == PHOTOMETRIC.RGB and page.extrasamples == (EXTRASAMPLE.UNSPECIFIED,)
         self._samples = page.shaped[-1]
         if self.is_colour_jpeg:
-            self._settle_colour()
+            self._choose_colour_space()
 
     @property
     def codec(self) -> str:
@@ -74,7 +74,7 @@ class TiffLevel:
         return to_rgb(samples[..., :3] if self._has_padding else samples)
 
     def suits_kernels(self) -> bool:
-        """By its largest tile. Damage is for the stream to report."""
+        """Whether the kernels can decode the level, judged by its largest tile. Damage is reported later."""
         if self.missing.all():
             return True
         data = bytes(self.read(self.counts[:, 0].argmax(axis=0, keepdims=True))[0][0])
@@ -101,8 +101,8 @@ class TiffLevel:
             return jpeg2000.decode_tile(data, self.is_ycbcr, self.level.tile_shape[:2])
         return np.asarray(decode_segment(data, segment)[0])[0]
 
-    def _settle_colour(self) -> None:
-        """Decide for the tiles whose streams leave doubt, from the largest few: those hold tissue."""
+    def _choose_colour_space(self) -> None:
+        """Choose the colour space for tiles that do not state one. The largest tiles decide, as they hold tissue."""
         tagged_ycbcr = self.is_ycbcr
         tiles = np.flatnonzero(~self.missing)
         largest = tiles[np.argsort(-self.counts[tiles, 0], kind="stable")[:_COLOUR_PROBES]]
@@ -140,7 +140,7 @@ def _is_ycbcr(page: TiffPage) -> bool:
 
 
 def _colour_table(page: TiffPage) -> Pixels | None:
-    """[256, 3] where the first sample is no brightness but stands for a colour."""
+    """A [256, 3] lookup table, if the first sample is an index or is inverted."""
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         return np.arange(256, dtype=np.uint8)[::-1, None].repeat(3, axis=1)
     if page.photometric == PHOTOMETRIC.PALETTE:

@@ -28,7 +28,7 @@ from ...reader import (
 )
 from ..unsupported import CHECK_OR_CONVERT, DOWNLOAD
 from ..untiled import BAND_ROWS, FlatReader, damaged, flat_header
-from .image import TiffImage, choose_image, require_brightfield, spread
+from .image import TiffImage, choose_image, evenly_sampled, require_brightfield
 from .level import TiffLevel
 from .metadata import aperio_number, is_from_bioformats, tiff_format
 from .pyramid import INDEXED, channel_pyramid, check_extent, check_samples, directories
@@ -146,7 +146,7 @@ class TiffReader(Reader):
     def _samples(self) -> Iterator[Pixels]:
         """A few tiles from all over the coarsest level."""
         stored = self.indexed[-1]
-        tiles = spread(np.flatnonzero(~stored.missing))
+        tiles = evenly_sampled(np.flatnonzero(~stored.missing))
         for tile, planes in zip(tiles, stored.read(tiles), strict=True):
             _, _, width, height = stored.level.tile_box(tile)
             with suppress(DamagedTileError):
@@ -266,10 +266,10 @@ class StripReader(FlatReader):
         """A few bands from all over the image."""
         strips, level = self._strips, self._strips.level
         if strips.compression == COMPRESSION.NONE:
-            for y in spread(np.arange(0, level.height, BAND_ROWS)).tolist():
+            for y in evenly_sampled(np.arange(0, level.height, BAND_ROWS)).tolist():
                 yield next(self._sliced(*divmod(y, level.tile_height)))
         else:
-            chosen = spread(np.arange(level.rows))
+            chosen = evenly_sampled(np.arange(level.rows))
             yield from map(self._decoded, chosen.tolist(), strips.read(chosen))
 
     def _bands(self) -> Iterator[Pixels]:

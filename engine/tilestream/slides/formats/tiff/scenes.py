@@ -37,7 +37,7 @@ class ListedImage:
 
     name: str
     base: TiffPage
-    """The first of its planes in this file."""
+    """The page of its first plane in this file."""
     channel_count: int
     channels: list[Channel]
     channel_pages: list[TiffPage]
