@@ -1,2 +1,2 @@
 from .settings import COARSEST as COARSEST  # noqa  # TEMPORARY
-from .settings import FINEST as FINEST  # TEMPORARY
+from .settings import FINEST as FINEST  # noqa  # TEMPORARY

@@ -1,1 +1,1 @@
-from .reader import TileIndex as TileIndex  # TEMPORARY
+from .reader import TileIndex as TileIndex  # noqa  # TEMPORARY

@@ -1,1 +1,1 @@
-from .urls import HeaderFile as HeaderFile  # TEMPORARY
+from .urls import HeaderFile as HeaderFile  # noqa  # TEMPORARY

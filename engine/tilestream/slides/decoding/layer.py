@@ -1,1 +1,1 @@
-from .cpu import Layer as Layer  # TEMPORARY
+from .cpu import Layer as Layer  # noqa  # TEMPORARY

@@ -1,1 +1,1 @@
-from .pyramid import check_extent as check_extent  # TEMPORARY
+from .pyramid import check_extent as check_extent  # noqa  # TEMPORARY
