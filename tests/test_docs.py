@@ -2,6 +2,8 @@
 
 import os
 import re
+import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -80,11 +82,37 @@ def test_example(after_demo, monkeypatch, code):
     assert names["ts"] is ts
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+def test_the_tutorials_commands(after_demo, monkeypatch):
+    monkeypatch.chdir(after_demo)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.DOTALL)
+    commands = [shlex.split(line)[1:] for line in "".join(blocks).splitlines()]
+    assert commands.pop(0) == ["demo"]
+    for command in commands:
+        result = tilestream(*command)
+        assert result.status == 0, result.err
+    assert ts.open_result("my-run/classify").metrics["auc"] > 0.8
+    assert list(ts.open_result("my-run/heatmaps").maps.slide_id) == ["demo-1", "demo-2"]
+    assert (after_demo / "my-run/report.html").read_text("utf-8").count("<section") == 3
+
+
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert "TwoLevelSampler" in (tmp_path / "search/search_index.json").read_text("utf-8")
+
+
+def test_the_list_of_options_is_current():
+    generator = runpy.run_path(str(ROOT / "docs/write_commands.py"))
+    assert generator["PAGE"].read_text("utf-8") == generator["render"](), "run python docs/write_commands.py"
+
+
+def test_the_python_reference_has_every_public_name():
+    documented = re.findall(r"::: tilestream\.(\w+)$", (ROOT / "docs/python.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(documented) == sorted(name for name in ts.__all__ if not hasattr(getattr(ts, name), "job"))
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_the_links_outside_the_site_lead_somewhere(name):
+    for file in re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / name).read_text("utf-8")):
+        assert (ROOT / file).exists(), file

@@ -72,5 +72,5 @@ def test_the_kernels_know_nothing_of_the_engine():
 
 
 def test_the_tests_mirror_the_packages():
-    folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+    folders = {path.relative_to(ROOT).parts[1] for path in (ROOT / "tests").glob("*/**/test_*.py")}
     assert folders == {*ORDER, "kernels"}

@@ -34,6 +34,11 @@ class JobCommand(click.Command):
         click.get_current_context().exit(int(has_failed))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, rows in self.help_sections(ctx).items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+    def help_sections(self, ctx: click.Context) -> dict[str, list[tuple[str, str]]]:
         """The job's own options come first, and then each group of settings under its heading."""
         groups = [_heading(base.__name__) for base in self.job.config_class.__bases__]
         sections: dict[str, list[tuple[str, str]]] = {heading: [] for heading in ("Arguments", *groups)}
@@ -43,10 +48,7 @@ class JobCommand(click.Command):
                 sections["Arguments"].append((option.name.upper(), option.help))
             elif row := parameter.get_help_record(ctx):
                 sections[_heading(option.group) if option else "Options"].append(row)
-        for heading, rows in sections.items():
-            if rows:
-                with formatter.section(heading):
-                    formatter.write_dl(rows)
+        return {heading: rows for heading, rows in sections.items() if rows}
 
 
 def _parameter(option: Option) -> click.Parameter:

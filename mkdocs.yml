@@ -1,0 +1,67 @@
+site_name: tilestream
+site_description: A GPU streaming engine for whole-slide pathology images
+exclude_docs: "*.py"
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy, search.highlight]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [engine]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            members_order: source
+            filters: ["!^_"]
+
+# With --strict, each of these fails the build.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Start:
+      - index.md
+      - install.md
+      - tutorial.md
+      - other-tools.md
+  - Slides and features:
+      - slides.md
+      - tiles.md
+      - quality.md
+      - embed.md
+      - encoders.md
+  - Training:
+      - training-loop.md
+      - pretraining.md
+  - Analyses:
+      - cohorts.md
+      - classify.md
+      - explain.md
+      - survival.md
+      - clusters.md
+      - filter.md
+      - studies.md
+      - papers.md
+  - Reference:
+      - commands.md
+      - python.md
+      - glossary.md
+      - speed.md
+      - untried.md
+      - developing.md
