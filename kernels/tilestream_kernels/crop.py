@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .caches import jit
 from .runtime import blocks_for, launch, scratch, upload
 
 # `struct Window` in crop.cu.
@@ -50,26 +51,37 @@ class CropTable:
         stains: NDArray[np.float32] | None = None,
     ) -> "CropTable":
         """Add the resampling tables, and fill in the windows' `taps` and `tap_stride`."""
-        spans, which = np.unique(windows["span"], return_inverse=True)
+        spans = np.flatnonzero(np.bincount(windows["span"]))
+        which = spans.searchsorted(windows["span"])
         tables = [resample_taps(int(span), size, filter) for span in spans]
         windows["taps"] = np.cumsum([0] + [table.size for table in tables])[which]
         windows["tap_stride"] = np.array([table.shape[1] for table in tables])[which]
         return cls(windows, sources, np.concatenate([table.ravel() for table in tables]), size, stains)
 
     def check_ranges(self, buffer_size: int) -> None:
-        w = self.windows
-        columns, rows = -(-(w["x"] + w["span"]) // w["tile_width"]), -(-(w["y"] + w["span"]) // w["tile_height"])
-        ends = w["sources"] + rows * w["columns"]
-        listed = (
-            (w["x"] >= 0) & (w["y"] >= 0) & (columns <= w["columns"]) & (w["sources"] >= 0) & (w["focus_step"] >= 0)
-        )
-        if not (listed & (ends <= len(self.sources))).all():
-            raise ValueError("a window lies outside its source tiles")
-        furthest = np.maximum.reduceat(np.append(self.sources, 0), np.column_stack([w["sources"], ends]).ravel())[::2]
-        if self.sources.min() < 0 or (furthest + 3 * w["tile_width"] * w["tile_height"] > buffer_size).any():
-            raise ValueError("a source tile lies outside the buffer")
+        _check_windows(self.windows, self.sources, buffer_size)
         if self.stains is not None:
-            _check_stains(self.stains, len(w))
+            _check_stains(self.stains, len(self.windows))
+
+
+@jit()
+def _check_windows(windows: NDArray[np.void], sources: NDArray[np.int64], buffer_size: int) -> None:
+    """The kernel relies on the ranges in this table."""
+    for window in windows:
+        x, y, span, width, height = (
+            window["x"],
+            window["y"],
+            window["span"],
+            window["tile_width"],
+            window["tile_height"],
+        )
+        columns, rows = -(-(x + span) // width), -(-(y + span) // height)
+        first, end = window["sources"], window["sources"] + rows * window["columns"]
+        if min(x, y, first, window["focus_step"]) < 0 or columns > window["columns"] or end > len(sources):
+            raise ValueError("a window lies outside its source tiles")
+        for at in range(first, end):
+            if not 0 <= sources[at] <= buffer_size - 3 * width * height:
+                raise ValueError("a source tile lies outside the buffer")
 
 
 class Cropped(NamedTuple):

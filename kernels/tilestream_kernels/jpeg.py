@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from .caches import jit
 from .runtime import blocks_for, launch, scratch, upload
 
 MAX_SIDE = 8192
@@ -53,40 +54,50 @@ def decode_jpeg(data: torch.Tensor, tiles: NDArray[np.void], pixels: torch.Tenso
     statuses = torch.empty(count, dtype=torch.int32, device=device)
     if not count:
         return statuses
-    _check_ranges(tiles, data.numel(), pixels.numel())
-
-    # Reserve memory for the largest case: three full planes, as wide as whole 16 px MCUs.
-    may_be_halved = tiles["height"] == _HALVED_HEIGHT
-    coded_widths = tiles["width"] << may_be_halved
-    blocks = 6 * -(-coded_widths // 16) * -(-tiles["height"] // 8)
-    longest_scans = np.minimum(tiles["end"] - tiles["start"], np.minimum(_LONGEST_CODED_BLOCK * blocks, _LONGEST_SCAN))
-    workspace_sizes = (_BLOCK_BYTES * blocks + longest_scans + (_OVERRUN + 127)) & -128
-    ends = np.cumsum(workspace_sizes)
     rows = np.ascontiguousarray(tiles, TILE).view(np.int64).reshape(count, -1)
-    table = upload(np.column_stack([rows, ends - workspace_sizes, longest_scans]), device)
-    workspace = scratch(ends[-1], device)
+    host_table, workspace_bytes, most_blocks, most_pixels, any_halved = _lay_out(rows, data.numel(), pixels.numel())
+    table, workspace = upload(host_table, device), scratch(workspace_bytes, device)
     frames = scratch(count * _FRAME_BYTES, device)
 
     launch("jpeg", "parse", blocks_for(count, 32), 32, data, table, count, frames, statuses)
     launch("jpeg", "huffman", count, _HUFFMAN_THREADS, data, table, frames, statuses, workspace)
-    groups = blocks_for(blocks.max(), _THREADS)
+    groups = blocks_for(most_blocks, _THREADS)
     launch("jpeg", "idct", count * groups, _THREADS, table, frames, statuses, groups, workspace)
-    if may_be_halved.any():
+    if any_halved:
         launch("jpeg", "idct_halved", count * groups, _THREADS, table, frames, statuses, groups, workspace)
-    groups = blocks_for((tiles["width"] * tiles["height"]).max(), _THREADS * _PIXELS_PER_THREAD)
+    groups = blocks_for(most_pixels, _THREADS * _PIXELS_PER_THREAD)
     launch("jpeg", "colour", count * groups, _THREADS, table, frames, statuses, groups, workspace, pixels)
     return statuses
 
 
-def _check_ranges(tiles: NDArray[np.void], data_size: int, pixels_size: int) -> None:
-    """The kernels validate the compressed bytes, but they rely on the ranges in this table."""
-    width, height = tiles["width"], tiles["height"]
-    ranges = [
-        (tiles["start"], tiles["end"], data_size),
-        (tiles["tables_start"], tiles["tables_end"], data_size),
-        (tiles["pixels"], tiles["pixels"] + 3 * width * height, pixels_size),
-        (width - 1, width, MAX_SIDE),
-        (height - 1, height, MAX_SIDE),
-    ]
-    if not all(((start >= 0) & (start <= end) & (end <= size)).all() for start, end, size in ranges):
-        raise ValueError("a JPEG tile lies outside its buffers")
+@jit()
+def _lay_out(
+    tiles: NDArray[np.int64], data_size: int, pixels_size: int
+) -> tuple[NDArray[np.int64], int, int, int, bool]:
+    """Check the tiles' ranges, which the kernels rely on, and add the last two fields of `struct Tile`.
+
+    Also returns the size of the workspace, the most blocks and pixels of any tile, and whether any may be halved.
+    """
+    table = np.empty((len(tiles), tiles.shape[1] + 2), np.int64)
+    workspace, most_blocks, most_pixels, any_halved = 0, 0, 0, False
+    for row in range(len(tiles)):
+        start, end, tables_start, tables_end, width, height, _, first_pixel = tiles[row]
+        if not (
+            0 <= start <= end <= data_size
+            and 0 <= tables_start <= tables_end <= data_size
+            and 0 < width <= MAX_SIDE
+            and 0 < height <= MAX_SIDE
+            and 0 <= first_pixel <= pixels_size - 3 * width * height
+        ):
+            raise ValueError("a JPEG tile lies outside its buffers")
+        # Reserve memory for the largest case: three full planes, as wide as whole 16 px MCUs.
+        may_be_halved = height == _HALVED_HEIGHT
+        blocks = 6 * -(-(2 * width if may_be_halved else width) // 16) * -(-height // 8)
+        longest_scan = min(end - start, _LONGEST_CODED_BLOCK * blocks, _LONGEST_SCAN)
+        for column in range(tiles.shape[1]):
+            table[row, column] = tiles[row, column]
+        table[row, -2], table[row, -1] = workspace, longest_scan
+        workspace += (_BLOCK_BYTES * blocks + longest_scan + _OVERRUN + 127) & -128
+        most_blocks, most_pixels = max(most_blocks, blocks), max(most_pixels, width * height)
+        any_halved |= may_be_halved
+    return table, workspace, most_blocks, most_pixels, any_halved

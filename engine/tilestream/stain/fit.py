@@ -1,1 +1,1 @@
-from .vahadane import StainFits as StainFits  # noqa  # TEMPORARY
+from .vahadane import StainFits as StainFits  # TEMPORARY

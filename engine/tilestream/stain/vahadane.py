@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from tilestream_kernels import crop as kernels
 from tilestream_kernels.caches import jit
 from tilestream_kernels.crop import LOG_BACKGROUND, SOURCE, SPARSITY, STAIN_FLOATS, TARGET
 
-from ..core.arrays import Floats
+from ..core.arrays import Floats, Indices
 from ..core.devices import Device
 from ..core.errors import InputError, one_line
 from ..core.threads import run_in_threads
@@ -101,12 +102,17 @@ class Vahadane:
         return self.fit(image).transform(image)
 
 
-def normalise_each(images: torch.Tensor, background: Floats, target: StainTarget, device: Device) -> None:
-    """Fit and recolour each tile by itself, in place."""
+def normalise_each(
+    images: torch.Tensor, background: Floats, target: StainTarget, device: Device, rows: Indices | None = None
+) -> None:
+    """Fit and recolour each tile by itself, in place. With `rows`, the other tiles are left as they are."""
+    is_wanted = np.ones(len(images), bool) if rows is None else np.isin(np.arange(len(images)), rows)
     for start in range(0, len(images), _TILE_FITS_AT_ONCE):
         own = slice(start, start + _TILE_FITS_AT_ONCE)
-        fits = fit_stains(sample_pixels(images[own].flatten(1, 2), _TILE_FIT_PIXELS), background[own])
-        recolour(images[own], transforms(fits, target), device)
+        wanted, parameters = is_wanted[own], identity_transforms(len(is_wanted[own]))
+        pixels = sample_pixels(images[own].flatten(1, 2), _TILE_FIT_PIXELS).cpu().numpy()
+        parameters[wanted] = transforms(fit_stains(torch.from_numpy(pixels[wanted]), background[own][wanted]), target)
+        recolour(images[own], parameters, device)
 
 
 def stain_target(image: ImageLike | None) -> StainTarget:
@@ -123,8 +129,13 @@ def sample_pixels(pixels: torch.Tensor, most: int) -> torch.Tensor:
     count = pixels.shape[1]
     if count <= most:
         return pixels
-    steps = np.arange(most)
-    return pixels[:, ((steps + steps * 0.6180339887 % 1) * (count / most)).astype(np.int64)]
+    return pixels[:, (_staggered_steps(most) * (count / most)).astype(np.int64)]
+
+
+@cache
+def _staggered_steps(count: int) -> Floats:
+    steps = np.arange(count)
+    return steps + steps * 0.6180339887 % 1
 
 
 def as_tensor(image: ImageLike) -> torch.Tensor:

@@ -5,10 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
+import numpy as np
 import torch
 
+from ..core.arrays import Indices
 from ..core.devices import Device, record_stream
 from .chunks import ChunkPart
+from .focus import Scores
 from .plan import SlideJob
 
 MAX_DAMAGED_FRACTION = 0.01
@@ -35,9 +38,26 @@ class Batch:
         return len(self.slide)
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """The tiles that one part of a chunk gives to one batch."""
+
+    slide: int
+    images: torch.Tensor
+    rows: Indices
+    """The piece's rows of `images`, in ascending order."""
+    coords: Indices
+    focus: Scores
+
+    def view(self) -> torch.Tensor | None:
+        """The piece's images, if no dropped tile lies between them."""
+        first, stop = int(self.rows[0]), int(self.rows[-1]) + 1
+        return self.images[first:stop] if stop - first == len(self.rows) else None
+
+
 def batches(chunks: Iterable[list[ChunkPart]], batch_size: int, device: Device) -> Iterator[Batch | SlideJob]:
     """Yield full batches, and a short one at the end or at an empty chunk. A slide's job follows its last tile."""
-    pieces: list[Batch] = []
+    pieces: list[_Piece] = []
     ended: list[SlideJob] = []
     remaining, since = batch_size, time.perf_counter()
     for parts in chain(chunks, [[]]):
@@ -46,18 +66,15 @@ def batches(chunks: Iterable[list[ChunkPart]], batch_size: int, device: Device) 
             yield from ended
             pieces, ended, remaining = [], [], batch_size
         for part in parts:
-            job, images = part.job, part.images
-            coords, focus = torch.from_numpy(part.coords), torch.from_numpy(part.focus)
+            job, start = part.job, 0
             _add_to_report(part)
-            record_stream(images)
-            while len(coords) and job.report.status != "failed":
-                taken = min(remaining, len(coords))
-                piece = Batch(images[:taken], torch.full((taken,), job.index), coords[:taken], focus[:taken])
-                images, coords, focus = images[taken:], coords[taken:], focus[taken:]
-                remaining -= taken
-                # A view keeps its whole chunk alive for as long as the batch takes to fill.
-                if remaining and 16 * piece.images.nbytes < images.untyped_storage().nbytes():
-                    piece = replace(piece, images=piece.images.clone())
+            while start < len(part.kept) and job.report.status != "failed":
+                own = slice(start, start + remaining)
+                piece = _Piece(job.index, part.images, part.kept[own], part.coords[own], part.focus[own])
+                start, remaining = own.stop, remaining - len(piece.rows)
+                # A piece keeps its whole chunk alive for as long as the batch takes to fill.
+                if remaining and 16 * len(piece.rows) * part.images[0].nbytes < part.images.untyped_storage().nbytes():
+                    piece = replace(piece, images=_copy_images([piece], device), rows=np.arange(len(piece.rows)))
                 pieces.append(piece)
                 if not remaining:
                     yield _join(pieces, device)
@@ -73,14 +90,32 @@ def batches(chunks: Iterable[list[ChunkPart]], batch_size: int, device: Device) 
                     yield job
 
 
-def _join(pieces: list[Batch], device: Device) -> Batch:
-    if len(pieces) == 1:
-        return pieces[0]
-    slide = torch.cat([piece.slide for piece in pieces])
-    coords = torch.cat([piece.coords for piece in pieces])
-    focus = torch.cat([piece.focus for piece in pieces])
-    images = device.empty(len(slide), *pieces[0].images.shape[1:])
-    return Batch(torch.cat([piece.images for piece in pieces], out=images), slide, coords, focus)
+def _join(pieces: list[_Piece], device: Device) -> Batch:
+    images = pieces[0].view() if len(pieces) == 1 else None
+    if images is None:
+        images = _copy_images(pieces, device)
+    else:
+        record_stream(images)
+    slide = np.concatenate([np.full(len(piece.rows), piece.slide, np.int64) for piece in pieces])
+    coords = np.concatenate([piece.coords for piece in pieces])
+    focus = np.concatenate([piece.focus for piece in pieces])
+    return Batch(images, torch.from_numpy(slide), torch.from_numpy(coords), torch.from_numpy(focus))
+
+
+def _copy_images(pieces: list[_Piece], device: Device) -> torch.Tensor:
+    """Join the pieces and leave out the dropped tiles in a single copy, on the current stream."""
+    images, start = device.empty(sum(len(piece.rows) for piece in pieces), *pieces[0].images.shape[1:]), 0
+    for piece in pieces:
+        out, start = images[start : start + len(piece.rows)], start + len(piece.rows)
+        record_stream(piece.images)
+        if not device.kernels:
+            # PyTorch's own threads would compete with the decoding. In its default mode, NumPy would copy twice.
+            piece.images.numpy().take(piece.rows, axis=0, out=out.numpy(), mode="clip")
+        elif (view := piece.view()) is not None:
+            out.copy_(view)
+        else:
+            torch.index_select(piece.images, 0, device.upload(torch.from_numpy(piece.rows)), out=out)
+    return images
 
 
 def _add_to_report(part: ChunkPart) -> None:

@@ -20,7 +20,7 @@ from ..core.prefetch import prefetch
 from ..stain.vahadane import normalise_each
 from .focus import Scores, is_below
 from .plan import SlideJob, SlidePlan, StreamConfig
-from .windows import Windows, render
+from .windows import SourceTiles, Windows, render
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -37,12 +37,17 @@ _MAX_SLIDES = 32
 
 @dataclass
 class ChunkPart:
-    """Consecutive tiles of one slide. `render_chunks` fills in the fields after `is_last`."""
+    """Consecutive tiles of one slide. `render_chunks` fills in the fields from `images` on."""
 
     job: SlideJob
     rows: slice
     is_last: bool
+    sources: SourceTiles | None = None
+    """None if the part has no tiles."""
     images: torch.Tensor = field(default_factory=lambda: torch.empty(0))
+    """They include the dropped tiles, which are left out when the batches are assembled."""
+    kept: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+    """The rows of `images` that `coords` and `focus` describe."""
     coords: Indices = field(default_factory=lambda: np.empty((0, 2), np.int64))
     focus: Scores = field(default_factory=lambda: np.empty(0, np.float32))
     dropped_focus: Scores = field(default_factory=lambda: np.empty(0, np.float32))
@@ -94,13 +99,13 @@ def pack(jobs: Iterable[SlideJob | None], config: StreamConfig) -> Iterator[list
         if not count:
             parts.append(ChunkPart(job, slice(0, 0), is_last=True))
         while job.plan and start < count:
-            costs = _costs(job.plan, start, remaining, config.size)
+            sources, costs = _costs(job.plan, start, remaining, config.size)
             taken = max(int(np.searchsorted(costs, remaining, "right")), 0 if parts else 1)
             if taken:
                 if job.report.status == "failed":
                     parts.append(ChunkPart(job, slice(0, 0), is_last=True))
                     break
-                parts.append(ChunkPart(job, slice(start, start + taken), is_last=start + taken == count))
+                parts.append(ChunkPart(job, slice(start, start + taken), start + taken == count, sources.first(taken)))
                 start, remaining = start + taken, remaining - int(costs[taken - 1])
             if start < count:
                 yield parts
@@ -112,24 +117,23 @@ def pack(jobs: Iterable[SlideJob | None], config: StreamConfig) -> Iterator[list
         yield parts
 
 
-def _costs(plan: SlidePlan, start: int, remaining: int, size: int) -> Indices:
-    """The pixels that the next 1, 2, 3... tiles take, as source tiles or as images."""
+def _costs(plan: SlidePlan, start: int, remaining: int, size: int) -> tuple[SourceTiles, Indices]:
+    """List the next tiles' source tiles, and the pixels that 1, 2, 3... tiles take as source tiles or as images."""
     geometry = plan.selection.geometry
     level = plan.slide.levels[geometry.level]
     tile_cost = coded_pixels(level.tile_width, level.tile_height)
     least_cost = max(size**2, geometry.stride**2 * int(tile_cost) // (level.tile_width * level.tile_height))
     most = max(remaining, 0) // least_cost + 1
-    windows = Windows.join([plan.windows(slice(start, start + most))])
-    _, uses = windows.source_tiles()
-    sources = np.maximum.accumulate(uses)[windows.extents.prod(axis=1).cumsum() - 1] + 1
-    return np.maximum(sources * tile_cost, np.arange(1, len(sources) + 1) * size**2)
+    sources = Windows.join([plan.windows(slice(start, start + most))]).source_tiles()
+    return sources, np.maximum(sources.totals * tile_cost, np.arange(1, len(sources.totals) + 1) * size**2)
 
 
 def _render_chunk(parts: list[ChunkPart], config: StreamConfig) -> list[ChunkPart]:
-    planned = [(part, part.job.plan) for part in parts if part.job.plan and part.rows.stop]
+    planned = [(part, part.job.plan) for part in parts if part.job.plan and part.sources]
     if not planned:
         return parts
-    windows = Windows.join([plan.windows(part.rows) for part, plan in planned])
+    sources = SourceTiles.join([part.sources for part, _ in planned if part.sources])
+    windows = Windows.join([plan.windows(part.rows) for part, plan in planned], sources)
     rendered = render(windows, config.size, config.filter, config.device)
     start = 0
     for number, (part, plan) in enumerate(planned):
@@ -143,29 +147,15 @@ def _render_chunk(parts: list[ChunkPart], config: StreamConfig) -> list[ChunkPar
         damaged, focus = rendered.damaged[own], rendered.focus[own]
         is_tissue = ~damaged & (rendered.background[own] <= selection.background_limit[part.rows])
         is_blurred = is_below(focus, config.min_focus)
-        kept = is_tissue & ~is_blurred
-        part.images = _keep_rows(rendered.images[own], np.flatnonzero(kept), config.device)
-        part.coords, part.damaged_coords = coords[kept], coords[damaged]
-        part.focus, part.dropped_focus = focus[kept], focus[is_tissue & is_blurred]
+        part.images, part.kept = rendered.images[own], np.flatnonzero(is_tissue & ~is_blurred)
+        part.coords, part.damaged_coords = coords.take(part.kept, axis=0), coords.compress(damaged, axis=0)
+        part.focus, part.dropped_focus = focus[part.kept], focus[is_tissue & is_blurred]
         part.source_tiles = int(rendered.source_tiles[number])
         part.fallback_tiles = int(rendered.fallback_tiles[number])
         if config.settings.stain == "vahadane-per-tile":
             backgrounds = plan.background.repeat(len(part.images), axis=0)
-            normalise_each(part.images, backgrounds, config.target, config.device)
+            normalise_each(part.images, backgrounds, config.target, config.device, part.kept)
     return parts
-
-
-def _keep_rows(images: torch.Tensor, rows: Indices, device: Device) -> torch.Tensor:
-    """Move these rows to the front in place, so that a chunk is never in memory twice."""
-    if len(rows) == len(images):
-        return images
-    if device.kernels:
-        images[: len(rows)] = images.index_select(0, torch.from_numpy(rows).to(images.device))
-    else:
-        pixels = images.numpy()
-        for place in np.flatnonzero(rows != np.arange(len(rows))):
-            pixels[place] = pixels[rows[place]]
-    return images[: len(rows)]
 
 
 Part = ChunkPart  # TEMPORARY

@@ -35,10 +35,15 @@ def focus_scores(sums: Indices, samples_per_cell: Indices, is_background: BoolAr
         for cell in range(sums.shape[1]):
             fine, coarse = sums[tile, cell, 0] / samples, sums[tile, cell, 1] / samples
             if coarse > _MIN_DETAIL**4:
-                ratios[cells] = np.sqrt(np.sqrt(max(fine - _NOISE**4, 0.0) / (coarse - _NOISE**4)))
+                # An insertion sort with no branch to mispredict. `np.median` would take most of the function's time.
+                ratio = max(fine - _NOISE**4, 0.0) / (coarse - _NOISE**4)
+                for at in range(cells):
+                    ratios[at], ratio = min(ratios[at], ratio), max(ratios[at], ratio)
+                ratios[cells] = ratio
                 cells += 1
         if cells:
-            scores[tile] = min(np.median(ratios[:cells]), 1.0)
+            lower, upper = np.sqrt(np.sqrt(ratios[(cells - 1) // 2])), np.sqrt(np.sqrt(ratios[cells // 2]))
+            scores[tile] = min((lower + upper) / 2, 1.0)
         elif not is_background[tile]:
             scores[tile] = 0
     return scores

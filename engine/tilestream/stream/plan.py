@@ -1,8 +1,12 @@
 """Plans a slide before its tiles are read: it finds the tissue, selects the tiles and fits the stain."""
 
-from collections.abc import Callable
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -43,6 +47,7 @@ TilesOf = Callable[[Slide], tuple[ArrayLike, float]]
 """Gives a slide's tiles in place of a grid: their coordinates and their side, in level-0 pixels."""
 
 _FIT_TILES, _FIT_SOURCE_PIXELS = 48, 1 << 24
+_THIN_SIDE = 64
 
 
 @runtime_checkable
@@ -50,6 +55,13 @@ class ListedTiles(Protocol):
     """A `TilesOf` that a sampler can draw from, since its plans can be stored."""
 
     def fingerprint(self, slide_id: str) -> str: ...
+
+
+@runtime_checkable
+class FittedTiles(Protocol):
+    """A `TilesOf` whose tiles come from a run. Where the run stored a stain fit, it is used in place of a new one."""
+
+    def stain_fit(self, slide_id: str) -> StainFits | None: ...
 
 
 @dataclass(frozen=True)
@@ -154,6 +166,26 @@ def planner_threads() -> int:
     return min(8, max(2, core_count() // 2))
 
 
+_busy_lanes: set[int] = set()
+_lanes_lock = threading.Lock()
+
+
+@contextmanager
+def _own_stream(device: Device) -> Iterator[None]:
+    """Use a CUDA stream that no other planner is using, so that none waits for another's work.
+
+    It is the first free one, because each stream that is ever used keeps its own cache of GPU memory.
+    """
+    with _lanes_lock:
+        lane = next(lane for lane in count(-1, -1) if lane not in _busy_lanes)
+        _busy_lanes.add(lane)
+    try:
+        with device.side_stream(lane):
+            yield
+    finally:
+        _busy_lanes.remove(lane)
+
+
 def start_job(index: int, source: SlideSource, config: StreamConfig) -> SlideJob:
     """Plan one slide. If that fails, the job has no plan and its report gives the reason."""
     job = SlideJob(index, SlideReport(source.id))
@@ -171,7 +203,7 @@ def _plan(source: SlideSource, config: StreamConfig, job: SlideJob) -> SlidePlan
     geometry = choose_geometry(slide, settings, side)
     slide.layer(geometry.level)  # Index the level now, so that an error fails only this slide.
     grid = geometry.to_level0(grid_positions(slide.levels[geometry.level], geometry))
-    with config.device.side_stream(lane=-1):
+    with _own_stream(config.device):
         overview = read_overview(slide, config.device)
     tissue = config.detector(overview)
     candidates, likely = on_tissue(grid if given is None else given, geometry, tissue, settings.background_limit)
@@ -186,13 +218,19 @@ def _plan(source: SlideSource, config: StreamConfig, job: SlideJob) -> SlidePlan
     job.emptied_by = "the tile list has none" if given is not None and not len(given) else tiles.emptied_by
     if settings.stain != "vahadane" or not len(selection.coords):
         return plan
-    # The fit uses all the tissue, so that a tile looks the same whichever other tiles are selected.
-    if given is not None or settings.background_limit != MAX_BACKGROUND:
-        candidates, likely = on_tissue(grid, geometry, tissue, MAX_BACKGROUND)
-    fits = _fit_stain(replace(plan, selection=candidates.subset(likely)) if likely.any() else plan, config)
+    fits = stored_stain_fit(config, slide.id)
+    if fits is None:
+        # The fit uses all the tissue, so that a tile looks the same whichever other tiles are selected.
+        if given is not None or settings.background_limit != MAX_BACKGROUND:
+            candidates, likely = on_tissue(grid, geometry, tissue, MAX_BACKGROUND)
+        fits = _fit_stain(replace(plan, selection=candidates.subset(likely)) if likely.any() else plan, config)
     report.stains, report.stain_peaks = fits.stains[0].tolist(), fits.peaks[0].tolist()
     report.stain_flag = str(fits.flags[0])
     return replace(plan, transform=transforms(fits, config.target))
+
+
+def stored_stain_fit(config: StreamConfig, slide_id: str) -> StainFits | None:
+    return config.tiles_of.stain_fit(slide_id) if isinstance(config.tiles_of, FittedTiles) else None
 
 
 def _given_tiles(tiles_of: TilesOf, slide: Slide) -> tuple[Indices, float]:
@@ -217,14 +255,43 @@ def _fit_stain(plan: SlidePlan, config: StreamConfig) -> StainFits:
     """Fit on tiles spread over the slide, from the half of the tiles that hold the most stained tissue."""
     stained = plan.selection.stained
     rows = np.flatnonzero(stained >= np.median(stained[stained > 0] if stained.any() else stained))
-    count = min(len(rows), _FIT_TILES, max(4, _FIT_SOURCE_PIXELS // plan.selection.geometry.span**2))
-    rows = rows[((np.arange(count) + 0.5) * len(rows) / count).astype(np.int64)]
-    with config.device.side_stream(lane=-1):
+    most = min(_FIT_TILES, max(4, _FIT_SOURCE_PIXELS // plan.selection.geometry.span**2))
+    size = int(config.settings.size)
+    if len(rows) <= most:
+        windows = Windows.join([plan.windows(rows)])
+    else:
+        windows, size = _within_source_tiles(*plan.windows(rows), most, size)
+    with _own_stream(config.device):
         # Damaged tiles are white, and the fit ignores white pixels.
-        rendered = render(Windows.join([plan.windows(rows)]), int(config.settings.size), "bilinear", config.device)
+        rendered = render(windows, size, "bilinear", config.device)
         if rendered.errors:
             raise SlideError(rendered.errors[0])
-        return fit_stains(sample_pixels(rendered.images.reshape(1, -1, 3), FIT_PIXELS), plan.background)
+        pixels = sample_pixels(rendered.images.reshape(1, -1, 3), FIT_PIXELS).cpu()
+    return fit_stains(pixels, plan.background)
+
+
+def _within_source_tiles(spec: CropSpec, positions: Indices, wanted: int, size: int) -> tuple[Windows, int]:
+    """Choose `wanted` evenly spread tiles, and shrink each to a square that lies in one source tile.
+
+    A whole tile usually needs four source tiles. Also returns the size that gives the squares the tiles' pixel size.
+    """
+    level, scale = spec.layer.level, spec.span / size
+    # Very thin source tiles, such as NDPI's, hold no useful square.
+    sides = np.array([side if side >= _THIN_SIDE else 1 << 40 for side in (level.tile_width, level.tile_height)])
+    in_first = np.minimum(sides - positions % sides, spec.span)
+    in_second = np.minimum(spec.span - in_first, sides)
+    squares = np.maximum(in_first, in_second).min(axis=1)
+    # From each run of tiles, take the one with the largest square, and among equals the one nearest the middle.
+    bounds = np.arange(2 * wanted + 1) * len(positions) // (2 * wanted)
+    starts, middles, stops = bounds[:-1:2], bounds[1::2], bounds[2::2]
+    distances = np.abs(np.arange(len(positions)) - middles.repeat(stops - starts))
+    scores = squares * len(positions) - distances
+    rows = [start + scores[start:stop].argmax() for start, stop in zip(starts, stops, strict=True)]
+
+    square_size = min(size, max(squares[rows].min() * size // spec.span, math.isqrt(FIT_PIXELS // wanted) + 1))
+    span = max(1, round(square_size * scale))
+    offsets = np.where(in_second[rows] > in_first[rows], np.minimum(in_first[rows], spec.span - span), 0)
+    return Windows.join([(replace(spec, span=span, focus_step=0), positions[rows] + offsets)]), int(square_size)
 
 
 def _fill_report(plan: SlidePlan, tissue: Tissue, config: StreamConfig, report: SlideReport) -> None:

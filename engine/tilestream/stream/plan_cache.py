@@ -1,8 +1,9 @@
-"""Caches the plans for random access on disk. They are memory-mapped, so the ranks on one machine share them."""
+"""Caches plans on disk. Those for random access are memory-mapped, so the ranks on one machine share them."""
 
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
 from importlib.metadata import version
@@ -28,12 +29,13 @@ from ..storage.indexed_file import CHANGED, IndexedFile
 from ..storage.urls import locate
 from ..tiling.grid import Geometry
 from ..tiling.jitter import jitter_bounds
-from .plan import ListedTiles, SlideJob, StreamConfig, start_job
+from ..tiling.selection import TileSelection
+from .plan import ListedTiles, SlideJob, SlidePlan, StreamConfig, start_job, stored_stain_fit
 from .slide_report import SlideReport
 from .windows import CropSpec
 
 # Increase it whenever a change to planning alters the plans.
-_FORMAT = 5
+_FORMAT = 6
 # Slides with no tile index are read through a library, which holds a file and a cache for each.
 _OPEN_SLIDES = 32
 
@@ -62,11 +64,7 @@ class PlanCache:
 
     def plan(self, source: SlideSource, mpp: float) -> tuple[SlideReport, SamplingPlan | None]:
         """Load or make a slide's plan. A failure is not cached, because it may be a short outage of the storage."""
-        try:
-            # The plans of a segmenter object could never be found again: its code does not identify its weights.
-            path = None if callable(self._config.settings.segmenter) else self._path(source, mpp)
-        except (OSError, SlideError):
-            path = None
+        path = self._path(source, mpp, ".plan")
         stored = _load(path) if path else None
         if not stored:
             config = replace(self._config, settings=replace(self._config.settings, mpp=mpp))
@@ -79,17 +77,42 @@ class PlanCache:
                 stored = _load(path) or stored
         return _restore(*stored, partial(self._reopen, source), self._config.device.kernels)
 
-    def _path(self, source: SlideSource, mpp: float) -> Path:
-        stats = [file.stat() for file in (source.path, *companions(source.path))]
+    def grid_job(self, index: int, source: SlideSource, must_store: bool) -> SlideJob:
+        """Like `start_job`, but a slide that was planned before is only opened."""
+        settings = self._config.settings
+        path = None if self._config.draws_masks else self._path(source, settings.mpp, ".grid")
+        if path and (stored := _load(path)):
+            with suppress(SlideError, MemoryError):  # Planning the slide again reports the cause.
+                slide = source.open(settings.slide_mpp, settings.reader, settings.icc)
+                return _restore_grid(index, slide, *stored, self._config.device.kernels)
+        job = start_job(index, source, self._config)
+        if path and job.plan:
+            try:
+                self._store(path, *_flatten_grid(job, job.plan))
+            except InputError:
+                if must_store:
+                    raise
+        return job
+
+    def _path(self, source: SlideSource, mpp: float, suffix: str) -> Path | None:
+        """Where the plan is stored, or None if nothing identifies it."""
         lists = self._config.tiles_of
-        listed = lists.fingerprint(source.id) if isinstance(lists, ListedTiles) else ""
-        own = [
-            [str(source.path.absolute()), real_name(source.path), source.mpp, source.opened_with, source.clash],
-            source.scene,
-            [(stat.st_size, stat.st_mtime_ns) for stat in stats],
-            [float(mpp), self._config.regions.fingerprint(source.id) + listed],
-        ]
-        return self._folder / f"{hashlib.sha256((self._shared_key + json.dumps(own)).encode()).hexdigest()[:32]}.plan"
+        # The code of a function or object does not identify its weights or its data.
+        if callable(self._config.settings.segmenter) or (lists and not isinstance(lists, ListedTiles)):
+            return None
+        try:
+            stats = [file.stat() for file in (source.path, *companions(source.path))]
+            listed = lists.fingerprint(source.id) if isinstance(lists, ListedTiles) else ""
+            fit = stored_stain_fit(self._config, source.id)
+            own = [
+                [str(source.path.absolute()), real_name(source.path), source.mpp, source.opened_with, source.clash],
+                [source.scene, fit and [array.tolist() for array in vars(fit).values()]],
+                [(stat.st_size, stat.st_mtime_ns) for stat in stats],
+                [float(mpp), self._config.regions.fingerprint(source.id) + listed],
+            ]
+        except (OSError, SlideError):
+            return None
+        return self._folder / (hashlib.sha256((self._shared_key + json.dumps(own)).encode()).hexdigest()[:32] + suffix)
 
     def _store(self, path: Path, metadata: dict[str, Any], arrays: Arrays) -> None:
         try:
@@ -140,6 +163,39 @@ def _flatten(job: SlideJob, config: StreamConfig) -> tuple[dict[str, Any], Array
         metadata["index"] = {"codec": index.codec, "is_ycbcr": bool(index.is_ycbcr), "path": str(index.file.path)}
         metadata["index"] |= {"size": index.file.size, "modified_ns": index.file.modified_ns}
     return metadata, arrays
+
+
+def _flatten_grid(job: SlideJob, plan: SlidePlan) -> tuple[dict[str, Any], Arrays]:
+    selection = plan.selection
+    metadata = {
+        "report": asdict(job.report),
+        "emptied_by": job.emptied_by,
+        "geometry": asdict(selection.geometry),
+        "counts": {"grid_tiles": int(selection.grid_tiles), "unselected_tiles": selection.unselected_tiles},
+        "cutoff": plan.background_cutoff,
+    }
+    arrays: Arrays = {"coords": selection.coords, "limits": selection.background_limit, "background": plan.background}
+    if plan.transform is not None:
+        arrays["transform"] = plan.transform
+    return metadata, {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+
+
+def _restore_grid(index: int, slide: Slide, metadata: dict[str, Any], arrays: Arrays, on_gpu: bool) -> SlideJob:
+    geometry, report = Geometry(**metadata["geometry"]), SlideReport(**metadata["report"])
+    slide.layer(geometry.level)  # Index the level now, so that an error fails only this slide.
+    report.decoder, report.bounds = slide.decoder(geometry.level, on_gpu), slide.reader.header.bounds
+    # Only planning reads the tiles' coverage, so it is not stored.
+    unknown = np.full(len(arrays["coords"]), np.nan)
+    selection = TileSelection(
+        geometry,
+        coords=arrays["coords"],
+        covered=unknown,
+        stained=unknown,
+        background_limit=arrays["limits"],
+        **metadata["counts"],
+    )
+    plan = SlidePlan(slide, selection, arrays["background"], tuple(metadata["cutoff"]), arrays.get("transform"))
+    return SlideJob(index, report, plan, emptied_by=metadata["emptied_by"])
 
 
 def _load(path: Path) -> tuple[dict[str, Any], Arrays] | None:

@@ -43,7 +43,7 @@ class FocusSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSettings:
-    """Where a stream with a sampler caches plans and slide data. These settings never change a batch."""
+    """Where a stream caches plans and, with a sampler, slide data. These settings never change a batch."""
 
     plan_cache: StrPath | None = option(None, "The folder for slide plans. The default is ~/.cache/tilestream/plans.")
     local_cache: StrPath | None = option(

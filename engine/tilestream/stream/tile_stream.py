@@ -22,6 +22,7 @@ from ..tiling.settings import MAX_SIZE, Scale, Segmenter, Stain, TileSettings
 from .batches import Batch, batches
 from .chunks import prefetch_chunks, render_chunks
 from .plan import ListedTiles, SlideJob, StreamConfig, TilesOf, planner_threads, start_job
+from .plan_cache import PlanCache
 from .random_access import RandomAccess
 from .samplers import Sampler, UniformSampler
 from .settings import CacheSettings, FocusSettings, errors_name_keywords_outside_jobs
@@ -66,7 +67,7 @@ class TileStream(IterableDataset[Batch]):
         icc: Convert each slide from its ICC profile to sRGB, on the CPU.
         reader: Read with this library instead of the fastest one.
         scale: How `size` and `mpp` are rounded to level-0 pixels, to reproduce the tiles of another tool.
-        cache: Where a stream with a sampler caches plans and slide data.
+        cache: Where plans are cached and, with a sampler, slide data.
     """
 
     def __init__(
@@ -239,7 +240,7 @@ class TileStream(IterableDataset[Batch]):
     def events(self) -> Generator[Batch | SlideJob, None, None]:
         """Yield the batches and, after each slide's last tile, its job. The caller must report slides that fail."""
         self.reports = {}
-        with closing(stream_events(self.slides, self.config, self.batch_size)) as events:
+        with closing(stream_events(self.slides, self.config, self.batch_size, cache=self._cache)) as events:
             for event in events:
                 if isinstance(event, SlideJob):
                     self.reports[event.index] = event.report
@@ -251,13 +252,17 @@ def stream_events(
     config: StreamConfig,
     batch_size: int,
     planned: Callable[[SlideJob], object] = lambda _: None,
+    cache: CacheSettings | None = None,
 ) -> Generator[Batch | SlideJob, None, None]:
     """Yield batches and finished jobs. A None in `sources` flushes the slides before it, without a full batch."""
+    plans = cache and PlanCache(cache.plan_folder, config)
+    # A stream needs no stored plan, so only a folder that the user chose has to be writable.
+    must_store = bool(cache and cache.plan_cache)
 
     def plan(index: int, source: SlideSource | None) -> SlideJob | None:
         if not source:
             return None
-        job = start_job(index, source, config)
+        job = plans.grid_job(index, source, must_store) if plans else start_job(index, source, config)
         planned(job)
         return job
 

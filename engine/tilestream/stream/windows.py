@@ -1,7 +1,7 @@
 """Renders square windows on slides: it lists the source tiles under them, decodes each once, and crops."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -44,14 +44,44 @@ class CropSpec:
 
     @cached_property
     def parameters(self) -> Indices:
-        """One row of a table, whose columns `_SPAN` and the slices beside it name."""
+        """One row of a table, whose columns `_SPAN` and the constants beside it name."""
         level = self.layer.level
         sizes = level.tile_width, level.tile_height, level.width, level.height
-        return np.array([[self.span, *sizes, *self.background_cutoff, self.focus_step]], np.int64)
+        return np.array([[self.span, *sizes, self.focus_step, *self.background_cutoff]], np.int64)
 
 
-_SPAN, _TILE_SIDES, _LEVEL_SIDES, _CUTOFF = slice(0, 1), slice(1, 3), slice(3, 5), slice(5, 8)
-_FOCUS_STEP = 8
+_SPAN, _TILE_WIDTH, _TILE_HEIGHT, _WIDTH, _HEIGHT, _FOCUS_STEP, _CUTOFF = range(7)
+
+
+@dataclass(frozen=True)
+class SourceTiles:
+    """The source tiles under some windows."""
+
+    keys: Indices
+    """The distinct tiles in order of first use. Keys sort by spec, and then by tile number."""
+    uses: Indices
+    """Indices into `keys`: the tiles under each window in row order, window after window."""
+    ends: Indices
+    """For each window, where its `uses` end."""
+    totals: Indices
+    """For each window, the number of distinct tiles under it and the windows before it."""
+
+    def first(self, windows: int) -> "SourceTiles":
+        last = windows - 1
+        return SourceTiles(
+            self.keys[: self.totals[last]], self.uses[: self.ends[last]], self.ends[:windows], self.totals[:windows]
+        )
+
+    @classmethod
+    def join(cls, groups: Sequence["SourceTiles"]) -> "SourceTiles":
+        """Each group must belong to windows with a single spec."""
+        if len(groups) == 1:
+            return groups[0]
+        shifted, keys, uses = [], 0, 0
+        for spec, own in enumerate(groups):
+            shifted.append((own.keys + (spec << _TILE_BITS), own.uses + keys, own.ends + uses, own.totals + keys))
+            keys, uses = keys + len(own.keys), uses + len(own.uses)
+        return cls(*map(np.concatenate, zip(*shifted, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -62,49 +92,37 @@ class Windows:
     spec_of: Indices
     positions: Indices
     """[N, 2] in their levels' pixels."""
+    known_sources: SourceTiles | None = None
+    """The result of `source_tiles`, if the caller has it already."""
 
     @classmethod
-    def join(cls, groups: Sequence[tuple[CropSpec, Indices]]) -> Self:
+    def join(cls, groups: Sequence[tuple[CropSpec, Indices]], known_sources: SourceTiles | None = None) -> Self:
         specs, positions = zip(*groups, strict=True)
-        return cls(specs, np.repeat(np.arange(len(groups)), list(map(len, positions))), np.concatenate(positions))
+        spec_of = np.repeat(np.arange(len(groups)), list(map(len, positions)))
+        return cls(specs, spec_of, np.concatenate(positions), known_sources)
 
     def subset(self, rows: slice) -> Self:
-        return replace(self, spec_of=self.spec_of[rows], positions=self.positions[rows])
+        return type(self)(self.specs, self.spec_of[rows], self.positions[rows])
 
     @cached_property
     def parameters(self) -> Indices:
-        return np.concatenate([spec.parameters for spec in self.specs])[self.spec_of]
-
-    @cached_property
-    def extents(self) -> Indices:
-        """[N, 2] how many columns and rows of source tiles lie under each window."""
-        sides = self.parameters[:, _TILE_SIDES]
-        return (self.positions % sides + self.parameters[:, _SPAN] - 1) // sides + 1
+        """A row for each spec."""
+        return np.concatenate([spec.parameters for spec in self.specs])
 
     def source_pixels(self) -> Indices:
         """The pixels to decode for each window, if it shares no source tile with another."""
-        return self.extents.prod(axis=1) * coded_pixels(*self.parameters[:, _TILE_SIDES].T)
+        each = coded_pixels(self.parameters[:, _TILE_WIDTH], self.parameters[:, _TILE_HEIGHT])
+        return _count_sources(self.parameters, self.spec_of, self.positions) * each[self.spec_of]
 
-    def source_tiles(self) -> tuple[Indices, Indices]:
-        """Return the distinct source tiles in order of first use, and the indices of those under each window.
-
-        The tiles are keys that sort by spec and tile number. The indices are in row order, window after window.
-        """
-        sides = self.parameters[:, _TILE_SIDES]
-        grids = -(-self.parameters[:, _LEVEL_SIDES] // sides)
-        return _distinct(_list_keys(self.spec_of, self.positions // sides, self.extents, grids))
+    def source_tiles(self) -> SourceTiles:
+        return self.known_sources or SourceTiles(*_list_sources(self.parameters, self.spec_of, self.positions))
 
     def request(self) -> tuple[TileRequest, Indices]:
-        """Like `source_tiles`, but with the tiles sorted as the decoder takes them."""
-        needed, uses = self.source_tiles()
-        keys, slot_of = np.unique(needed, return_inverse=True)
-        slots = slot_of[uses]
-        overhangs = (self.positions < 0) | (
-            self.positions + self.parameters[:, _SPAN] > self.parameters[:, _LEVEL_SIDES]
-        )
-        layer_of, tiles = np.divmod(keys, 1 << _TILE_BITS)
-        overhanging = np.unique(self.spec_of[overhangs.any(axis=1)]).tolist()
-        return TileRequest([spec.layer for spec in self.specs], layer_of, tiles + OUTSIDE, overhanging), slots
+        """Return the distinct source tiles as the decoder takes them, and the indices of those under each window."""
+        sources = self.source_tiles()
+        layer_of, tiles, slots = _in_order(sources.keys, sources.uses, sources.keys.argsort())
+        overhanging = _overhanging_specs(self.parameters, self.spec_of, self.positions).tolist()
+        return TileRequest([spec.layer for spec in self.specs], layer_of, tiles, overhanging), slots
 
 
 @dataclass(frozen=True)
@@ -126,27 +144,22 @@ def render(windows: Windows, size: int, filter: Filter, device: Device, cache: B
     request, slots = windows.request()
     decoded = decode(request, device, cache)
 
-    table, parameters, counts = (
-        np.zeros(len(windows.positions), kernels.WINDOW),
-        windows.parameters,
-        windows.extents.prod(1),
-    )
-    table["x"], table["y"] = (windows.positions % parameters[:, _TILE_SIDES]).T
-    table["tile_width"], table["tile_height"] = parameters[:, _TILE_SIDES].T
-    table["span"], table["cutoff"] = parameters[:, _SPAN].ravel(), parameters[:, _CUTOFF]
-    table["sources"], table["columns"] = np.cumsum(counts) - counts, windows.extents[:, 0]
-    table["focus_step"] = parameters[:, _FOCUS_STEP]
+    table = np.zeros(len(windows.positions), kernels.WINDOW)
+    _fill_crop_table(windows.parameters, windows.spec_of, windows.positions, table)
     crop = kernels.crop if device.kernels else cpu_crop.crop
     cropped = crop(
         decoded.pixels, kernels.CropTable.of(table, decoded.starts[slots], size, filter, _transforms(windows))
     )
 
     background = cropped.background.cpu().numpy() / size**2
+    damaged = np.zeros(len(table), bool)
+    if decoded.damaged.any():
+        damaged = np.logical_or.reduceat(decoded.damaged[slots], table["sources"])
     return Rendered(
         images=cropped.images,
         background=background,
         focus=focus_scores(cropped.focus_sums.cpu().numpy(), kernels.focus_samples(table), background > MAX_BACKGROUND),
-        damaged=np.logical_or.reduceat(decoded.damaged[slots], table["sources"]),
+        damaged=damaged,
         source_tiles=np.diff(request.bounds),
         fallback_tiles=np.bincount(request.layer_of[decoded.declined], minlength=len(windows.specs)),
         errors=decoded.errors,
@@ -158,19 +171,87 @@ def _transforms(windows: Windows) -> Transforms | None:
     rows = [spec.transform for spec in windows.specs]
     if all(row is None for row in rows):
         return None
-    return np.concatenate([_IDENTITY if row is None else row for row in rows])[windows.spec_of]
+    return np.concatenate([_IDENTITY if row is None else row for row in rows]).take(windows.spec_of, axis=0)
+
+
+# The loops below are compiled because NumPy would take and release the GIL for every step.
+
+
+@jit(inline="always")
+def _tile_range(start: int, span: int, side: int) -> tuple[int, int]:
+    """Along one axis, the first source tile under a window and the one after the last."""
+    return start // side, (start + span - 1) // side + 1
 
 
 @jit()
-def _list_keys(spec_of: Indices, firsts: Indices, extents: Indices, grids: Indices) -> Indices:
-    keys, at = np.empty((extents[:, 0] * extents[:, 1]).sum(), np.int64), 0
-    for window in range(len(firsts)):
-        (left, top), (across, down), (columns, rows) = firsts[window], extents[window], grids[window]
-        for row in range(top, top + down):
-            for column in range(left, left + across):
+def _count_sources(parameters: Indices, spec_of: Indices, positions: Indices) -> Indices:
+    counts = np.empty(len(positions), np.int64)
+    for window, spec in enumerate(spec_of):
+        left, right = _tile_range(positions[window, 0], parameters[spec, _SPAN], parameters[spec, _TILE_WIDTH])
+        top, bottom = _tile_range(positions[window, 1], parameters[spec, _SPAN], parameters[spec, _TILE_HEIGHT])
+        counts[window] = (right - left) * (bottom - top)
+    return counts
+
+
+@jit()
+def _list_sources(
+    parameters: Indices, spec_of: Indices, positions: Indices
+) -> tuple[Indices, Indices, Indices, Indices]:
+    """The fields of `SourceTiles`."""
+    ends = _count_sources(parameters, spec_of, positions).cumsum()
+    keys, at = np.empty(ends[-1] if len(ends) else 0, np.int64), 0
+    for window, spec in enumerate(spec_of):
+        span, tile_width, tile_height, width, height = parameters[spec, :_FOCUS_STEP]
+        left, right = _tile_range(positions[window, 0], span, tile_width)
+        top, bottom = _tile_range(positions[window, 1], span, tile_height)
+        columns, rows = -(-width // tile_width), -(-height // tile_height)
+        for row in range(top, bottom):
+            for column in range(left, right):
                 tile = row * columns + column if 0 <= row < rows and 0 <= column < columns else OUTSIDE
-                keys[at], at = (spec_of[window] << _TILE_BITS) + tile - OUTSIDE, at + 1
-    return keys
+                keys[at], at = (spec << _TILE_BITS) + tile - OUTSIDE, at + 1
+    distinct, uses = _distinct(keys)
+    totals, total, start = np.empty_like(ends), 0, 0
+    for window, end in enumerate(ends):
+        for at in range(start, end):
+            total = max(total, uses[at] + 1)
+        totals[window], start = total, end
+    return distinct, uses, ends, totals
+
+
+@jit()
+def _in_order(keys: Indices, uses: Indices, order: Indices) -> tuple[Indices, Indices, Indices]:
+    """Put the keys in this order. Returns their specs, their tile numbers, and `uses` as indices into those."""
+    specs, tiles, slot_of = np.empty_like(keys), np.empty_like(keys), np.empty_like(keys)
+    for slot, at in enumerate(order):
+        specs[slot], tiles[slot] = keys[at] >> _TILE_BITS, (keys[at] & ((1 << _TILE_BITS) - 1)) + OUTSIDE
+        slot_of[at] = slot
+    return specs, tiles, slot_of[uses]
+
+
+@jit()
+def _overhanging_specs(parameters: Indices, spec_of: Indices, positions: Indices) -> Indices:
+    """The specs that have a window which is partly outside the level."""
+    overhangs = np.zeros(len(parameters), np.bool_)
+    for window, spec in enumerate(spec_of):
+        x, y, span = positions[window, 0], positions[window, 1], parameters[spec, _SPAN]
+        if min(x, y) < 0 or x + span > parameters[spec, _WIDTH] or y + span > parameters[spec, _HEIGHT]:
+            overhangs[spec] = True
+    return np.flatnonzero(overhangs)
+
+
+@jit()
+def _fill_crop_table(parameters: Indices, spec_of: Indices, positions: Indices, table: NDArray[np.void]) -> None:
+    sources = 0
+    for window, spec in enumerate(spec_of):
+        row, x, y = table[window], positions[window, 0], positions[window, 1]
+        span, width, height = parameters[spec, _SPAN], parameters[spec, _TILE_WIDTH], parameters[spec, _TILE_HEIGHT]
+        (left, right), (top, bottom) = _tile_range(x, span, width), _tile_range(y, span, height)
+        row["x"], row["y"], row["span"] = x - left * width, y - top * height, span
+        row["tile_width"], row["tile_height"], row["focus_step"] = width, height, parameters[spec, _FOCUS_STEP]
+        row["sources"], row["columns"] = sources, right - left
+        for channel in range(3):
+            row["cutoff"][channel] = parameters[spec, _CUTOFF + channel]
+        sources += (right - left) * (bottom - top)
 
 
 @jit()
