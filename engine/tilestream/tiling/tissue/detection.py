@@ -4,19 +4,19 @@ import threading
 import uuid
 
 import cv2
+import numba
 import numpy as np
 import torch
 
 from ...core.arrays import BoolArray, Pixels
 from ...core.errors import InputError, SlideError, one_line
 from ...core.user_code import code_identity, load_function
-from ...slides.reader import WHITE
 from ..settings import Segmenter
-from .features import DENSE, Colour, Density, Features, local_range, local_sum, times
+from .features import DENSE, Features, density_tables, local_range, local_sum, times
 from .ink import find_ink
 from .morphology import ConnectedComponents, Morphology, any_in_blocks, enlarge
 from .overview import Overview
-from .result import Quality, Tissue, background_cutoff, measure_quality
+from .result import Quality, Tissue, measure_quality
 
 DETECTOR = "tilestream-2"
 """The name under which records store this detector. Change it whenever a change of the rules alters masks."""
@@ -99,13 +99,13 @@ def find_tissue(overview: Overview) -> Tissue:
     coarse_ink = find_ink(features)
     ink = enlarge(coarse_ink, features.factor, shape)
     if features.background is None:
-        return _result(overview, features, ~ink & ~_is_bright(pixels, None), ink)
+        return _result(overview, features, ~ink & ~features.bright_in_overview, ink)
 
     coarse_sections = _find_sections(features, coarse_ink)
     coarse = _fill_and_clean(coarse_sections, features) & ~coarse_ink
     # The coarse outline includes some background, which the overview's finer pixels can tell apart.
     rim = enlarge(morphology.dilate(~coarse, 0), features.factor, shape)
-    mask = enlarge(coarse, features.factor, shape) & ~(rim & _is_bright(pixels, features.background))
+    mask = enlarge(coarse, features.factor, shape) & ~(rim & features.bright_in_overview)
     mask = Morphology(overview.mpp).close(mask, _PINHOLE_UM) & ~ink
     cells = _find_cells(overview, features, coarse_sections, coarse_ink)
     if not cells.any():
@@ -129,7 +129,7 @@ def _result(
         quality = Quality()
     else:
         quality = measure_quality(features, any_in_blocks(mask, features.factor), is_sparse)
-    pale = mask & _is_bright(overview.pixels, features.background)
+    pale = mask & features.bright_in_overview
     cells, ink = (np.zeros(mask.shape, bool) if found is None else found for found in (cells, ink))
     return Tissue(overview, features.background, mask, pale, cells, ink, quality)
 
@@ -137,11 +137,6 @@ def _result(
 def _is_dark_field(features: Features) -> bool:
     """Whether the image is light on black, as in fluorescence."""
     return features.background is None and bool(np.median(features.pixels[::2, ::2]) < _DARK_FIELD)
-
-
-def _is_bright(pixels: Pixels, background: Colour | None) -> BoolArray:
-    """Mark the pixels that a tile would count as background."""
-    return cv2.inRange(pixels, background_cutoff(background), (WHITE,) * 3) > 0
 
 
 def _find_sections(features: Features, ink: BoolArray) -> BoolArray:
@@ -207,7 +202,7 @@ def _fill_and_clean(sections: BoolArray, features: Features) -> BoolArray:
     """Fill holes as small as fat cells, join sheets of fat whose walls are broken, and remove specks."""
     morphology = features.morphology
     mask = morphology.close(sections, _GAP_UM)
-    fat = morphology.open(mask & _is_bright(features.pixels, features.background), _FAT_CELL_UM)
+    fat = morphology.open(mask & features.bright, _FAT_CELL_UM)
     mask |= morphology.close(fat, _TORN_FAT_UM)
     holes = ConnectedComponents(~mask, connectivity=4)
     mask |= holes.select(~holes.touch_edge() & (holes.areas <= morphology.pixels_in(_MAX_HOLE_MM2)))
@@ -234,9 +229,24 @@ def _find_cells(overview: Overview, features: Features, sections: BoolArray, ink
 
 def _stained_spots(overview: Overview, features: Features) -> BoolArray:
     """Mark small spots in the colour of a stain, at the overview's own size. Dust is grey or brown."""
-    density = Density.of(overview.pixels, features.white, DENSE * 2)
-    contrast = Morphology(overview.mpp).filter(cv2.MORPH_TOPHAT, density.highest, max(_MAX_CELL_UM, 3 * overview.mpp))
-    coloured = density.chroma > times(density.lowest, 0.25, density.steps(_CELL_CHROMA))
+    shape, scale = overview.pixels.shape[:2], 2 * DENSE
+    tables = density_tables(features.white, scale)
+    highest, coloured = _density_and_colour(overview.pixels.reshape(-1), tables, round(_CELL_CHROMA * scale))
+    width = max(_MAX_CELL_UM, 3 * overview.mpp)
+    contrast = Morphology(overview.mpp).filter(cv2.MORPH_TOPHAT, highest.reshape(shape), width)
     # A fine pixel lies wholly within a cell, so it must show more contrast.
     needed = _CELL_CONTRAST * max(1, _CELL_UM / overview.mpp)
-    return (contrast > density.steps(needed)) & coloured & (density.blue < density.highest)
+    return (contrast > round(needed * scale)) & coloured.reshape(shape)
+
+
+# This is the only colour rule on the whole overview, and one pass is faster than several array operations.
+@numba.njit(nogil=True, cache=True)
+def _density_and_colour(rgb: Pixels, tables: Pixels, min_chroma: int) -> tuple[Pixels, BoolArray]:
+    count = len(rgb) // 3
+    densities, coloured = np.empty(count, np.uint8), np.empty(count, np.bool_)
+    for at in range(count):
+        red, green, blue = tables[0, rgb[3 * at]], tables[1, rgb[3 * at + 1]], tables[2, rgb[3 * at + 2]]
+        highest, lowest = np.int32(max(red, green, blue)), np.int32(min(red, green, blue))
+        densities[at] = highest
+        coloured[at] = (highest - lowest > (lowest + 2) // 4 + min_chroma) & (blue < highest)
+    return densities, coloured

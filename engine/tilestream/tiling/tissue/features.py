@@ -32,6 +32,8 @@ _TISSUE_CONTRAST = 20
 _STEP = 4
 _MIN_PIXELS = 12
 _NEAR_UM = 300
+# A pixel this close to the background in every channel, or brighter, is background.
+_BACKGROUND_TOLERANCE = 0.05
 _SHADING_BLOCK, _MIN_SHADING_UM = 8, 2500
 # Differences from the background, in grey levels.
 _SAME_COLOUR, _MAX_SHADE = 1, 60
@@ -104,6 +106,14 @@ def _modal_colour(pixels: Pixels, chosen: BoolArray) -> Colour:
     return red, green, blue
 
 
+def background_cutoff(background: Colour | None) -> Colour:
+    """A pixel of a tile counts as background if it is at least this bright in every channel."""
+    if background is None:
+        return PURE_WHITE, PURE_WHITE, PURE_WHITE
+    red, green, blue = (round(value * (1 - _BACKGROUND_TOLERANCE)) for value in background)
+    return red, green, blue
+
+
 def correct_shading(pixels: Pixels, background: Colour, uneven: BoolArray, morphology: Morphology) -> Pixels:
     """Flat-field correction: scale the image so that the background has the same colour everywhere.
 
@@ -139,6 +149,12 @@ DENSE, PALE = 64, 256
 """Two scales, in steps for each unit of density. The first reaches 4, and the second resolves one grey level."""
 
 
+def density_tables(background: Colour, scale: int) -> Pixels:
+    """Return [3, 256] look-up tables from each channel's grey level to its optical density."""
+    densities = np.log(np.array(background)[:, None] / np.maximum(np.arange(256), 1))
+    return np.rint(scale * densities).clip(0, 255).astype(np.uint8)
+
+
 @dataclass(frozen=True)
 class Density:
     """The optical density of each channel as an 8-bit image, with `scale` steps for each unit."""
@@ -150,8 +166,7 @@ class Density:
 
     @classmethod
     def of(cls, pixels: Pixels, background: Colour, scale: int) -> "Density":
-        densities = np.log(np.array(background)[:, None] / np.maximum(np.arange(256), 1))
-        tables = np.rint(scale * densities).clip(0, 255).astype(np.uint8)
+        tables = density_tables(background, scale)
         red, green, blue = (np.asarray(cv2.LUT(*pair)) for pair in zip(cv2.split(pixels), tables, strict=True))
         return cls(red, green, blue, scale)
 
@@ -216,7 +231,17 @@ class Features:
         if self.background:
             uneven = self.slightly_textured | (local_range(self._green) > _FLAT)
             pixels = correct_shading(pixels, self.background, uneven, self.morphology)
-        self.pixels = pixels
+        self.pixels, self._overview = pixels, overview
+
+    @cached_property
+    def bright(self) -> BoolArray:
+        """The pixels that a tile would count as background."""
+        return cv2.inRange(self.pixels, background_cutoff(self.background), (WHITE,) * 3) > 0
+
+    @cached_property
+    def bright_in_overview(self) -> BoolArray:
+        """The same as `bright`, but at the overview's own size."""
+        return cv2.inRange(self._overview.pixels, background_cutoff(self.background), (WHITE,) * 3) > 0
 
     @cached_property
     def dense(self) -> Density:

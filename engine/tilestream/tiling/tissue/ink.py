@@ -168,8 +168,9 @@ def _coloured_ink(
 
 
 def _from_same_pen(marks: _Marks, ink: BoolArray, features: Features) -> BoolArray:
-    """A pen also leaves fainter marks: beside its strokes, partly smooth, or as short lines on tissue."""
+    """A pen also leaves fainter marks: beside its strokes, partly smooth, streaky, or as short lines on tissue."""
     is_near = marks.count(features.morphology.dilate(ink, 2 * _EDGE_UM)) > 0
     is_smooth = marks.fraction(features.smooth) > np.where(marks.exposure > 0.3, _WEAK_EVIDENCE, _STRONG_EVIDENCE)
+    is_streaky = marks.fraction(features.linear) > 0.5
     is_line = (marks.elongation > _MIN_STROKE_ELONGATION * 2 / 3) & ~marks.on_background
-    return marks.narrow & (is_near | is_smooth | is_line)
+    return marks.narrow & (is_near | is_smooth | is_streaky | is_line)

@@ -172,9 +172,9 @@ def enlarge(image: NDArray[_Byte], factor: int, shape: tuple[int, ...]) -> NDArr
     """Bring a reduced image or mask back to the `shape` of the original by repeating its pixels."""
     if factor == 1:
         return image
-    size = image.shape[1] * factor, image.shape[0] * factor
-    large = cv2.resize(image.view(np.uint8), size, interpolation=cv2.INTER_NEAREST_EXACT)
-    return np.ascontiguousarray(large[: shape[0], : shape[1]]).view(image.dtype)
+    size = image.shape[1] * factor, image.shape[0]
+    wide = cv2.resize(image.view(np.uint8), size, interpolation=cv2.INTER_NEAREST_EXACT)
+    return np.repeat(wide[:, : shape[1]], factor, axis=0)[: shape[0]].view(image.dtype)
 
 
 def any_in_blocks(mask: BoolArray, factor: int) -> BoolArray:

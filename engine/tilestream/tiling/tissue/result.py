@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...core.arrays import BoolArray, Indices, Pixels
 from ...slides.reader import Bounds
-from .features import PURE_WHITE, Colour, Features, local_sum, times
+from .features import Colour, Features, background_cutoff, local_sum, times
 from .morphology import ConnectedComponents, enlarge
 from .overview import Overview
 
@@ -98,10 +98,6 @@ def _find_folds(features: Features, mask: BoolArray, solid: BoolArray) -> BoolAr
     return bands.select(is_large & (bands.elongation > _MIN_FOLD_ELONGATION))
 
 
-# A pixel this close to the background in every channel, or brighter, is background.
-_BACKGROUND_TOLERANCE = 0.05
-
-
 @dataclass(frozen=True)
 class Tissue:
     """What a detector found on one slide. The masks have the size of the overview."""
@@ -135,14 +131,6 @@ class Tissue:
         sums = cv2.integral(mask.view(np.uint8))
         covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
         return covered / ((right - left) * (bottom - top))
-
-
-def background_cutoff(background: Colour | None) -> Colour:
-    """A pixel of a tile counts as background if it is at least this bright in every channel."""
-    if background is None:
-        return PURE_WHITE, PURE_WHITE, PURE_WHITE
-    red, green, blue = (round(value * (1 - _BACKGROUND_TOLERANCE)) for value in background)
-    return red, green, blue
 
 
 # The limits of the longer side of a picture, in pixels.
