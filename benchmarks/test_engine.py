@@ -15,8 +15,7 @@ from benchmarks.peer_embed import PeerEmbedder
 from tilestream.core.devices import resolve_device
 from tilestream.demo.slides import write_large_slide
 from tilestream.diagnostics.bench.bench import encoder_stages, fastest_peer
-from tilestream.diagnostics.bench.timing import tiles_per_second
-from tilestream.diagnostics.bench.workload import Workload
+from tilestream.diagnostics.bench.workload import Workload, tiles_per_second
 from tilestream.encoders.encoder import Encoder
 from tilestream.encoders.settings import EncoderSettings
 from tilestream.stream import plan

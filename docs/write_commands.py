@@ -17,7 +17,7 @@ INTRODUCTION = """\
 <!-- docs/write_commands.py generates this page. -->
 # Commands and options
 
-This page lists the same options as `tilestream COMMAND --help`. Each option has three spellings: `--slide-mpp 0.5` on the
+This page lists what `tilestream COMMAND --help` prints. Each option has three spellings: `--slide-mpp 0.5` on the
 command line, `slide_mpp=0.5` in [Python](python.md), and `slide_mpp = 0.5` in a [study file](studies.md#study-files).
 
 The exit status is 0 on success, 1 if some slides failed while the others were processed, and 2 for bad input.

@@ -100,9 +100,9 @@ def six_slides(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def painted(tmp_path_factory):
+def synthetic(tmp_path_factory):
     """The demo's cohort of 30 patients, with a run of about 70 tiles a slide. Results go elsewhere, by --out."""
-    folder = tmp_path_factory.mktemp("painted")
+    folder = tmp_path_factory.mktemp("synthetic")
     patients = write_cohort(folder, 30, side=1536)
     encoder = "tilestream.demo.encoder:small"
     run = ts.embed(folder / "slides", folder / "run", encoder, size=128, workers=0, device="cpu", quiet=True)

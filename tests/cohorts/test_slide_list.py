@@ -48,9 +48,9 @@ def test_the_files_of_a_dicom_series_are_one_slide(tmp_path, real_data):
 def test_two_files_with_one_id_both_fail(tmp_path, names):
     touch(tmp_path, *names, "z.svs")
     first, second, other = sorted(list_slides(tmp_path), key=lambda source: source.id == "z")
-    assert first.clash == second.clash
-    assert all(name in first.clash for name in names)
-    assert not other.clash
+    assert first.refusal == second.refusal
+    assert all(name in first.refusal for name in names)
+    assert not other.refusal
 
 
 @pytest.mark.parametrize(

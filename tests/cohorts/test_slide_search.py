@@ -166,7 +166,7 @@ def test_unreadable_files_neither_break_nor_hang_the_listing(tmp_path, monkeypat
     monkeypatch.setattr(
         slide_list, "scene_names", lambda path: answer.wait() and None if path.name == "cut.ome.tif" else None
     )
-    assert ["hung" in source.clash for source in list_slides(tmp_path)] == [True, False, False]
+    assert ["hung" in source.refusal for source in list_slides(tmp_path)] == [True, False, False]
     answer.set()
 
 

@@ -23,7 +23,7 @@ def run(tmp_path_factory, six_slides):
     slides = shutil.copytree(six_slides[0].parent, folder / "slides")
     shutil.copy(slides / "a.svs", slides / "copy.svs")
     write_slide(
-        slides / "dim.svs", generate_tissue(1100, 900, 1.0, 7, section(1100, 900, 7), glass=(195, 195, 198)), 1.0
+        slides / "dim.svs", generate_tissue(1100, 900, 1.0, 7, section(1100, 900, 7), background=(195, 195, 198)), 1.0
     )
     write_slide(slides / "tiny.svs", generate_tissue(330, 300, 1.0, 8, section(330, 300, 8)), 1.0)
     write_slide(slides / "blank.svs", np.full((600, 600, 3), 240, np.uint8), 1.0)

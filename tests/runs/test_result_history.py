@@ -181,11 +181,11 @@ def test_an_old_result_is_kept_as_its_tables_are_unknown(run):
     assert len(list(run.glob("clusters.version-*"))) == 1
 
 
-def test_an_analysis_is_outdated_with_the_filter_that_chose_its_tiles(painted, tmp_path):
-    run = shutil.copytree(painted.run.path, tmp_path / "run")
-    fit = "filter", run, "--table", painted.table, "--annotations", painted.annotations
+def test_an_analysis_is_outdated_with_the_filter_that_chose_its_tiles(synthetic, tmp_path):
+    run = shutil.copytree(synthetic.run.path, tmp_path / "run")
+    fit = "filter", run, "--table", synthetic.table, "--annotations", synthetic.annotations
     succeeds(*fit)
-    succeeds("search", run, "demo-1", *painted.run.coords("demo-1")[0], "--keep", run / "filter")
+    succeeds("search", run, "demo-1", *synthetic.run.coords("demo-1")[0], "--keep", run / "filter")
     succeeds(*fit, "--threshold", 0.9)
     assert Result(run / "search", "search").source("filter") == run / "filter.without-threshold"
 

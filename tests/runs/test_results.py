@@ -16,8 +16,8 @@ import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.runs import feature_run
 from tilestream.analyses.common.classification_metrics import auc
+from tilestream.analyses.common.cohort import splits_of
 from tilestream.analyses.common.figures import rasterise_tiles
-from tilestream.analyses.common.folds import splits_of
 from tilestream.cohorts.settings import SplitSettings
 from tilestream.runs.pixels import RunPixels
 from tilestream.runs.results.reader import Result
@@ -70,18 +70,18 @@ def test_a_result_never_replaces_another_folder(tmp_path):
             write(out, 2, "survival")
 
 
-def test_features_are_those_that_zarr_reads(painted):
-    stored = zarr.open_group(painted.run.store_path("demo-1"), mode="r")
-    np.testing.assert_array_equal(painted.run.features("demo-1"), stored["features"][:])
-    np.testing.assert_array_equal(painted.run.coords("demo-1"), stored["coords"][:])
-    view = painted.run.select(annotations=painted.annotations)
+def test_features_are_those_that_zarr_reads(synthetic):
+    stored = zarr.open_group(synthetic.run.store_path("demo-1"), mode="r")
+    np.testing.assert_array_equal(synthetic.run.features("demo-1"), stored["features"][:])
+    np.testing.assert_array_equal(synthetic.run.coords("demo-1"), stored["coords"][:])
+    view = synthetic.run.select(annotations=synthetic.annotations)
     np.testing.assert_array_equal(view.features("demo-1", slice(1, None, 3)), view.features("demo-1")[1::3])
 
 
-def test_tiles_are_openslides(painted):
-    ids, coords = ["demo-2", "demo-1", "demo-2"], painted.run.coords("demo-1")[[3, 20, 40]]
-    for slide_id, place, tile in zip(ids, coords, RunPixels(painted.run).tiles(ids, coords), strict=True):
-        expected = openslide.OpenSlide(painted.slides / f"{slide_id}.svs").read_region(tuple(place), 0, (128, 128))
+def test_tiles_are_openslides(synthetic):
+    ids, coords = ["demo-2", "demo-1", "demo-2"], synthetic.run.coords("demo-1")[[3, 20, 40]]
+    for slide_id, place, tile in zip(ids, coords, RunPixels(synthetic.run).tiles(ids, coords), strict=True):
+        expected = openslide.OpenSlide(synthetic.slides / f"{slide_id}.svs").read_region(tuple(place), 0, (128, 128))
         np.testing.assert_array_equal(tile, expected.convert("RGB"))
 
 

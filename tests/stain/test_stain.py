@@ -36,7 +36,7 @@ def reference_transform(image, stains, peaks, glass=255, target=TARGET, target_p
 @pytest.mark.parametrize("order", [1, -1])
 def test_known_stains_are_recovered_haematoxylin_first(order):
     truth = np.array([(0.65, 0.70, 0.29), (0.07, 0.99, 0.11)])
-    fitted = ts.Vahadane().fit(generate_tissue(400, 400, stains=truth[::order], glass=(255,) * 3))
+    fitted = ts.Vahadane().fit(generate_tissue(400, 400, stains=truth[::order], background=(255,) * 3))
     assert degrees(fitted.stains_, truth).max() < 5
     np.testing.assert_allclose(np.linalg.norm(fitted.stains_, axis=1), 1, atol=1e-6)
     assert fitted.flag_ == ""
@@ -121,7 +121,7 @@ def test_differently_stained_slides_come_out_alike(tmp_path):
     cover[:, :768] = 1
     paths = [
         write_tiff(
-            tmp_path / f"{glass}.tif", generate_tissue(1024, 512, cover=cover, stains=stains, glass=(glass,) * 3)
+            tmp_path / f"{glass}.tif", generate_tissue(1024, 512, cover=cover, stains=stains, background=(glass,) * 3)
         )
         for stains, glass in variants
     ]

@@ -36,11 +36,11 @@ run = "{out}/tumour"
 
 
 @pytest.fixture
-def study(tmp_path, painted):
+def study(tmp_path, synthetic):
     (tmp_path / "slides").mkdir()
     for number in (1, 2):
-        shutil.copy(painted.slides / f"demo-{number}.svs", tmp_path / "slides")
-    shutil.copytree(painted.annotations, tmp_path / "annotations")
+        shutil.copy(synthetic.slides / f"demo-{number}.svs", tmp_path / "slides")
+    shutil.copytree(synthetic.annotations, tmp_path / "annotations")
     (tmp_path / "study.toml").write_text(STUDY, "utf-8-sig", newline="\r\n")
     return tmp_path / "study.toml"
 
@@ -52,7 +52,7 @@ def ran(study, *flags, status=0):
     return [line.split(":")[0] for line in lines if ": would run" in line or ":" not in line]
 
 
-def test_only_steps_that_are_out_of_date_run(study, painted):
+def test_only_steps_that_are_out_of_date_run(study, synthetic):
     folder, everything = study.parent, ["embed size=64", "embed size=128", "select-tumour", "report"]
     assert ran(study, "--dry-run") == everything
     assert not (folder / "made").exists()
@@ -69,18 +69,18 @@ def test_only_steps_that_are_out_of_date_run(study, painted):
     assert ran(study) == ran(study, "--redo", "report") == ran(study, "--set", "report.title=A title") == ["report"]
     assert "<h1>A title</h1>" in (folder / "made/tumour/report.html").read_text()
 
-    shutil.copy(painted.slides / "demo-3.svs", folder / "slides")
+    shutil.copy(synthetic.slides / "demo-3.svs", folder / "slides")
     assert ran(study) == everything
     assert len(ts.open_run(folder / "made/tumour").slides) == 3
 
 
 @pytest.fixture
-def filtered(tmp_path, painted):
+def filtered(tmp_path, synthetic):
     """A study of a finished run, in a folder with a space in its name."""
-    shutil.copytree(painted.run.path, (folder := tmp_path / "my study") / "run")
-    shutil.copy(painted.table, folder / "clinical.csv")
+    shutil.copytree(synthetic.run.path, (folder := tmp_path / "my study") / "run")
+    shutil.copy(synthetic.table, folder / "clinical.csv")
     (folder / "s.toml").write_text(
-        f"""[filter_outlines]\nrun = "run"\ntable = "clinical.csv"\nannotations = '{painted.annotations}'\n"""
+        f"""[filter_outlines]\nrun = "run"\ntable = "clinical.csv"\nannotations = '{synthetic.annotations}'\n"""
         '[report]\nrun = "run"\nmasks = 0\n'
     )
     return folder / "s.toml"

@@ -10,8 +10,8 @@ from tilestream.cohorts.split_files import load_splits
 from tilestream.cohorts.tables import read_table
 from tilestream.runs.exchange.importers import read_features, read_tiles
 from tilestream.tiling.regions.annotations import read_annotations
-from tilestream.tiling.regions.keep_list import KeepList
 from tilestream.tiling.regions.mask_images import inside_image
+from tilestream.tiling.regions.tile_lists import KeepList
 
 ROOM = 700 << 20
 

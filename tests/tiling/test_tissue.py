@@ -89,7 +89,7 @@ def test_fat_on_its_own_is_kept(kept):
 @pytest.mark.parametrize("colour", [(205, 205, 205), (170, 172, 168), (215, 208, 190), (226, 212, 228)])
 def test_dim_or_tinted_background_is_dropped_even_beside_white_fill(device, kept, colour):
     scene = blank(colour)
-    expected = place(scene, (3, 3, 9, 9), generate_tissue(1280, 1280, MPP, glass=colour))
+    expected = place(scene, (3, 3, 9, 9), generate_tissue(1280, 1280, MPP, background=colour))
     place(scene, (13, 0, 20, 20), 255)
     assert fraction_brighter_than_220(scene, 1, 1) < 0.85
     assert kept(scene, device=device) == expected

@@ -43,7 +43,7 @@ class SlideSource:
     path: Location
     mpp: float | None = None
     """Overrides the file's pixel size."""
-    clash: str = ""
+    refusal: str = ""
     """Why the listing refuses this slide, for example because another has its id."""
     opened_with: tuple[float | None, ReaderName, bool] = (None, "auto", False)
     """The `slide_mpp`, `reader` and `icc` of a slide that was given open. They win over a stream's."""
@@ -59,8 +59,8 @@ class SlideSource:
         return scene_id(slide_id(self.path), self.scene)
 
     def open(self, slide_mpp: float | None = None, reader: ReaderName = "auto", icc: bool = False) -> Slide:
-        if self.clash:
-            raise SlideError(self.clash)
+        if self.refusal:
+            raise SlideError(self.refusal)
         own_mpp, own_reader, own_icc = self.opened_with
         reader = reader if own_reader == "auto" else own_reader
         return open_slide(
@@ -110,7 +110,7 @@ def _scene_counts(paths: set[Location]) -> dict[Location, int | None]:
 
 def _scenes(source: SlideSource, count: int | None) -> list[SlideSource]:
     if count is None:
-        return [replace(source, clash=f"reading its header has hung for {_HEADER_TIMEOUT_S:g} s; check its storage")]
+        return [replace(source, refusal=f"reading its header has hung for {_HEADER_TIMEOUT_S:g} s; check its storage")]
     return [source, *(replace(source, scene=scene) for scene in range(2, count + 1))]
 
 
@@ -119,7 +119,7 @@ def _merged(first: SlideSource, again: SlideSource) -> SlideSource:
     if first.mpp is None:
         first = replace(first, mpp=again.mpp)
     elif again.mpp not in (None, first.mpp):
-        first = replace(first, clash=f"it is listed with mpp {first.mpp:g} and {again.mpp:g}; keep one")
+        first = replace(first, refusal=f"it is listed with mpp {first.mpp:g} and {again.mpp:g}; keep one")
     if not first.patient_id:
         first = replace(first, patient_id=again.patient_id)
     elif again.patient_id.casefold() not in ("", first.patient_id.casefold()):
@@ -172,7 +172,7 @@ def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:
         shown = " and ".join(paths[:3]) + (" and more" if len(paths) > 3 else "")
         is_dicom = isinstance(source.path, Path) and series_of(source.path) is not None
         remedy = "rename all but one, or give each DICOM series its own folder" if is_dicom else "rename all but one"
-        return replace(source, clash=f"{shown} have the same id; {remedy}")
+        return replace(source, refusal=f"{shown} have the same id; {remedy}")
 
     return [marked(source) for source in sources]
 

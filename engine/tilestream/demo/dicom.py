@@ -9,7 +9,7 @@ import numpy as np
 from pydicom import Dataset, FileMetaDataset, uid
 
 from ..core.arrays import Pixels
-from ..slides.formats.dicom.frames import END_OF_ITEMS, EXTENDED_OFFSETS, ITEM
+from ..slides.formats.dicom.reader import END_OF_ITEMS, EXTENDED_OFFSETS, ITEM
 from .slides import DOWNSAMPLES, Quilt
 
 FRAME = 256

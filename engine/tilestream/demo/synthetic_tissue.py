@@ -1,4 +1,4 @@
-"""Paints H&E-like tissue from stain concentrations, as light passes through a section."""
+"""Generates H&E-like tissue from stain concentrations, as light passes through a section."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,35 +31,35 @@ def generate_tissue(
     seed: int = 0,
     cover: Field | None = None,
     stains: ArrayLike = (HAEMATOXYLIN, EOSIN),
-    glass: ArrayLike = BACKGROUND,
-    looks: Sequence[TissueStyle] = (TissueStyle(),),
-    look_of: NDArray[np.integer] | None = None,
+    background: ArrayLike = BACKGROUND,
+    styles: Sequence[TissueStyle] = (TissueStyle(),),
+    style_map: NDArray[np.integer] | None = None,
 ) -> Pixels:
-    """Nuclei in fibrous stroma wherever `cover` is 1, and glass where it is 0. `look_of` picks each pixel's look."""
+    """Nuclei in fibrous stroma wherever `cover` is 1, and background where it is 0. `style_map` picks the styles."""
     rng = np.random.default_rng(seed)
 
     def noise(grain_um: float) -> Field:
         return smooth_noise(rng, width, height, grain_um / mpp)
 
     nuclei = np.zeros((height, width), np.float32)
-    for number, look in enumerate(looks):
-        draws = rng.random((round(look.nuclei_per_mm2 * width * height * mpp**2 / 1e6), 6))
+    for number, style in enumerate(styles):
+        draws = rng.random((round(style.nuclei_per_mm2 * width * height * mpp**2 / 1e6), 6))
         draws = (0, 0, 0.7, 0.7, 0, 0.7) + draws * (width, height, 0.7, 0.7, 180, 0.3)
-        draws[:, 2:4] *= 2 * look.nucleus_radius_um / mpp
-        if look_of is not None:
-            draws = draws[look_of[draws[:, 1].astype(int), draws[:, 0].astype(int)] == number]
+        draws[:, 2:4] *= 2 * style.nucleus_radius_um / mpp
+        if style_map is not None:
+            draws = draws[style_map[draws[:, 1].astype(int), draws[:, 0].astype(int)] == number]
         for x, y, length, breadth, angle, darkness in draws.tolist():
             cv2.ellipse(nuclei, ((x, y), (length, breadth), angle), (darkness,), -1)
     nuclei = np.asarray(cv2.GaussianBlur(nuclei, (0, 0), 0.5 / mpp), np.float32)
     grain = noise(1.2)
     haematoxylin = nuclei * (1.8 + 0.3 * grain) + 0.05
-    stroma = np.array([look.eosin for look in looks], np.float32)[0 if look_of is None else look_of]
+    stroma = np.array([style.eosin for style in styles], np.float32)[0 if style_map is None else style_map]
     eosin = (1 - nuclei) * (stroma + 0.12 * noise(60) + 0.2 * noise(5) + 0.12 * grain)
     amounts = np.maximum(cv2.merge([haematoxylin, eosin]), 0)
     if cover is not None:
         amounts *= cover[..., None]
     light = cv2.exp(cv2.transform(amounts, -np.asarray(stains, np.float32).T))
-    return np.asarray(cv2.convertScaleAbs(cv2.transform(light, np.diag(np.asarray(glass, np.float32)))))
+    return np.asarray(cv2.convertScaleAbs(cv2.transform(light, np.diag(np.asarray(background, np.float32)))))
 
 
 def section(width: int, height: int, seed: int = 0) -> Field:

@@ -150,7 +150,7 @@ def _decide_for_finished(
     """Raises `SlideError` to refuse the slide, in which case its result stays."""
     if not run.is_whole(record):
         return replace(state, redo_reason="its files in the run are incomplete")
-    if refusal := state.source.clash or state.selection_error or state.refusal:
+    if refusal := state.source.refusal or state.selection_error or state.refusal:
         raise SlideError(refusal)
     if state.fingerprint is None:
         raise SlideError("cannot open the file; check the path")

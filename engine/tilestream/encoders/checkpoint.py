@@ -10,7 +10,7 @@ from torch import nn
 from ..core.atomic_writes import replace_file, to_json
 from ..core.errors import InputError, one_line
 from ..core.tensor_files import Tensors, read_facts, read_tensors, write_tensors
-from ..stain.transform import StainTarget
+from ..stain.vahadane import StainTarget
 from ..training.backbones import create_backbone
 from .catalogue import find_named
 from .settings import EncoderSettings

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilestream_kernels.resample import Filter
+from tilestream_kernels.crop import Filter
 
 from ..core.errors import InputError
 from .catalogue import NamedEncoder

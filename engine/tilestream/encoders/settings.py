@@ -10,7 +10,7 @@ from ..training.settings import Precision
 if TYPE_CHECKING:
     from torch import nn
 
-    from tilestream_kernels.resample import Filter
+    from tilestream_kernels.crop import Filter
 
 Pooling = Literal["auto", "cls", "mean", "cls+mean"]
 

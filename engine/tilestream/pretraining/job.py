@@ -20,8 +20,7 @@ from ..stream.samplers import Sampler, TwoLevelSampler, UniformSampler
 from ..stream.settings import CacheSettings
 from ..stream.slide_report import SlideReport
 from ..stream.tile_stream import TileStream
-from ..stream.view_specs import moco_views
-from ..stream.views import Views
+from ..stream.views import Views, moco_views
 from ..training.backbones import compile_blocks, create_backbone
 from ..training.loop import CosineSchedule, StepInputs, StepMetrics, TrainingLoop
 from ..training.ranks import Ranks
@@ -30,7 +29,7 @@ from ..training.stepper import Stepper, sgd
 from .folder import CheckpointManager, TrainingProgress, lock_folder, stored_progress
 from .moco import MoCo, Normalisation
 from .monitor import CollapseDetector, FeatureEvaluator, MetricsLogger
-from .settings import EPOCHS, PretrainConfig, PretrainSettings, PretrainTiles
+from .settings import EPOCHS, PretrainConfig, PretrainingTileSettings, PretrainSettings
 from .training_set import TrainingSet, training_set
 
 if TYPE_CHECKING:
@@ -181,7 +180,9 @@ def _train(
 
 
 def _create_stream(config: PretrainConfig, slides: TrainingSet, ranks: Ranks) -> TileStream:
-    tiles: dict[str, Any] = asdict(config.part(PretrainTiles)) | {"mpp": [config.mpp, *(config.extra_mpp or ())]}
+    tiles: dict[str, Any] = asdict(config.part(PretrainingTileSettings)) | {
+        "mpp": [config.mpp, *(config.extra_mpp or ())]
+    }
     return TileStream(
         slides.slides,
         sampler=_sampler(config, ranks),

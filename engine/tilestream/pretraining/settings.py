@@ -15,7 +15,7 @@ EPOCHS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainTiles(TileSettings):
+class PretrainingTileSettings(TileSettings):
     """The defaults are the tiles of Zhu et al. 2022, which are 1024 px at 10x before resizing."""
 
     size: int = override_default(TileSettings, "size", 299)
@@ -78,6 +78,6 @@ class PretrainSettings:
 
 
 @dataclass(frozen=True)
-class PretrainConfig(JobConfig, PretrainTiles, PretrainSettings, LoopSettings, CacheSettings):
+class PretrainConfig(JobConfig, PretrainingTileSettings, PretrainSettings, LoopSettings, CacheSettings):
     slides: SlideInputs = argument(SLIDES_HELP)
     out: StrPath = required_option("The checkpoint folder. Running the job again resumes it.")

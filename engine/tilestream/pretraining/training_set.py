@@ -9,7 +9,7 @@ from ..cohorts.slide_list import Slides, SlideSource, list_slides
 from ..cohorts.split_files import load_splits, numbered_split
 from ..core.errors import InputError
 from ..core.settings import StrPath
-from ..runs.file_copies import file_fingerprints
+from ..runs.copies import file_fingerprints
 
 _HELD_OUT = {"test": "from a test patient", "val": "from a validation patient"}
 _NOT_IN_SPLIT, _COPY = "not in the split", "a copy of a held-out slide"

@@ -12,7 +12,7 @@ from ..core.arrays import Indices
 from ..core.devices import Device, record_stream
 from ..core.errors import SlideError
 from ..slides.slide import Slide
-from ..stain.transform import StainTarget
+from ..stain.vahadane import StainTarget
 from ..stream.batches import Batch
 from ..stream.samplers import Sampler, TwoLevelSampler
 from ..stream.slide_report import SlideReport

@@ -13,9 +13,7 @@ from ..core.errors import SlideError, one_line
 from ..slides.fingerprint import Fingerprint
 from ..slides.reader import WHITE, to_level
 from ..slides.slide import Slide
-from ..stain.fit import StainFits
-from ..stain.transform import StainTarget, recolour, transforms
-from ..stain.vahadane import normalise_each
+from ..stain.vahadane import StainFits, StainTarget, normalise_each, recolour, transforms
 from ..storage.urls import locate
 from ..stream.windows import CropSpec, Windows, render
 from ..tiling.grid import choose_geometry

@@ -6,7 +6,7 @@ from typing import Literal
 from ..cohorts.settings import SlideInputs
 from ..core.jobs import JobConfig
 from ..core.settings import StrPath, argument, option, require, required_option
-from ..slides.pixel_size import COARSEST, FINEST
+from ..slides.settings import COARSEST, FINEST
 from ..tiling.settings import RegionSettings
 
 Tool = Literal["trident", "clam", "stamp"]

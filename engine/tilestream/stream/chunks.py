@@ -156,6 +156,3 @@ def _render_chunk(parts: list[ChunkPart], config: StreamConfig) -> list[ChunkPar
             backgrounds = plan.background.repeat(len(part.images), axis=0)
             normalise_each(part.images, backgrounds, config.target, config.device, part.kept)
     return parts
-
-
-Part = ChunkPart  # TEMPORARY

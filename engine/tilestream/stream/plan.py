@@ -32,7 +32,7 @@ from ..stain.vahadane import (
     transforms,
 )
 from ..tiling.grid import choose_geometry, grid_positions
-from ..tiling.regions.regions import Regions
+from ..tiling.regions.regions import RegionSelector
 from ..tiling.selection import TileSelection, on_tissue, select_tiles
 from ..tiling.settings import MAX_BACKGROUND, TileSettings
 from ..tiling.tissue.detection import TissueDetector
@@ -74,7 +74,7 @@ class StreamConfig:
     """The side of the delivered images in pixels. An encoder may need another size than that of the tiles."""
     filter: Filter
     device: Device
-    regions: Regions
+    regions: RegionSelector
     detector: TissueDetector
     tiles_of: TilesOf | None = None
     min_focus: float | None = None
@@ -94,7 +94,7 @@ class StreamConfig:
         min_focus: float | None = None,
     ) -> "StreamConfig":
         target = stain_target(settings.stain_target)
-        regions, detector = Regions(settings), TissueDetector(settings.segmenter)
+        regions, detector = RegionSelector(settings), TissueDetector(settings.segmenter)
         return cls(settings, target, int(size or settings.size), filter, device, regions, detector, tiles_of, min_focus)
 
 

@@ -20,11 +20,10 @@ from ..core.arrays import Arrays
 from ..core.atomic_writes import replace_file
 from ..core.errors import InputError, SlideError, one_line
 from ..core.locks import locked
-from ..slides.decoding.layer import Layer
+from ..slides.decoding.cpu import Layer
 from ..slides.files import companions, real_name
-from ..slides.reader import Level, to_level
+from ..slides.reader import Level, TileIndex, to_level
 from ..slides.slide import Slide
-from ..slides.tile_index import TileIndex
 from ..storage.indexed_file import CHANGED, IndexedFile
 from ..storage.urls import locate
 from ..tiling.grid import Geometry
@@ -105,7 +104,7 @@ class PlanCache:
             listed = lists.fingerprint(source.id) if isinstance(lists, ListedTiles) else ""
             fit = stored_stain_fit(self._config, source.id)
             own = [
-                [str(source.path.absolute()), real_name(source.path), source.mpp, source.opened_with, source.clash],
+                [str(source.path.absolute()), real_name(source.path), source.mpp, source.opened_with, source.refusal],
                 [source.scene, fit and [array.tolist() for array in vars(fit).values()]],
                 [(stat.st_size, stat.st_mtime_ns) for stat in stats],
                 [float(mpp), self._config.regions.fingerprint(source.id) + listed],

@@ -16,9 +16,8 @@ from tilestream_kernels.jpeg import coded_pixels
 
 from ..core.arrays import BoolArray, Indices
 from ..core.devices import Device
-from ..slides.decoding.decode import decode
-from ..slides.decoding.layer import Layer
-from ..slides.decoding.stored_tiles import OUTSIDE, TileRequest
+from ..slides.decoding.cpu import Layer
+from ..slides.decoding.decode import OUTSIDE, TileRequest, decode
 from ..stain.vahadane import Transforms, identity_transforms
 from ..storage.block_cache import BlockCache
 from ..tiling.settings import MAX_BACKGROUND

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ..core.arrays import BoolArray, Indices
 from ..slides.slide import Slide
 from .grid import Geometry
-from .regions.regions import Regions, Tiles
+from .regions.regions import RegionSelector, SlideTiles
 from .settings import TileSettings
 from .tissue.result import Tissue
 
@@ -53,11 +53,11 @@ def on_tissue(
 
 
 def select_tiles(
-    slide: Slide, candidates: TileSelection, likely: BoolArray, regions: Regions, settings: TileSettings
-) -> tuple[TileSelection, Tiles]:
+    slide: Slide, candidates: TileSelection, likely: BoolArray, regions: RegionSelector, settings: TileSettings
+) -> tuple[TileSelection, SlideTiles]:
     """Keep the tiles in the tissue mask or in the user's mask, then apply the annotations and the keep list."""
     geometry, bounds = candidates.geometry, slide.reader.header.bounds
-    tiles = Tiles(slide.id, candidates.coords, geometry.side, (slide.width, slide.height), bounds)
+    tiles = SlideTiles(slide.id, candidates.coords, geometry.side, (slide.width, slide.height), bounds)
     uses_own_mask = settings.masks is None and settings.background_limit < 1
     masked = candidates.subset(likely if uses_own_mask else regions.in_mask(tiles))
     tiles.coords = masked.coords

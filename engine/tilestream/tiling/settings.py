@@ -7,8 +7,7 @@ from typing import Any, Literal
 from ..core.errors import InputError
 from ..core.settings import StrPath, check_choices, option, require
 from ..core.user_code import code_identity, is_reference
-from ..slides.pixel_size import COARSEST, FINEST
-from ..slides.settings import ReaderName
+from ..slides.settings import COARSEST, FINEST, ReaderName
 
 Stain = Literal["none", "vahadane", "vahadane-per-tile"]
 

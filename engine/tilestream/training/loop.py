@@ -141,8 +141,3 @@ def _caught_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-Loop = TrainingLoop  # TEMPORARY
-Schedule = CosineSchedule  # TEMPORARY
-Metrics = StepMetrics  # TEMPORARY

@@ -26,9 +26,9 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture
-def annotated(painted, tmp_path_factory):
+def annotated(synthetic, tmp_path_factory):
     return train_within_annotations(
-        tmp_path_factory.getbasetemp(), painted.run.path, painted.table, painted.annotations
+        tmp_path_factory.getbasetemp(), synthetic.run.path, synthetic.table, synthetic.annotations
     )
 
 

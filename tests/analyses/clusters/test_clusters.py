@@ -179,10 +179,10 @@ def test_features_that_are_not_finite_are_located(tmp_path, value):
     assert done.status == 2 and "003 has features that are not finite, first at x=512, y=0" in done.err
 
 
-def test_pictures_of_synthetic_slides(painted, tmp_path, monkeypatch):
+def test_pictures_of_synthetic_slides(synthetic, tmp_path, monkeypatch):
     # test_umap.py runs umap-learn, which is slow to compile. Here the points are the first two dimensions.
     monkeypatch.setattr(pictures, "umap_embedding", lambda rows, seed: rows[:, :2].cpu().numpy())
-    result = cluster(painted.run, tmp_path, "--k", 4, "--maps", 2, "--umap", 300)
+    result = cluster(synthetic.run, tmp_path, "--k", 4, "--maps", 2, "--umap", 300)
     assert result.facts["notes"] == [] and len(result.table("umap.csv")) == 300
     slide_id = result.facts["maps"][1]
     tiles, drawn = tiles_of(result, slide_id), np.array(Image.open(tmp_path / f"maps/{slide_id}.jpg"), float)
@@ -190,12 +190,12 @@ def test_pictures_of_synthetic_slides(painted, tmp_path, monkeypatch):
     hues = [each - each.mean(axis=1, keepdims=True) for each in (drawn[y, x], palette(4))]
     assert np.array_equal(cosine_similarity(*hues).argmax(axis=1), tiles["clusters"])
 
-    outline = json.loads((painted.annotations / f"{slide_id}.geojson").read_text())["features"][0]["geometry"]
+    outline = json.loads((synthetic.annotations / f"{slide_id}.geojson").read_text())["features"][0]["geometry"]
     is_tumour = shapely.contains_xy(shapely.geometry.shape(outline), tiles["coords"] + 64)
     assert adjusted_rand_score(is_tumour, tiles["clusters"]) > 0.2
 
     best = result.table("best_tiles.csv").query("cluster == 2").iloc[0]
-    with ts.open_slide(painted.slides / f"{best.slide_id}.svs") as slide:
+    with ts.open_slide(synthetic.slides / f"{best.slide_id}.svs") as slide:
         shown = np.array(Image.open(tmp_path / "atlas/2.jpg"), float)[:, :128]
         assert np.abs(slide.read(best.x, best.y, 128, 128).numpy() - shown).mean() < 6
     assert result.section().to_html().count("<img") == 4 + 3 + 2

@@ -303,9 +303,9 @@ def test_filter_does_not_learn_from_unknown_labels_or_from_the_preparation(tmp_p
     assert "--tumour-value" in refusal("filter", run.path, "--table", table, "--label", "is_normal")
 
 
-def test_a_briefly_tuned_filter_keeps_the_tumour(painted, tmp_path):
-    succeeds("tile", *(painted.slides / f"demo-{n}.svs" for n in range(1, 7)), "--out", tmp_path, "--size", 128)
+def test_a_briefly_tuned_filter_keeps_the_tumour(synthetic, tmp_path):
+    succeeds("tile", *(synthetic.slides / f"demo-{n}.svs" for n in range(1, 7)), "--out", tmp_path, "--size", 128)
     flags = "--arch", "test_resnet", "--from-scratch", "--size", 32, "--epochs", 1, "--batch", 32, "--tiles", 32
-    assert tilestream("filter", tmp_path, "--annotations", painted.annotations, *flags).status == 0
+    assert tilestream("filter", tmp_path, "--annotations", synthetic.annotations, *flags).status == 0
     metrics = Result(tmp_path / "filter").json("metrics.json")
     assert min(metrics["sensitivity"], metrics["specificity"]) > 0.5

@@ -82,7 +82,7 @@ def test_nuclei_that_touch_are_parted():
 
 def test_synthetic_tissue_gives_its_planted_density():
     looks = [TissueStyle(3, 500), TissueStyle(4.8, 1000), TissueStyle(2.8, 2000)]
-    table = measure_tiles([generate_tissue(512, 512, looks=[look]) for look in looks], 0.5)
+    table = measure_tiles([generate_tissue(512, 512, styles=[look]) for look in looks], 0.5)
     assert table["count"].tolist() == pytest.approx([look.nuclei_per_mm2 * 0.256**2 for look in looks], rel=0.12)
     assert table.area.idxmax() == 1
 

@@ -171,12 +171,12 @@ def test_depth_is_judged_by_most_genes_and_not_by_the_most_expressed():
         size_factors(1 - np.eye(3))
 
 
-def test_the_planted_genes_split_the_patients_by_their_label(painted, tmp_path):
-    command = "expression", painted.run.path, "--counts", painted.counts, "--out", tmp_path / "out"
+def test_the_planted_genes_split_the_patients_by_their_label(synthetic, tmp_path):
+    command = "expression", synthetic.run.path, "--counts", synthetic.counts, "--out", tmp_path / "out"
     assert "give --table and --label" in tilestream(*command).err
-    assert tilestream(*command, "--table", painted.table, "--label", "P16", "--where", "age>=50").status == 0
+    assert tilestream(*command, "--table", synthetic.table, "--label", "P16", "--where", "age>=50").status == 0
     result = ExpressionResult(tmp_path / "out", "expression")
-    samples, clinical = result.table("samples.csv"), pd.read_csv(painted.table).query("age >= 50")
+    samples, clinical = result.table("samples.csv"), pd.read_csv(synthetic.table).query("age >= 50")
     assert samples[["patient_id", "label"]].to_numpy().tolist() == clinical[["patient_id", "p16"]].to_numpy().tolist()
     assert set(result.table("genes.csv").gene[:40]) == {f"GENE{number + 1}" for number in range(40)}
     for order in ("pc1", "heatmap_column"):

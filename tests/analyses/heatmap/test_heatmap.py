@@ -31,9 +31,9 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture
-def annotated(painted, tmp_path_factory):
+def annotated(synthetic, tmp_path_factory):
     return train_within_annotations(
-        tmp_path_factory.getbasetemp(), painted.run.path, painted.table, painted.annotations
+        tmp_path_factory.getbasetemp(), synthetic.run.path, synthetic.table, synthetic.annotations
     )
 
 
@@ -108,14 +108,16 @@ def test_heatmap_leaves_training_patients_with_any_number_of_folds(tmp_path, fol
     assert patients["training"] >= 8
 
 
-def test_top_and_random_tiles_keep_to_the_annotations(painted, annotated, tmp_path):
-    inside = painted.run.select(annotations=painted.annotations)
+def test_top_and_random_tiles_keep_to_the_annotations(synthetic, annotated, tmp_path):
+    inside = synthetic.run.select(annotations=synthetic.annotations)
     whole = annotated.path / annotated.table("comparison.csv").result[1]
     for classifier, flags, roles in (
-        (whole, ("--annotations", painted.annotations), ["random"]),
+        (whole, ("--annotations", synthetic.annotations), ["random"]),
         (annotated.path, (), ["random", "held-out", "training"]),
     ):
-        succeeds("heatmap", painted.run.path, "--classifier", classifier, "--out", tmp_path, "--only", "demo-1", *flags)
+        succeeds(
+            "heatmap", synthetic.run.path, "--classifier", classifier, "--out", tmp_path, "--only", "demo-1", *flags
+        )
         result = Result(tmp_path)
         tiles = result.table("top_tiles.csv")
         assert result.facts["random_from"] == "annotations"
@@ -125,7 +127,7 @@ def test_top_and_random_tiles_keep_to_the_annotations(painted, annotated, tmp_pa
     assert len(list((tmp_path / "top_tiles").iterdir())) == len(shown) > 0
     row = shown.iloc[0]
     saved = np.array(Image.open(tmp_path / f"top_tiles/{row.slide_id}.fold-{row.fold}.rank-1.jpg"), float)
-    with ts.open_slide(painted.slides / f"{row.slide_id}.svs") as slide:
+    with ts.open_slide(synthetic.slides / f"{row.slide_id}.svs") as slide:
         assert np.abs(saved - slide.read(row.x, row.y, 128, 128).numpy()).mean() < 5
     assert HeatmapResult(tmp_path).section().to_html().count("<img") == 3
 

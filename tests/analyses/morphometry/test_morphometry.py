@@ -53,7 +53,7 @@ def made(tmp_path_factory):
     for seed, row in PATIENTS.iterrows():
         write_slide(
             folder / "slides" / f"{row.slide_id}.svs",
-            generate_tissue(256, 256, 0.5, seed, looks=[LOOKS[row.label]]),
+            generate_tissue(256, 256, 0.5, seed, styles=[LOOKS[row.label]]),
             0.5,
         )
     encoder = "tilestream.demo.encoder:small"
@@ -125,7 +125,7 @@ def add_translation(run, seed=0, side=128):
         draft.table("tiles.csv", pairs)
         for number, row in pairs.iterrows():
             Image.fromarray(originals[number]).save(draft.file(row.before))
-            Image.fromarray(generate_tissue(side, side, 64 / side, seed + number, looks=[LOOKS[row.target]])).save(
+            Image.fromarray(generate_tissue(side, side, 64 / side, seed + number, styles=[LOOKS[row.target]])).save(
                 draft.file(row.after)
             )
 

@@ -45,9 +45,9 @@ def test_search_is_exact(run, table, tmp_path, other_patients, monkeypatch):
     assert done.status == 0 and done.out.splitlines()[1].split()[:3] == list(map(str, found.values[0, :3]))
 
 
-def test_search_shows_the_tiles(painted, tmp_path):
-    x, y = painted.run.coords("demo-1")[30]
-    assert tilestream("search", painted.run.path, "DEMO-1.svs", x, y, "--count", 7, "--out", tmp_path).status == 0
+def test_search_shows_the_tiles(synthetic, tmp_path):
+    x, y = synthetic.run.coords("demo-1")[30]
+    assert tilestream("search", synthetic.run.path, "DEMO-1.svs", x, y, "--count", 7, "--out", tmp_path).status == 0
     with Image.open(tmp_path / "nearest.jpg") as sheet:
         assert sheet.size == (5 * 196 - 4, 2 * 196 - 4)
     assert ts.open_result(tmp_path).section().to_html().count("<img") == 2

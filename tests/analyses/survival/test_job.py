@@ -223,26 +223,28 @@ def test_the_final_model_scores_a_new_run(cohort, fitted, tmp_path):
     assert "holds predictions and no model" in tilestream("survival", new.run.path, "--model", tmp_path / "bare").err
 
 
-def test_every_row_of_the_papers_table_on_slides(painted, tmp_path):
+def test_every_row_of_the_papers_table_on_slides(synthetic, tmp_path):
     arguments = (
         "--table",
-        painted.table,
+        synthetic.table,
         "--time",
         "days",
         "--event",
         "recurred",
         "--annotations",
-        painted.annotations,
+        synthetic.annotations,
     )
     arguments += ("--k", 4, "--alpha", 0.1, "--folds", 2, "--baselines", "all", "--baseline-arch", "test_resnet")
     arguments += ("--baseline-size", 32, "--baseline-tiles", 2, "--baseline-epochs", 1, "--device", "cpu")
-    done = survival(painted.run.path, *arguments, out=tmp_path / "out")
+    done = survival(synthetic.run.path, *arguments, out=tmp_path / "out")
     assert len(done.metrics["models"]) == 8 and done.metrics["c_index"] > 0.65
     assert (
         done.result.table("predictions.csv").dropna(subset=["risk", "survival"]).groupby("model").size() == 30
     ).all()
     assert done.page.count("<figcaption>Cluster ") == 4
-    assert "tiles chosen by --annotations" in tilestream("survival", painted.run.path, "--model", tmp_path / "out").err
+    assert (
+        "tiles chosen by --annotations" in tilestream("survival", synthetic.run.path, "--model", tmp_path / "out").err
+    )
 
 
 def test_without_slides_the_numbers_still_come(tmp_path):

@@ -64,8 +64,8 @@ def test_with_nothing_to_go_by_both_give_the_kaplan_meier_curve():
 
 
 @pytest.mark.parametrize("name", NEURAL)
-def test_each_recovers_the_planted_risk(painted, name, torch_device):
-    table = pd.read_csv(painted.table)
+def test_each_recovers_the_planted_risk(synthetic, name, torch_device):
+    table = pd.read_csv(synthetic.table)
     # Every patient is scored: the necrosis proportion is shown to no model.
     train, val, test = (
         LabelledPatients(
@@ -73,7 +73,7 @@ def test_each_recovers_the_planted_risk(painted, name, torch_device):
         )
         for part in (table[:24], table[24:], table)
     )
-    pixels, device = RunPixels(painted.run.select(annotations=painted.annotations)), resolve_device(torch_device)
+    pixels, device = RunPixels(synthetic.run.select(annotations=synthetic.annotations)), resolve_device(torch_device)
     risk, survival = neural_scores(name, NeuralFold(pixels, train, val, test.slides, 4, SMALL, device, 0))
     assert spearmanr(risk, table.planted_necrosis)[0] > 0.6 and spearmanr(risk, survival)[0] < -0.8
     assert 0 <= survival.min() < survival.max() <= 1

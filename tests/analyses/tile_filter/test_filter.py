@@ -34,12 +34,12 @@ def succeeds(*arguments):
 
 
 @pytest.fixture(scope="module")
-def fitted(painted, tmp_path_factory):
+def fitted(synthetic, tmp_path_factory):
     """On the annotations of all but two patients."""
     folder = tmp_path_factory.mktemp("filter")
-    shutil.copytree(painted.annotations, folder / "outlines", ignore=shutil.ignore_patterns("demo-1.*", "demo-2.*"))
-    flags = "--annotations", folder / "outlines", "--table", painted.table
-    succeeds("filter", painted.run.path, *flags, "--out", folder / "filter")
+    shutil.copytree(synthetic.annotations, folder / "outlines", ignore=shutil.ignore_patterns("demo-1.*", "demo-2.*"))
+    flags = "--annotations", folder / "outlines", "--table", synthetic.table
+    succeeds("filter", synthetic.run.path, *flags, "--out", folder / "filter")
     return FilterResult(folder / "filter")
 
 
@@ -60,9 +60,9 @@ def agreement(run, outlines, kept):
     return 1 - sum(len(first ^ second) for first, second in sets) / run.slides.tiles.sum()
 
 
-def test_a_head_learns_annotations_and_reports_on_other_patients(painted, fitted):
+def test_a_head_learns_annotations_and_reports_on_other_patients(synthetic, fitted):
     metrics, slides = fitted.json("metrics.json"), fitted.table("slides.csv").set_index("slide_id")
-    assert agreement(painted.run, painted.annotations, painted.run.select(keep=fitted.path)) > 0.9
+    assert agreement(synthetic.run, synthetic.annotations, synthetic.run.select(keep=fitted.path)) > 0.9
     assert slides.loc[["demo-1", "demo-2"]].kept.min() > 10 and "no annotation file" in slides.reason["demo-1"]
     held_out = slides[slides.part == "held out"]
     assert len(held_out) == metrics["patients"] == 28 - metrics["fitted_patients"] >= 5
@@ -71,7 +71,7 @@ def test_a_head_learns_annotations_and_reports_on_other_patients(painted, fitted
     scores, labels, weights = [], [], []
     for slide in held_out.index:
         rows = StoredTileScores(fitted.path).of(slide).rows
-        outline = shapely.from_geojson((painted.annotations / f"{slide}.geojson").read_text())
+        outline = shapely.from_geojson((synthetic.annotations / f"{slide}.geojson").read_text())
         inside = shapely.intersects_xy(outline, rows["x"] + 64, rows["y"] + 64)
         scores += [*rows["score"]]
         labels += [*inside]
@@ -81,14 +81,14 @@ def test_a_head_learns_annotations_and_reports_on_other_patients(painted, fitted
     assert any("patients that it has not seen" in getattr(block, "text", "") for block in fitted.section().blocks)
 
 
-def test_a_model_is_fine_tuned_on_pixels_and_scores_a_run_without_features(painted, tmp_path, torch_device):
-    chosen = [painted.slides / f"demo-{number}.svs" for number in range(1, 11)]
+def test_a_model_is_fine_tuned_on_pixels_and_scores_a_run_without_features(synthetic, tmp_path, torch_device):
+    chosen = [synthetic.slides / f"demo-{number}.svs" for number in range(1, 11)]
     succeeds("tile", *chosen, "--out", run := tmp_path / "run", "--size", 128)
     flags = "--arch", "test_resnet", "--from-scratch", "--size", 32, "--epochs", 5, "--batch", 32, "--tiles", 32
-    result = succeeds("filter", run, "--annotations", painted.annotations, *flags, "--device", torch_device)
+    result = succeeds("filter", run, "--annotations", synthetic.annotations, *flags, "--device", torch_device)
     assert "is unknown, so each counts as one" in result.out
     assert Result(run / "filter").json("metrics.json")["auc"] > 0.9
-    assert agreement(ts.open_run(run), painted.annotations, ts.open_run(run).select(keep=run / "filter")) > 0.8
+    assert agreement(ts.open_run(run), synthetic.annotations, ts.open_run(run).select(keep=run / "filter")) > 0.8
 
     succeeds("filter", run, "--model", run / "filter", "--out", tmp_path / "again", "--device", torch_device)
     assert np.array_equal(np.load(tmp_path / "again/tiles.npy"), np.load(run / "filter/tiles.npy"))
@@ -99,8 +99,8 @@ def test_a_model_is_fine_tuned_on_pixels_and_scores_a_run_without_features(paint
     )
 
 
-def test_a_feed_gives_the_runs_own_tiles(painted):
-    run = painted.run.select(annotations=painted.annotations)
+def test_a_feed_gives_the_runs_own_tiles(synthetic):
+    run = synthetic.run.select(annotations=synthetic.annotations)
     pixels, slides = RunPixels(run), ["demo-3", "demo-1"]
     feed = TileFeed(pixels, {"demo-3": run.coords("demo-3")[:5], "demo-1": None}, TileAppearance.of(run, 128), CPU)
     expected = {(0, *at) for at in run.coords("demo-3")[:5].tolist()} | {
@@ -179,23 +179,23 @@ def test_a_stored_filter_knows_its_patients_other_slides_without_a_table(tmp_pat
     assert sorted(sum(view.seen_by_filter(f"{n}{kind}") for kind in kinds) for n in range(5)) == [0, 3, 3, 3, 3]
 
 
-def test_other_grids_select_and_embed_follow_the_filter_and_remember_its_patients(painted, fitted, tmp_path):
+def test_other_grids_select_and_embed_follow_the_filter_and_remember_its_patients(synthetic, fitted, tmp_path):
     slides = fitted.table("slides.csv").groupby("part").slide_id.first()
-    files = [painted.slides / f"{slide}.svs" for slide in slides]
+    files = [synthetic.slides / f"{slide}.svs" for slide in slides]
     embed = "embed", *files, "--encoder", SMALL, "--size", 48, "--mpp", 1, "--overlap", 0.25, "--out"
     succeeds(*embed, tmp_path / "all")
     succeeds(*embed, tmp_path / "kept", "--keep", fitted.path)
     succeeds("select", tmp_path / "all", "--keep", fitted.path, "--out", tmp_path / "selected")
-    succeeds("select", tmp_path / "selected", "--annotations", painted.annotations, "--out", tmp_path / "twice")
+    succeeds("select", tmp_path / "selected", "--annotations", synthetic.annotations, "--out", tmp_path / "twice")
     whole, kept, selected, twice = (ts.open_run(tmp_path / name) for name in ("all", "kept", "selected", "twice"))
-    assert agreement(whole, painted.annotations, kept) > 0.88
+    assert agreement(whole, synthetic.annotations, kept) > 0.88
     for part, slide in slides.items():
         assert np.array_equal(kept.coords(slide), selected.coords(slide))
         notes = [pretraining_note(run, [Member(slide, "p")]) for run in (whole, kept, selected, twice)]
         assert ["filter was fitted on 1 of" in note for note in notes] == [False, *[part == "fitted"] * 3]
 
     assert "2 already in the run" in succeeds(*embed, tmp_path / "kept", "--keep", fitted.path).out
-    succeeds("filter", painted.run.path, "--model", fitted.path, "--threshold", 0.99, "--out", tmp_path / "strict")
+    succeeds("filter", synthetic.run.path, "--model", fitted.path, "--threshold", 0.99, "--out", tmp_path / "strict")
     before = kept.slides.tiles.sum()
     assert "already" not in succeeds(*embed, tmp_path / "kept", "--keep", tmp_path / "strict").out
     assert kept.slides.tiles.sum() < before
@@ -207,9 +207,9 @@ def test_other_grids_select_and_embed_follow_the_filter_and_remember_its_patient
     assert not whole.seen_by_filter(slides["fitted"])
 
 
-def test_a_sampler_draws_only_kept_tiles_and_its_plans_follow_the_filter(painted, fitted, tmp_path):
-    slide = painted.slides / "demo-1.svs"
-    succeeds("filter", painted.run.path, "--model", fitted.path, "--out", tmp_path / "filter")
+def test_a_sampler_draws_only_kept_tiles_and_its_plans_follow_the_filter(synthetic, fitted, tmp_path):
+    slide = synthetic.slides / "demo-1.svs"
+    succeeds("filter", synthetic.run.path, "--model", fitted.path, "--out", tmp_path / "filter")
 
     def drawn():
         sampler = ts.UniformSampler(steps=40)
@@ -217,17 +217,17 @@ def test_a_sampler_draws_only_kept_tiles_and_its_plans_follow_the_filter(painted
         return np.concatenate([batch.coords for batch in stream]), stream.reports[0].tiles
 
     coords, count = drawn()
-    outline = shapely.from_geojson((painted.annotations / "demo-1.geojson").read_text())
+    outline = shapely.from_geojson((synthetic.annotations / "demo-1.geojson").read_text())
     assert shapely.intersects_xy(outline, *(coords + 64).T).mean() > 0.85
-    succeeds("filter", painted.run.path, "--model", fitted.path, "--threshold", 0.001, "--out", tmp_path / "filter")
+    succeeds("filter", synthetic.run.path, "--model", fitted.path, "--threshold", 0.001, "--out", tmp_path / "filter")
     assert drawn()[1] > count
 
 
-def test_a_slide_that_was_never_scored_fails(painted, fitted, tmp_path):
+def test_a_slide_that_was_never_scored_fails(synthetic, fitted, tmp_path):
     run = feature_run(tmp_path / "run", {"new": np.zeros((4, 8)), "demo-1": np.zeros((4, 8))})
     result = tilestream("select", run.path, "--keep", fitted.path, "--out", tmp_path / "selected")
     assert result.status == 1 and "never scored new" in result.err and "1536 x 1536 px scan of demo-1" in result.err
-    shutil.copy(painted.slides / "demo-1.svs", tmp_path / "new.svs")
+    shutil.copy(synthetic.slides / "demo-1.svs", tmp_path / "new.svs")
     result = tilestream("tile", tmp_path / "new.svs", "--keep", fitted.path, "--out", tmp_path / "tiled")
     assert result.status == 1 and "never scored new" in result.err
     with pytest.raises(ts.InputError, match="not a result of `tilestream filter`"):
@@ -264,10 +264,10 @@ def test_a_slide_with_broken_features_is_named_and_the_rest_are_scored(tmp_path)
         ("--threshold 1", "between 0 and 1"),
     ],
 )
-def test_bad_input_is_named(painted, tmp_path, flags, message):
-    files = {"TABLE": painted.table, "OUTLINES": painted.annotations}
+def test_bad_input_is_named(synthetic, tmp_path, flags, message):
+    files = {"TABLE": synthetic.table, "OUTLINES": synthetic.annotations}
     result = tilestream(
-        "filter", painted.run.path, *(files.get(f, f) for f in flags.split()), "--out", tmp_path / "out"
+        "filter", synthetic.run.path, *(files.get(f, f) for f in flags.split()), "--out", tmp_path / "out"
     )
     assert result.status == 2 and message in result.err and not list(tmp_path.iterdir())
 
@@ -279,7 +279,7 @@ def test_scores_carry_over_by_area(seed, side, stride, other_stride):
     rows = np.zeros(len(own), ROW)
     (rows["x"], rows["y"]), rows["keep"] = own.T, rng.random(len(own)) < 0.5
     verdicts = TileScores("a", rows := rng.permutation(rows)[: len(own) // 2], 16.0, (200, 200), False)
-    assert np.array_equal(verdicts.judge(verdicts.coords, 16.0, None)[0], rows["keep"])
+    assert np.array_equal(verdicts.apply_to(verdicts.coords, 16.0, None)[0], rows["keep"])
 
     covered = np.zeros((2, 200, 200))
     for x, y, _, keep in rows.tolist():
@@ -289,7 +289,7 @@ def test_scores_carry_over_by_area(seed, side, stride, other_stride):
     scored = {(x, y): keep for x, y, _, keep in rows.tolist()} if side == 16 else {}
     expected = [scored.get((x, y), by_area) for (x, y), by_area in zip(others.tolist(), expected, strict=True)]
     is_clear = kept + dropped != 0.1 * side**2
-    assert np.array_equal(verdicts.judge(others, side, (200, 200))[0][is_clear], np.array(expected)[is_clear])
+    assert np.array_equal(verdicts.apply_to(others, side, (200, 200))[0][is_clear], np.array(expected)[is_clear])
 
 
 def test_the_auc_counts_patients_and_its_interval_covers_the_truth():

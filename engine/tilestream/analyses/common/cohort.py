@@ -15,8 +15,7 @@ from ...cohorts.split_files import load_splits
 from ...cohorts.splits import PARTS, Split, make_splits
 from ...core.errors import InputError
 from ...core.settings import as_list
-from ...runs.copies import comparable_fingerprints, find_copies
-from ...runs.file_copies import file_fingerprints
+from ...runs.copies import comparable_fingerprints, file_fingerprints, find_copies
 from ...runs.run import Record, Run
 from ...runs.signature import require_one_tile_size
 from ...slides.files import without_scene
@@ -56,7 +55,7 @@ def cohort_of(
 
 
 def _fault_of(source: SlideSource) -> str:
-    if source.clash:
+    if source.refusal:
         return "two files have this id"
     return "" if source.path.exists() else "no such file"
 

@@ -16,8 +16,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ...cohorts.barcodes import NORMAL, Barcode, read_barcode
-from ...cohorts.ids import short_name, slide_name
+from ...cohorts.ids import NORMAL, Barcode, read_barcode, short_name, slide_name
 from ...cohorts.settings import TableLike
 from ...cohorts.tables import column_key, is_missing, read_sheets, table_path, unescape_formula
 from ...core import limits

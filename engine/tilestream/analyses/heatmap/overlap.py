@@ -14,9 +14,9 @@ from ...encoders.encoder import Encoder
 from ...encoders.settings import EncoderSettings
 from ...runs.feed import TileAppearance, TileFeed
 from ...runs.pixels import RunPixels
-from ...stain.transform import StainTarget
+from ...stain.vahadane import StainTarget
 from ...stream.tile_stream import TileStream
-from ...tiling.regions.keep_list import is_listed
+from ...tiling.regions.tile_lists import is_listed
 from ..classify.result import AttentionScores, ClassifyResult
 from .maps import SlideAttention
 from .settings import HeatmapSettings

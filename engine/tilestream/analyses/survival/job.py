@@ -47,17 +47,17 @@ from .settings import (
     STAGE,
     TITLES,
     BaselineSettings,
-    ClusterChoices,
+    ClusterSearchSettings,
     CoxSettings,
-    EventSplits,
     NeuralSettings,
     OutcomeSettings,
     SurvivalConfig,
+    SurvivalSplitSettings,
 )
 
 _FEW_EVENTS_PER_SPLIT = 5
 _STORED_SETTINGS = (
-    *(OutcomeSettings, CoxSettings, ClusterChoices, EventSplits),
+    *(OutcomeSettings, CoxSettings, ClusterSearchSettings, SurvivalSplitSettings),
     *(BaselineSettings, NeuralSettings, RegionSettings, CohortSettings),
 )
 
@@ -98,7 +98,7 @@ class _SurvivalJob:
             require_one_tile_size(each, [member.slide_id for member in cohort.members])
 
         require_enough(cohort, self.outcome_of, config, config.horizon_days)
-        splitting = replace(config.part(EventSplits), label=config.label or config.event)
+        splitting = replace(config.part(SurvivalSplitSettings), label=config.label or config.event)
         self.splits, self.split_notes = splits_of(cohort, Path(config.splits) if config.splits else None, splitting)
         require_enough(cohort, self.outcome_of, config, config.horizon_days)  # A split file may leave patients out.
         count = len(self.splits)
@@ -112,7 +112,7 @@ class _SurvivalJob:
         self.folds = fold_masks(self.splits, self.patients, in_days.binned(config.bin_days))
         self.comparison = ModelComparison(self.patients.ids, in_days, self.folds, config, config.seed)
         self.evaluator = self.comparison.evaluator
-        self.candidates = config.part(ClusterChoices).candidates()
+        self.candidates = config.part(ClusterSearchSettings).candidates()
         self._require_runs_in_order()
         self._require_validation()
 

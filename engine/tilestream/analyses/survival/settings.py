@@ -86,7 +86,7 @@ class CoxSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClusterChoices(ClusterSettings):
+class ClusterSearchSettings(ClusterSettings):
     k: list[int] | None = option(None, "The number of clusters. Validation chooses among several. Default: 50.")  # type: ignore[assignment]
     method: list[str] | None = option(None, "gmm or kmeans. If you give both, validation chooses. Default: gmm.")  # type: ignore[assignment]
     seed: int = 0  # The --seed of the splits is also that of the clusters.
@@ -103,7 +103,7 @@ class ClusterChoices(ClusterSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EventSplits(SplitSettings):
+class SurvivalSplitSettings(SplitSettings):
     label: str | None = option(None, "The column to balance across the folds. By default, that of --event.")
 
 
@@ -170,8 +170,8 @@ class SurvivalConfig(
     JobConfig,
     OutcomeSettings,
     CoxSettings,
-    EventSplits,
-    ClusterChoices,
+    SurvivalSplitSettings,
+    ClusterSearchSettings,
     BaselineSettings,
     NeuralSettings,
     RegionSettings,
@@ -191,7 +191,14 @@ class SurvivalConfig(
         if self.model:
             reason = "--model scores one run, and fits nothing"
             self.refuse(
-                reason, CoxSettings, ClusterChoices, EventSplits, BaselineSettings, NeuralSettings, "splits", "against"
+                reason,
+                CoxSettings,
+                ClusterSearchSettings,
+                SurvivalSplitSettings,
+                BaselineSettings,
+                NeuralSettings,
+                "splits",
+                "against",
             )
             if len(as_list(self.runs)) > 1:
                 raise InputError(f"{reason}; leave out the second run")
@@ -200,6 +207,6 @@ class SurvivalConfig(
         elif not (as_list(self.table) and self.time):
             raise InputError("fitting needs outcomes; give --table, --time and --event, or --model to score a run")
         elif self.splits:
-            self.refuse("--splits already says which patients are tested", EventSplits, allow=["seed"])
+            self.refuse("--splits already says which patients are tested", SurvivalSplitSettings, allow=["seed"])
         elif len(as_list(self.runs)) > 1:
             raise InputError("each of several runs belongs to one split; give the --splits that their pretraining used")

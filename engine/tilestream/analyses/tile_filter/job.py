@@ -26,12 +26,12 @@ from .classifiers import FineTunedClassifier, LinearClassifier
 from .labels import TileLabels, read_labels
 from .output import FilterOutput, first_failure
 from .result import FilterFacts, FilterResult
-from .settings import SAMPLE_TYPE, FilterCohort, FilterConfig, FilterRegions, FilterSettings, TuningSettings
+from .settings import SAMPLE_TYPE, FilterCohort, FilterConfig, FilterRegionSettings, FilterSettings, TuningSettings
 
 _MODEL_FILE = "model.safetensors"
 _DEFAULT_THRESHOLD = 0.5
 _MIN_PATIENTS = 3
-_STORED_SETTINGS = (FilterSettings, TuningSettings, FilterRegions, FilterCohort)
+_STORED_SETTINGS = (FilterSettings, TuningSettings, FilterRegionSettings, FilterCohort)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ...tiling.regions.annotations import ANNOTATION_EXTENSIONS, read_annotation
 from ...tiling.regions.regions import is_cut_out
 from ...tiling.regions.slide_files import SlideFiles
 from ..common.label_values import is_doubtful, known_values, polarity, reasons_for_missing, with_counts, words_of
-from .settings import SAMPLE_TYPE, FilterConfig, FilterRegions
+from .settings import SAMPLE_TYPE, FilterConfig, FilterRegionSettings
 
 # These must match a whole name, because one more word can reverse it, as in "tumour bed" or "adjacent to tumour".
 _TUMOUR_NAME = re.compile(
@@ -61,7 +61,7 @@ def read_labels(run: Run, cohort: Cohort, tile_counts: dict[str, int], config: F
     meanings = _value_meanings(column, Counter(filter(None, value_of.values())), config)
     slides = [slide for slide in slide_ids if tile_counts.get(slide)]
 
-    regions = config.part(FilterRegions)
+    regions = config.part(FilterRegionSettings)
     folder = regions.annotations
     files = SlideFiles(Path(folder), ANNOTATION_EXTENSIONS, "annotation") if folder else None
     outlined = run.select(**asdict(regions) | {"masks": None, "keep": None})
@@ -124,7 +124,7 @@ def _value_meanings(column: str, counts: Counter[str], config: FilterConfig) -> 
     return meanings
 
 
-def _require_tumour_outlines(files: SlideFiles, slide_ids: Iterable[str], regions: FilterRegions) -> list[str]:
+def _require_tumour_outlines(files: SlideFiles, slide_ids: Iterable[str], regions: FilterRegionSettings) -> list[str]:
     """Returns a sentence on which outlines count as tumour. Asks for --classes where that is not certain."""
     wanted = set(regions.class_names(regions.classes))
     unwanted = set(regions.class_names(regions.exclude_classes))

@@ -13,7 +13,7 @@ SAMPLE_TYPE = "sample_type"
 
 
 @dataclass(frozen=True, kw_only=True)
-class FilterRegions(RegionSettings):
+class FilterRegionSettings(RegionSettings):
     """Here annotations label the tiles and select none. Masks and `keep` still select tiles."""
 
     annotations: StrPath | None = option(
@@ -70,7 +70,7 @@ class TuningSettings:
 
 
 @dataclass(frozen=True)
-class FilterConfig(JobConfig, FilterSettings, TuningSettings, FilterRegions, FilterCohort):
+class FilterConfig(JobConfig, FilterSettings, TuningSettings, FilterRegionSettings, FilterCohort):
     run: StrPath = argument(RUN_HELP)
     _: KW_ONLY
     table: Tables | None = option(None, TABLE_HELP)

@@ -7,8 +7,8 @@ import numpy as np
 
 from tilestream_kernels.caches import jit
 from tilestream_kernels.jpeg import Status
+from tilestream_kernels.jpeg2000.decode import check_stream, read_frame
 from tilestream_kernels.jpeg2000.headers import YCBCR
-from tilestream_kernels.jpeg2000.streams import check_stream, read_frame
 
 from ...core.arrays import Pixels
 from ...core.errors import one_line

@@ -11,7 +11,7 @@ from PIL import Image
 from ...core import limits
 from ...core.arrays import BoolArray
 from ...core.errors import SlideError, one_line
-from ...slides.formats.tiff.extent import check_extent
+from ...slides.formats.tiff.pyramid import check_extent
 from ...slides.reader import Bounds
 
 IMAGE_EXTENSIONS = (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp")

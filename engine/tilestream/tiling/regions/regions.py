@@ -197,7 +197,7 @@ class RegionSelector:
 
 
 def _kept_by_filter(scores: StoredTileScores, tiles: SlideTiles) -> BoolArray:
-    kept, known = scores.of(tiles.slide_id).judge(tiles.coords, tiles.side, tiles.slide_size)
+    kept, known = scores.of(tiles.slide_id).apply_to(tiles.coords, tiles.side, tiles.slide_size)
     tiles.keep(known, "the filter scored no tile where its tiles are; apply it to a run of these")
     if (unscored := int((~known).sum())) > _USUAL_UNSCORED_FRACTION * len(known):
         tiles.notes.append(f"{unscored} of {len(known)} tiles lie where the filter scored none, and are left out")
@@ -232,7 +232,3 @@ def _inside(areas: list[Area], points: Points) -> tuple[BoolArray, int]:
         inside[order[hits]] = True
         missed += not len(hits)
     return inside, missed
-
-
-Regions = RegionSelector  # TEMPORARY
-Tiles = SlideTiles  # TEMPORARY

@@ -94,7 +94,7 @@ class TileScores:
         """Everything that the selection depends on, for hashing."""
         return f"{self.side} {self.was_fitted_on}".encode() + self.coords.tobytes() + self.rows["keep"].tobytes()
 
-    def judge(self, coords: Indices, side: float, slide_size: tuple[int, int] | None) -> tuple[BoolArray, BoolArray]:
+    def apply_to(self, coords: Indices, side: float, slide_size: tuple[int, int] | None) -> tuple[BoolArray, BoolArray]:
         """Which of these tiles are kept, and which were scored at all. The tiles may be on another grid."""
         if slide_size and self.slide_size and slide_size != self.slide_size:
             was, now = ("{} x {}".format(*size) for size in (self.slide_size, slide_size))

@@ -1,1 +1,0 @@
-from ...common.clustering.gaussian_mixture import GaussianMixture as GaussianMixture  # noqa  # TEMPORARY

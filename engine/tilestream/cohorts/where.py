@@ -1,1 +1,0 @@
-from .columns import Condition as Condition  # noqa  # TEMPORARY

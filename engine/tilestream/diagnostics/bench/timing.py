@@ -1,1 +1,0 @@
-from .workload import tiles_per_second as tiles_per_second  # TEMPORARY

@@ -1,1 +1,0 @@
-from .copies import file_fingerprints as file_fingerprints  # noqa  # TEMPORARY

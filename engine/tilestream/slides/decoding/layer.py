@@ -1,1 +1,0 @@
-from .cpu import Layer as Layer  # noqa  # TEMPORARY

@@ -1,1 +1,0 @@
-from .pyramid import check_extent as check_extent  # noqa  # TEMPORARY

@@ -1,1 +1,0 @@
-from .vahadane import StainFits as StainFits  # TEMPORARY

@@ -1,1 +1,0 @@
-from .urls import HeaderFile as HeaderFile  # noqa  # TEMPORARY

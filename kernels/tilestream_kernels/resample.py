@@ -1,1 +1,0 @@
-from .crop import Filter as Filter  # noqa  # TEMPORARY
