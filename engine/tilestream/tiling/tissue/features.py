@@ -41,7 +41,7 @@ _SAME_COLOUR, _MAX_SHADE = 1, 60
 
 def find_background(pixels: Pixels, morphology: Morphology) -> Colour | None:
     """Return the colour of the background in an image of about 25 µm/px, or None if there is none in view."""
-    red, green, blue = (np.asarray(channel) for channel in cv2.split(pixels))
+    red, green, blue = (np.asarray(channel, np.uint8) for channel in cv2.split(pixels))
     darkest = np.minimum(np.minimum(red, green), blue)
     chroma = np.maximum(np.maximum(red, green), blue) - darkest
     pinkness = ((red.astype(np.int16) + blue) >> 1) - green
@@ -167,7 +167,9 @@ class Density:
     @classmethod
     def of(cls, pixels: Pixels, background: Colour, scale: int) -> "Density":
         tables = density_tables(background, scale)
-        red, green, blue = (np.asarray(cv2.LUT(*pair)) for pair in zip(cv2.split(pixels), tables, strict=True))
+        red, green, blue = (
+            np.asarray(cv2.LUT(*pair), np.uint8) for pair in zip(cv2.split(pixels), tables, strict=True)
+        )
         return cls(red, green, blue, scale)
 
     @cached_property
@@ -224,7 +226,7 @@ class Features:
     def __init__(self, overview: Overview) -> None:
         self.factor = max(1, min(round(_MPP / overview.mpp), min(overview.pixels.shape[:2]) // _MIN_PIXELS_A_SIDE))
         pixels = downsample(overview.pixels, self.factor)
-        self._green = np.asarray(cv2.extractChannel(pixels, 1))
+        self._green = np.asarray(cv2.extractChannel(pixels, 1), np.uint8)
         self.morphology = Morphology(overview.mpp * self.factor)
         self.background = find_background(pixels, self.morphology)
         self.white = self.background or (WHITE, WHITE, WHITE)

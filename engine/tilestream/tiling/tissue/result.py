@@ -90,7 +90,7 @@ def _find_folds(features: Features, mask: BoolArray, solid: BoolArray) -> BoolAr
     all_tissue = local_sum(np.ascontiguousarray(mask[::step, ::step]).view(np.uint8), _BASELINE_STEPS)
     folds = mask & enlarge(counts > _MIN_SOLID_FRACTION * all_tissue, step, mask.shape)
     for channel, ratio in ((density.highest, _FOLD_RATIO), (density.red, _FOLD_RATIO_IN_RED)):
-        smoothed = np.asarray(cv2.medianBlur(channel, 3))
+        smoothed = np.asarray(cv2.medianBlur(channel, 3), np.uint8)
         around = (local_sum(smoothed[::step, ::step] * sampled, _BASELINE_STEPS) // counts).astype(np.uint8)
         folds &= smoothed > enlarge(times(around, ratio, density.steps(0.04)), step, mask.shape)
     bands = ConnectedComponents(morphology.open(morphology.close(folds, _MIN_WIDTH_UM), _MIN_WIDTH_UM))
