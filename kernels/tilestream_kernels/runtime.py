@@ -33,6 +33,12 @@ def run(module: str, kernel: str, device: torch.device, blocks: int, threads: in
         _compiled(module).get_function(kernel)((blocks,), (threads,), tuple(map(np.int64, words)))
 
 
+def load(module: str, device: torch.device) -> None:
+    """Compile a module for a GPU and load it there now. This raises an error if its kernels cannot run."""
+    with _cupy().cuda.Device(device.index):
+        _compiled(module).compile()
+
+
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """Copy a small table to the device without waiting for the work queued there."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))

@@ -21,10 +21,22 @@ KERNEL_TESTS = sorted({str(Path(__file__).with_name(f"test_{module.split('/')[0]
 PYTEST = [sys.executable, "-m", "pytest", "-qs", "-o", "addopts=", "-p", "no:cacheprovider", *KERNEL_TESTS, "-k"]
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def _architectures():
+    """The oldest that we support, the H100's and the newest. With TILESTREAM_TEST_ALL_GPUS, all from sm_70 on."""
+    try:
+        from cuda.bindings import nvrtc
+    except ImportError:
+        return []
+    supported = [each for each in nvrtc.nvrtcGetSupportedArchs()[1] if each >= 70]
+    chosen = supported if "TILESTREAM_TEST_ALL_GPUS" in os.environ else [supported[0], 90, supported[-1]]
+    return [f"sm_{each}" for each in chosen]
+
+
+@pytest.mark.parametrize("architecture", _architectures())
 @pytest.mark.parametrize("module", MODULES)
 def test_nvrtc_compiles_every_kernel_without_warnings(module, architecture):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    from cuda.bindings import nvrtc
+
     source = runtime.source(module)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{module}.cu".encode(), 0, [], [])
     (result,) = nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={architecture}".encode()])

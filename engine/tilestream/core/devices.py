@@ -4,6 +4,7 @@ Everything here also works on the CPU, so the code that calls it has no branch t
 """
 
 import gc
+import logging
 import math
 import threading
 import time
@@ -11,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
-from importlib.util import find_spec
 from typing import Generic, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ import torch
 from tilestream_kernels.runtime import scratch
 
 from .errors import InputError, one_line
+from .gpu_support import kernel_problem, survey_gpus
 from .host_memory import host_bytes
 
 T = TypeVar("T")
@@ -36,7 +37,12 @@ class Device:
     @classmethod
     def of(cls, memory: torch.device) -> "Device":
         """The device that holds a tensor, as in `Device.of(tensor.device)`."""
-        return cls(memory, kernels=memory.type == "cuda")
+        return cls(memory, kernels=memory.type == "cuda" and not kernel_problem(memory.index))
+
+    @property
+    def for_decoding(self) -> "Device":
+        """Where slides are decoded and cropped. That is the CPU for a GPU on which our kernels cannot run."""
+        return self if self.kernels else CPU
 
     @property
     def is_cuda(self) -> bool:
@@ -141,26 +147,39 @@ CPU = Device(torch.device("cpu"), kernels=False)
 DeviceLike = str | torch.device | Device
 
 
-def resolve_device(device: DeviceLike) -> Device:
-    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+def resolve_device(device: DeviceLike, warn: bool = True) -> Device:
+    """`auto`, `cpu`, `cuda` or `cuda:N`. With `warn`, it says once if a GPU is unused or cannot decode slides."""
     if isinstance(device, Device):
         return device
     name = str(device).lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return CPU
     kind, _, number = name.partition(":")
-    if kind != "cuda" or (number and not number.isdecimal()):
+    if name != "auto" and (kind != "cuda" or (number and not number.isdecimal())):
         raise InputError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
-    if not torch.cuda.is_available():
-        raise InputError("no CUDA GPU is available; use --device cpu, or see `tilestream doctor`")
+    gpus = survey_gpus()
+    if not gpus.usable and name != "auto":
+        raise InputError(gpus.problem or "no CUDA GPU is available; use --device cpu, or see `tilestream doctor`")
+    if warn and gpus.problem and not number:
+        _warn_once(gpus.problem if gpus.usable else f"this job runs on the CPU: {gpus.problem}")
+    if not gpus.usable:
+        return CPU
     index = int(number) if number else torch.cuda.current_device()
-    if index >= torch.cuda.device_count():
-        raise InputError(f"there is no {name}; use a number below {torch.cuda.device_count()}")
-    if find_spec("cupy") is None:
-        raise InputError("decoding on the GPU needs CuPy; install cupy-cuda13x, or use --device cpu")
-    return Device(torch.device("cuda", index), kernels=True)
+    if index not in gpus.usable:
+        if not number:
+            index = gpus.usable[0]
+        elif index in gpus.unusable:
+            raise InputError(f"{name} cannot be used, because {gpus.unusable[index]}")
+        else:
+            raise InputError(f"there is no {name}; use a number below {len(gpus.usable) + len(gpus.unusable)}")
+    if warn and (problem := kernel_problem(index)):
+        _warn_once(f"models run on the GPU, but slides are decoded on the CPU, because {problem}")
+    return Device.of(torch.device("cuda", index))
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("tilestream").warning("warning: %s", message)
 
 
 def gpu_count() -> int:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from .errors import InputError, StoppedError, one_line
+from .idle_threads import limit_spinning
 
 _SECONDS_TO_EXIT = 10
 
@@ -23,9 +24,7 @@ def run_as_process(main: Callable[[], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The locale may be unable to show a name or a unit such as µm.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # PyTorch's threads spin while they wait, which on a busy machine makes small steps many times slower.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    limit_spinning()
     # The garbage collector would visit the libraries' million objects many times as they load, and again at the end.
     gc.set_threshold(10_000)
     atexit.register(gc.freeze)

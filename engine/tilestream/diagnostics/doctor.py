@@ -3,10 +3,10 @@
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib import import_module
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +14,8 @@ from ..core.errors import one_line
 from ..core.threads import core_count
 
 _REQUIRED = {"torch": "torch", "timm": "timm", "openslide": "openslide-python", "pyvips": "pyvips", "zarr": "zarr"}
-_OPTIONAL = {"cupy": "cupy-cuda13x", "cucim": "cucim-cu13", "nvidia.dali": "nvidia-dali-cuda130"}
+_OPTIONAL = {"cupy": "cupy", "cucim": "cucim", "nvidia.dali": "nvidia-dali"}
+"""How the names of their packages start. The rest of a name gives the version of CUDA."""
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,39 @@ def run() -> DoctorResult:
 
 def _run_checks() -> Iterator[DoctorCheck]:
     yield DoctorCheck("python", "ok", f"{platform.python_version()} on {platform.system()}, {core_count()} cores")
-    for module, package in (_REQUIRED | _OPTIONAL).items():
-        check = _attempt(module, partial(_import, module, package), f"reinstall {package}")
-        is_absent = check.verdict == "broken" and module in _OPTIONAL
-        yield DoctorCheck(module, "absent", check.detail) if is_absent else check
+    required = [
+        _attempt(module, partial(_import, module, package), f"reinstall {package}")
+        for module, package in _REQUIRED.items()
+    ]
+    yield from required
+    if required[0].verdict == "broken":  # Every other check needs PyTorch.
+        return
+    from ..core.gpu_support import install_extra
+
+    for module, prefix in _OPTIONAL.items():
+        check = _attempt(module, partial(_import_optional, module, prefix), install_extra())
+        yield replace(check, verdict="absent") if check.verdict == "broken" else check
     yield _attempt("cpu tiles", partial(_decode_a_slide, "cpu"), "reinstall tilestream")
+    yield from _check_gpus()
 
-    import torch
 
-    if not torch.cuda.is_available():
-        cause = "no NVIDIA GPU with a CUDA 13 driver was found" if torch.version.cuda else "this PyTorch has no CUDA"
-        yield DoctorCheck("gpu", "absent", f"{cause}; everything runs on the CPU")
-    for index in range(torch.cuda.device_count()):
-        gpu = torch.cuda.get_device_properties(index)
-        yield DoctorCheck(f"cuda:{index}", "ok", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB")
-        yield _attempt(f"cuda:{index} tiles", partial(_decode_a_slide, f"cuda:{index}"), "use --device cpu")
+def _check_gpus() -> Iterator[DoctorCheck]:
+    from ..core.gpu_support import kernel_problem, survey_gpus
+
+    gpus = survey_gpus()
+    if not gpus.usable and not gpus.unusable:
+        yield DoctorCheck("gpu", "absent", "no NVIDIA GPU was found; everything runs on the CPU")
+    for index, problem in gpus.unusable.items():
+        yield DoctorCheck(f"cuda:{index}", "broken", problem)
+    for index in gpus.usable:
+        check = _attempt(f"cuda:{index}", partial(_describe_gpu, index), "check `nvidia-smi`")
+        yield check
+        if check.verdict == "broken":
+            continue
+        if problem := kernel_problem(index):
+            yield DoctorCheck(f"cuda:{index} tiles", "broken", f"slides are decoded on the CPU, because {problem}")
+        else:
+            yield _attempt(f"cuda:{index} tiles", partial(_decode_a_slide, f"cuda:{index}"), "use --device cpu")
 
 
 def _attempt(name: str, check: Callable[[], str], remedy: str) -> DoctorCheck:
@@ -73,10 +92,28 @@ def _attempt(name: str, check: Callable[[], str], remedy: str) -> DoctorCheck:
 
 
 def _import(module: str, package: str) -> str:
+    import_module(module)
+    return version(package)
+
+
+def _import_optional(module: str, prefix: str) -> str:
+    packages = sorted({f"{each.name} {each.version}" for each in distributions() if str(each.name).startswith(prefix)})
+    if not packages:
+        raise ImportError("it is not installed")
     # cuCIM complains on standard output where there is no driver.
     if module != "cucim":
         import_module(module)
-    return version(package)
+    return ", ".join(packages)
+
+
+def _describe_gpu(index: int) -> str:
+    import torch
+
+    from ..core.devices import resolve_device
+
+    # This raises an error if other programs have taken the GPU.
+    gpu = torch.cuda.get_device_properties(resolve_device(f"cuda:{index}", warn=False).memory)
+    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
 
 
 def _decode_a_slide(device: str) -> str:

@@ -12,6 +12,7 @@ import torch.distributed as distributed
 
 from ..core.devices import Device, resolve_device
 from ..core.errors import InputError
+from ..core.gpu_support import survey_gpus
 from ..stream.samplers import launched_rank
 
 T = TypeVar("T")
@@ -31,11 +32,18 @@ class Ranks:
         rank, count = launched_rank()
         if count > 1 and "MASTER_ADDR" not in os.environ:
             raise InputError(f"WORLD_SIZE is {count}, but MASTER_ADDR is not set; start the ranks with torchrun")
-        resolved = resolve_device(device)
-        if resolved.is_cuda and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if local_ranks > 1 and device.lower() != "cpu" and (gpus := survey_gpus().usable):
             if ":" in device:
                 raise InputError(f"several ranks cannot share {device}; use --device cuda, which gives each its own")
-            resolved = resolve_device(f"cuda:{os.environ['LOCAL_RANK']}")
+            if local_ranks > len(gpus):
+                raise InputError(
+                    f"this machine has {local_ranks} ranks, but usable GPUs for only {len(gpus)}; "
+                    "start fewer ranks, or see `tilestream doctor`"
+                )
+            # This comes first, because `resolve_device` loads our kernels on the current GPU.
+            torch.cuda.set_device(gpus[int(os.environ["LOCAL_RANK"])])
+        resolved = resolve_device(device, warn=rank == 0)
         resolved.select()
         return cls(rank, count, resolved)
 

@@ -6,22 +6,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ...core.devices import CPU, Device, gpu_count, resolve_device
 from ...core.errors import InputError
-from ...encoders.encoder import Encoder
 from ...runs.writer import RunWriter, cannot_write
-from ...stream.plan import StreamConfig
-from ..stream_config import adapt_to_encoder, make_stream_config, stored_settings
+from ..stream_config import PreparedRun, make_stream_config, prepare_run
 from .messages import SlideTask, WorkerConfig, WorkerInfo, WorkerUpdate
 from .output import AsyncRunWriter
 from .pipeline import EmbedPipeline, PipelineOutput
 
 _SECONDS_TO_STOP = 5
-_PIXELS_PER_BATCH_WITHOUT_ENCODER = 256**3
 
 
 class Worker:
@@ -50,14 +46,14 @@ class Worker:
             thread.join(_SECONDS_TO_STOP)
 
     def _set_up(self) -> None:
-        config, device = self._config, resolve_device(self._config.device)
+        config, device = self._config, resolve_device(self._config.device, warn=self._config.is_first)
         # All streams are configured first, so that bad input is refused before any weights are downloaded.
-        streams = [make_stream_config(spec.tiles, device, config.coords_from) for spec in config.runs]
+        streams = [make_stream_config(spec.tiles, device, config.coords_from, config.min_focus) for spec in config.runs]
         groups, runs = defaultdict(list), []
         for run_index, requested in enumerate(streams):
-            stream, output, stored = self._open_run(run_index, requested)
-            runs.append(stored)
-            groups[repr((stream.settings, stream.target, stream.size, stream.filter))].append((stream, output))
+            run = prepare_run(config.runs[run_index], requested, config.batch_size)
+            runs.append((run.settings, run.description))
+            groups[run.stream_key].append((run.stream, self._open_run(run_index, run)))
 
         device_lock, streams_on_device = threading.Lock(), len(groups) * config.workers_per_device
         for group in groups.values():
@@ -67,27 +63,14 @@ class Worker:
             self._start_thread(pipeline.run, device)
         self._add_update(WorkerUpdate(ready=WorkerInfo(runs, device.choose(gpu=gpu_count(), cpu=0), len(groups))))
 
-    def _open_run(
-        self, run_index: int, stream: StreamConfig
-    ) -> tuple[StreamConfig, PipelineOutput, tuple[dict[str, Any], dict[str, Any] | None]]:
-        """Load a run's encoder and open its folder. Return its stream, its output, and what the run records."""
-        config, spec, device = self._config, self._config.runs[run_index], stream.device
-        encoder, description = None, None
-        batch_size = config.batch_size or max(1, _PIXELS_PER_BATCH_WITHOUT_ENCODER // stream.size**2)
-        if spec.model:
-            with device.selected():
-                encoder = Encoder(spec.model, device)
-                stream = adapt_to_encoder(stream, encoder)
-                batch_size = config.batch_size or encoder.batch_size(stream.settings.size)
-                blank = torch.zeros((1, stream.size, stream.size, 3), dtype=torch.uint8, device=device.memory)
-                description = encoder.describe(stream.settings.size) | {"width": encoder(blank, batch_size).shape[1]}
-        settings = stored_settings(stream) | {"images": spec.images}
+    def _open_run(self, run_index: int, run: PreparedRun) -> PipelineOutput:
+        config, out = self._config, self._config.runs[run_index].out
         try:
-            writer = RunWriter(spec.out, settings, description, config.is_first, config.redone)
+            writer = RunWriter(out, run.settings, run.description, config.is_first, config.redone)
         except OSError as error:
-            raise cannot_write(spec.out, error) from error
-        sink = AsyncRunWriter(writer, encoder.precision if encoder else None, self._fail)
-        return stream, PipelineOutput(run_index, encoder, batch_size, sink), (settings, description)
+            raise cannot_write(out, error) from error
+        sink = AsyncRunWriter(writer, run.encoder.precision if run.encoder else None, self._fail)
+        return PipelineOutput(run_index, run.encoder, run.batch_size, sink)
 
     def _start_thread(self, work: Callable[[], None], device: Device) -> None:
         def guarded() -> None:
