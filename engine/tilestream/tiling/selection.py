@@ -57,7 +57,7 @@ def select_tiles(
 ) -> tuple[TileSelection, SlideTiles]:
     """Keep the tiles in the tissue mask or in the user's mask, then apply the annotations and the keep list."""
     geometry, bounds = candidates.geometry, slide.reader.header.bounds
-    tiles = SlideTiles(slide.id, candidates.coords, geometry.side, (slide.width, slide.height), bounds)
+    tiles = SlideTiles(slide.id, candidates.coords, geometry.side, (slide.width, slide.height), bounds, slide.path)
     uses_own_mask = settings.masks is None and settings.background_limit < 1
     masked = candidates.subset(likely if uses_own_mask else regions.in_mask(tiles))
     tiles.coords = masked.coords

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..cohorts.settings import TableLike
 from ..core.errors import InputError
 from ..core.settings import StrPath, check_choices, option, require
 from ..core.user_code import code_identity, is_reference
@@ -30,7 +31,7 @@ class RegionSettings:
     )
     classes: str | None = option(None, "Use only annotations of these classes, given as A,B.")
     exclude_classes: str | None = option(None, "Cut annotations of these classes out of the others.")
-    keep: StrPath | None = option(None, "The folder from `tilestream filter`, or a table of tiles: slide_id, x, y.")
+    keep: TableLike | None = option(None, "The folder from `tilestream filter`, or a table of tiles: slide_id, x, y.")
     frame: Literal["auto", "bounds", "slide"] = option(
         "auto", "The origin of annotation coordinates: the corner of the scanned area, or of the slide."
     )
@@ -42,7 +43,7 @@ class RegionSettings:
 
     def stored(self) -> dict[str, str | None]:
         """Return the settings as a run stores them. Folders may move, so only their presence is stored."""
-        paths = {name: "given" if getattr(self, name) else None for name in ("masks", "annotations", "keep")}
+        paths = {name: None if getattr(self, name) is None else "given" for name in ("masks", "annotations", "keep")}
         names = {
             name: ",".join(sorted(self.class_names(getattr(self, name)))) for name in ("classes", "exclude_classes")
         }
