@@ -15,6 +15,7 @@ from tests.support.command import tilestream
 from tests.support.dicom import write_series
 from tests.support.files import resize_tiles, write_tiff
 from tests.support.outlines import feature, ring, write
+from tests.support.runs import as_version_0_3_0
 from tilestream.demo.slides import write_slide
 from tilestream.runs.signature import require_same_features, signature
 from tilestream.runs.writer import RunWriter
@@ -29,7 +30,6 @@ class Model(torch.nn.Module):
 
 def model(): return Model()
 """
-ADDED_AFTER_0_3_0 = ("checksum", "feature_fingerprint", "pixel_fingerprint", "structure_fingerprint", "mask_checksum")
 
 
 @pytest.fixture
@@ -54,14 +54,6 @@ def embed(tmp_path):
 def run(embed, folder, tmp_path):
     assert embed(folder).status == 0
     return ts.open_run(tmp_path / "run")
-
-
-def as_version_0_3_0(run, **changes):
-    for record in run.records():
-        old = {name: value for name, value in record.items() if name not in (*ADDED_AFTER_0_3_0, "scene")}
-        run.record_path(record["slide_id"]).write_text(json.dumps(old | changes.get(record["slide_id"], {})))
-    del run.info["encoder"]["probe"]
-    (run.path / "run.json").write_text(json.dumps(run.info))
 
 
 def edit_description(path, old, new):

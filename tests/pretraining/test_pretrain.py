@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pandas as pd
 import pytest
@@ -33,7 +35,9 @@ from tilestream.pretraining.folder import lock_folder, set_aside
 from tilestream.pretraining.moco import MoCo, mean_cosine
 from tilestream.pretraining.monitor import CollapseDetector, MetricsLogger
 from tilestream.pretraining.training_set import training_set
+from tilestream.runs.results.writer import write_result
 from tilestream.stream import random_access
+from tilestream.tiling.regions.tile_lists import ROW, TileScores, write_tile_scores
 
 pytest.importorskip("nvidia.dali")
 
@@ -413,3 +417,65 @@ def test_mean_cosine_is_that_of_all_pairs():
     rows = torch.rand(7, 5, generator=torch.Generator().manual_seed(0))
     assert mean_cosine(rows).item() == pytest.approx(1 - pdist(rows, "cosine").mean(), abs=1e-5)
     assert mean_cosine(0 * rows).item() == pytest.approx(1, abs=1e-5)
+
+
+def as_version_0_3_0(out):
+    """That version had another tissue detector, so its slides had other numbers of tiles."""
+    state, weights = out / "training.safetensors", out / "model.safetensors"
+    progress, encoder = read_facts(state, "training"), read_facts(weights, "encoder")
+    del progress["detector"], progress["settings"]["segmenter"], progress["settings"]["min_focus"]
+    del encoder["collapsed"], encoder["mean"], encoder["std"]
+    write_tensors(state, load_file(state), {"training": progress | {"tile_counts": "other"}})
+    write_tensors(weights, load_file(weights), {"encoder": encoder})
+    (out / "training.json").unlink()
+
+
+@pytest.mark.parametrize(("is_old", "has_state"), [(True, True), (True, False), (False, False)])
+def test_a_finished_job_is_kept_as_it_is(trained, six_slides, tmp_path, is_old, has_state):
+    out = shutil.copytree(trained[0] / "out", tmp_path / "out")
+    same = "--epochs", 2, "--stain-target", trained[0] / "target.png"
+    if is_old:
+        as_version_0_3_0(out)
+    if not has_state:
+        (out / "training.safetensors").unlink()
+    before = {file: file.read_bytes() for file in out.glob("[a-z]*.*")}
+    result = pretrain(six_slides, out, *same)
+    assert result.status == 0 and "12 steps done" in result.out
+    assert "--min-focus None (now 0.3)" in pretrain(six_slides, out, *same, "--min-focus", 0.3).err
+    assert "--mpp 2.0 (now 4.0)" in pretrain(six_slides, out, *same, "--mpp", 4).err
+    assert "other slides" in pretrain(six_slides[1:], out, *same).err
+    assert pretrain(six_slides, out, *same, "--epochs", 3).status == 2
+    if has_state or not is_old:
+        assert "--seed 0 (now 1)" in pretrain(six_slides, out, *same, "--seed", 1).err
+    assert {file: file.read_bytes() for file in out.glob("[a-z]*.*")} == before
+
+
+@pytest.mark.parametrize("form", ["file", "callable"])
+def test_the_segmenter_and_min_focus_choose_the_training_tiles(tmp_path, monkeypatch, form):
+    pixels = generate_tissue(1024, 1024, 2.0)
+    pixels[:, 512:] = cv2.GaussianBlur(pixels[:, 512:], (0, 0), 4)
+    slide = write_slide(tmp_path / "a.svs", pixels, 2.0)
+    file = tmp_path / "top.py"
+    file.write_text("import numpy as np\ndef top(rgb, mpp):\n    return np.indices(rgb.shape[:2])[0] < len(rgb) // 2")
+    segmenter = f"{file}:top" if form == "file" else runpy.run_path(str(file))["top"]
+    drawn, sampled = [], ts.TileStream.sampled
+
+    def recorded(stream):
+        for batch in sampled(stream):
+            drawn.extend(batch.coords.tolist())
+            yield batch
+
+    monkeypatch.setattr(ts.TileStream, "sampled", recorded)
+    options = {"arch": "test_resnet", "size": 64, "mpp": 2, "batch": 8, "slides_per_batch": 1, "steps": 3}
+    ts.pretrain(slide, tmp_path / "out", segmenter=segmenter, min_focus=0.3, device="cpu", **options)
+    assert len(drawn) >= 24 and np.max(drawn) < 512
+
+
+def test_the_checkpoint_lists_the_patients_of_its_filter(six_slides, tmp_path):
+    run = ts.tile(six_slides[:2], tmp_path / "run", size=32, mpp=2, workers=0)
+    rows = {name: np.array([(*xy, 1, True) for xy in run.coords(name)], ROW) for name in "ab"}
+    with write_result(tmp_path / "filter", "filter") as draft:
+        draft.facts["fitted_on"] = {"patients": ["other"], "slides": ["other-1"]}
+    write_tile_scores(tmp_path / "filter", [TileScores(name, rows[name], 64, (1100, 900), False) for name in rows])
+    assert pretrain(six_slides[:2], tmp_path / "out", "--steps", 1, "--keep", tmp_path / "filter").status == 0
+    assert described(tmp_path / "out")["seen"] == {"slides": ["a", "b", "other-1"], "patients": ["a", "b", "other"]}

@@ -12,7 +12,6 @@ from tests.support.command import tilestream
 from tests.support.runs import feature_run
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue, section
-from tilestream.reporting.outliers import outliers
 from tilestream.runs.results.writer import write_result
 
 
@@ -40,17 +39,17 @@ def page_of(run, out, *flags, status=0):
 
 
 def test_only_the_odd_slides_are_flagged(run):
-    flagged = outliers(run, [each for each in run.records() if each["status"] == "done"])
+    flagged = run.flags()
     assert set(flagged) == {"copy", "dim", "tiny"}
-    assert flagged["copy"] == ["a copy of a"]
-    assert flagged["dim"][0].startswith("darker glass") and flagged["tiny"][0].startswith("less tissue")
+    assert flagged["copy"] == ["duplicate (of a)"]
+    assert flagged["dim"][0].startswith("darker background") and flagged["tiny"][0].startswith("less tissue")
 
 
 def test_a_slide_that_the_encoder_sees_differently_is_flagged(tmp_path):
     rng = np.random.default_rng(0)
     made = feature_run(tmp_path, {f"s{n}": rng.normal(1 + 2 * (n == 4), 1, (300, 16)) for n in range(40)})
-    assert outliers(made, made.records()) == {"s4": ["unlike the others to the encoder"]}
-    assert "give its folder as --slides" in page_of(made, tmp_path)
+    page = page_of(made, tmp_path)
+    assert "unusual features" in page and "give its folder as --slides" in page
 
 
 def test_the_page_stands_alone_and_keeps_text_as_text(run, tmp_path):

@@ -1,9 +1,17 @@
+import json
+import shutil
 from dataclasses import asdict
 
 import numpy as np
 
 from tilestream.runs.writer import RunWriter
 from tilestream.stream.slide_report import SlideReport
+
+ADDED_AFTER_0_3_0 = (
+    *("checksum", "feature_fingerprint", "pixel_fingerprint", "structure_fingerprint", "mask_checksum", "scene"),
+    *("feature_summary", "has_focus", "blurred_fraction", "blurred_tiles", "tissue_detector", "tissue_flags"),
+    *("folded_fraction", "left_out_fraction", "stain_strength"),
+)
 
 
 def feature_run(path, features, **encoder):
@@ -19,3 +27,15 @@ def feature_run(path, features, **encoder):
         record |= {"path": None, "source": {"content": slide_id}}
         writer.store(record, coords=coords, features=rows.astype(np.float16))
     return writer.run
+
+
+def as_version_0_3_0(run, **changes):
+    """Remove from a run what version 0.3.0 did not store. `changes` gives new fields for some slides."""
+    for record in run.records():
+        old = {name: value for name, value in record.items() if name not in ADDED_AFTER_0_3_0}
+        run.record_path(record["slide_id"]).write_text(json.dumps(old | changes.get(record["slide_id"], {})))
+        shutil.rmtree(run.store_path(record["slide_id"]) / "focus", ignore_errors=True)
+    run.info["encoder"].pop("probe", None)
+    for name in ("segmenter", "min_focus"):
+        run.info["settings"].pop(name, None)
+    (run.path / "run.json").write_text(json.dumps(run.info))

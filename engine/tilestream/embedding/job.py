@@ -1,6 +1,7 @@
 """`embed` and `tile`: stream slides into run folders."""
 
 import hashlib
+import pickle
 import re
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ from ..runs.tile_lists import TableTileLists, TileLists, open_tile_lists
 from ..runs.writer import cannot_write
 from ..tiling.regions.regions import RegionSelector
 from ..tiling.settings import TileSettings
+from .estimates import DryRun
 from .presets import resolve_encoder_settings, resolve_tile_settings
 from .resume import ResumeState, compare_with_run, fingerprint_slides
 from .settings import EmbedConfig, TileConfig, WorkerSettings
@@ -26,7 +28,7 @@ from .workers.pool import WorkerPool
 from .workers.supervisor import Supervisor
 
 
-def embed(config: EmbedConfig) -> WrittenRun:
+def embed(config: EmbedConfig) -> WrittenRun | DryRun:
     encoders, tiles = config.encoders(), config.part(TileSettings)
     folders = _run_folders(Path(config.out), [each.encoder for each in encoders])
     specs = [
@@ -37,7 +39,12 @@ def embed(config: EmbedConfig) -> WrittenRun:
         )
         for folder, encoder in zip(folders, encoders, strict=True)
     ]
-    return _fill_runs(config, specs)
+    if not config.dry_run:
+        return _fill_runs(config, specs)
+    from .dry_run import estimate_job  # This imports PyTorch, which the supervisor does not need.
+
+    listed, workers = list_slides(config.slides), _worker_settings(config, specs)
+    return estimate_job(_shard(listed, *workers.shard_of), _worker_config(config, specs, listed), workers, config.quiet)
 
 
 def tile(config: TileConfig) -> WrittenRun:
@@ -59,21 +66,20 @@ def _run_folders(out: Path, encoders: list[str]) -> list[Path]:
 
 
 def _fill_runs(config: EmbedConfig | TileConfig, specs: list[RunSpec]) -> WrittenRun:
-    started, tiles, workers = time.perf_counter(), specs[0].tiles, config.part(WorkerSettings)
-    core_count()  # This refuses a bad TILESTREAM_CORES once, and not in every worker.
-    # The caller's own module or function cannot be sent to another process.
-    if callable(tiles.segmenter) or any(spec.model and spec.model.module is not None for spec in specs):
-        workers = replace(workers, workers=0)
+    started, tiles, workers = time.perf_counter(), specs[0].tiles, _worker_settings(config, specs)
     listed, regions = list_slides(config.slides), RegionSelector(tiles)
     tile_lists = None if config.coords_from is None else open_tile_lists(config.coords_from, tiles)
-    redone = frozenset(name for each in listed for name in (each.id, *old_ids(each))) if config.redo else None
-    worker_config = WorkerConfig(specs, config.coords_from, str(config.device), config.batch_size, redone=redone)
+    worker_config = _worker_config(config, specs, listed)
     try:
         with ExitStack() as stack:
             progress = stack.enter_context(JobProgress(config.quiet))
             tracker = stack.enter_context(closing(RunTracker(specs, progress)))
             pool = stack.enter_context(closing(WorkerPool(worker_config, workers)))
             supervisor = stack.enter_context(closing(Supervisor(pool, tracker, workers.timeout)))
+            if workers.workers != config.workers and callable(tiles.segmenter):
+                progress.note(
+                    "the job runs in this process, on one device; for more, give functions as FILE.py:FUNCTION"
+                )
             _note_unused_rows(tile_lists, listed, progress)
             # The slides are fingerprinted while the first worker loads its model.
             states = fingerprint_slides(_shard(listed, *workers.shard_of), regions, tile_lists, workers.timeout)
@@ -87,6 +93,37 @@ def _fill_runs(config: EmbedConfig | TileConfig, specs: list[RunSpec]) -> Writte
     for counts in tracker.counts:
         counts.seconds = time.perf_counter() - started
     return WrittenRun({spec.out: counts for spec, counts in zip(specs, tracker.counts, strict=True)})
+
+
+def _worker_settings(config: EmbedConfig | TileConfig, specs: list[RunSpec]) -> WorkerSettings:
+    """A job runs in the calling process if it was given an object that a worker cannot receive."""
+    core_count()  # This refuses a bad TILESTREAM_CORES once, and not in every worker.
+    workers, has_module = (
+        config.part(WorkerSettings),
+        any(spec.model and spec.model.module is not None for spec in specs),
+    )
+    if not workers.workers or (not has_module and _is_importable(config.segmenter)):
+        return workers
+    if workers.ray:
+        raise InputError(
+            f"--ray cannot send this {'encoder' if has_module else 'segmenter'}; give it as FILE.py:FUNCTION"
+        )
+    return replace(workers, workers=0)
+
+
+def _is_importable(value: object) -> bool:
+    """Whether a worker can rebuild the value. It cannot import the caller's script or notebook, which is `__main__`."""
+    try:
+        return b"__main__" not in pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+
+
+def _worker_config(config: EmbedConfig | TileConfig, specs: list[RunSpec], listed: list[SlideSource]) -> WorkerConfig:
+    redone = frozenset(name for each in listed for name in (each.id, *old_ids(each))) if config.redo else None
+    return WorkerConfig(
+        specs, config.coords_from, str(config.device), config.batch_size, redone=redone, min_focus=config.min_focus
+    )
 
 
 def _tasks(by_run: list[list[ResumeState]], tracker: RunTracker) -> list[SlideTask]:

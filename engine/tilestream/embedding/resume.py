@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..cohorts.slide_list import SlideSource
 from ..core.errors import SlideError, one_line
-from ..runs.run import Record, Run
+from ..runs.run import FIRST_DETECTOR, Record, Run
 from ..runs.tile_lists import TileLists
 from ..runs.writer import id_conflict_message
 from ..slides.files import real_name
@@ -36,6 +36,8 @@ class ResumeState:
     """A fingerprint of its masks, annotations and tile lists."""
     selection_error: str = ""
     """Why `selection` could not be computed."""
+    seen_by_filter: bool = False
+    """Whether `--coords-from` gives tiles that a filter chose after learning from this slide's patient."""
     record: Record | None = None
     """The slide's record in the run, if that result stays."""
     updates: Record = field(default_factory=dict)
@@ -58,7 +60,8 @@ class ResumeState:
         return self.record["slide_id"] if self.record else self.source.id
 
     def record_of(self, report: SlideReport, precision: str | None) -> Record:
-        return asdict(report) | self.origin() | {"selection": self.selection, "precision": precision}
+        own = {"selection": self.selection, "precision": precision}
+        return asdict(report) | self.origin() | own | {"seen_by_filter": report.seen_by_filter or self.seen_by_filter}
 
     def origin(self) -> Record:
         return {
@@ -93,7 +96,8 @@ def fingerprint_slides(
             pass  # Opening the slide names the cause.
         try:
             listed = tile_lists.fingerprint(state.source.id) if tile_lists else ""
-            return replace(state, selection=regions.fingerprint(state.source.id) + listed)
+            is_seen = bool(tile_lists and tile_lists.seen_by_filter(state.source.id))
+            return replace(state, selection=regions.fingerprint(state.source.id) + listed, seen_by_filter=is_seen)
         except (SlideError, OSError) as error:
             return replace(state, selection_error=one_line(error))
 
@@ -175,6 +179,12 @@ def _decide_for_finished(
         return replace(state, redo_reason="its file has changed", most_damaged_tiles=record["damaged_tiles"])
     if reason := _other_change(state, record, run, slide_mpp):
         return replace(state, redo_reason=reason)
+    if record["status"] == "empty" and record["tissue_detector"] == FIRST_DETECTOR:
+        return replace(state, redo_reason="version 0.3.0 left it empty, and the tissue detector has changed since")
+    if state.seen_by_filter and not record.get("seen_by_filter"):
+        updates["seen_by_filter"] = True
+    if "feature_summary" not in record:
+        updates["feature_summary"] = run.feature_summary(record)
     return replace(state, record=record, updates=updates | new_fields)
 
 

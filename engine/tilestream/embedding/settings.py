@@ -21,6 +21,7 @@ from ..core.settings import (
 )
 from ..encoders.settings import EncoderOptions, EncoderSettings
 from ..runs.settings import Tool
+from ..stream.settings import FocusSettings
 from ..tiling.settings import TileSettings
 
 if TYPE_CHECKING:
@@ -86,18 +87,23 @@ class ExtractionSettings:
 
 
 @dataclass(frozen=True)
-class TileConfig(JobConfig, ExtractionSettings, TileSettings, ImageSettings, ComputeSettings, WorkerSettings):
+class TileConfig(
+    JobConfig, ExtractionSettings, TileSettings, FocusSettings, ImageSettings, ComputeSettings, WorkerSettings
+):
     slides: SlideInputs = argument(SLIDES_HELP)
     out: StrPath = required_option(OUT_HELP)
 
 
 @dataclass(frozen=True)
-class EmbedConfig(JobConfig, ExtractionSettings, TileSettings, EncoderOptions, ComputeSettings, WorkerSettings):
+class EmbedConfig(
+    JobConfig, ExtractionSettings, TileSettings, FocusSettings, EncoderOptions, ComputeSettings, WorkerSettings
+):
     slides: SlideInputs = argument(SLIDES_HELP)
     out: StrPath = required_option(OUT_HELP)
     encoder: Encoders = override_default(EncoderSettings, "encoder", EncoderSettings.encoder)
     _: KW_ONLY
     weights: StrPath | Sequence[StrPath] | None = override_default(EncoderSettings, "weights", None)
+    dry_run: bool = option(False, "Write nothing, and estimate the job's tiles, hours and disk space.")
 
     def validate(self) -> None:
         self.encoders()

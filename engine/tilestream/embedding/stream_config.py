@@ -1,7 +1,9 @@
 """Builds a stream's config from a job's settings and its encoder, and says which settings a run stores."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+import torch
 
 from ..cohorts.settings import TableLike
 from ..core.devices import Device
@@ -9,13 +11,48 @@ from ..encoders.encoder import Encoder
 from ..runs.tile_lists import TableTileLists, open_tile_lists
 from ..stream.plan import StreamConfig
 from ..tiling.settings import TileSettings
+from .workers.messages import RunSpec
 
 # These let a slide be read at all, or choose its decoder. They do not change a finished slide.
 _FREE_TO_CHANGE = ("slide_mpp", "upsample", "reader")
+_PIXELS_PER_BATCH_WITHOUT_ENCODER = 256**3
 
 
-def make_stream_config(tiles: TileSettings, device: Device, coords_from: TableLike | None = None) -> StreamConfig:
-    return StreamConfig.of(tiles, device, tiles_of=None if coords_from is None else open_tile_lists(coords_from, tiles))
+@dataclass(frozen=True)
+class PreparedRun:
+    """The stream and the loaded encoder that make one run, and what run.json records of them."""
+
+    stream: StreamConfig
+    encoder: Encoder | None
+    batch_size: int
+    settings: dict[str, Any]
+    description: dict[str, Any] | None
+
+    @property
+    def stream_key(self) -> str:
+        """Runs with the same key take the same pixels, so one stream can feed them all."""
+        return repr((self.stream.settings, self.stream.target, self.stream.size, self.stream.filter))
+
+
+def make_stream_config(
+    tiles: TileSettings, device: Device, coords_from: TableLike | None = None, min_focus: float | None = None
+) -> StreamConfig:
+    tile_lists = None if coords_from is None else open_tile_lists(coords_from, tiles)
+    return StreamConfig.of(tiles, device, tiles_of=tile_lists, min_focus=min_focus)
+
+
+def prepare_run(spec: RunSpec, stream: StreamConfig, batch_size: int | None) -> PreparedRun:
+    """Load the run's encoder, if it has one, and adapt the stream and the batch size to it."""
+    encoder, description, device = None, None, stream.device
+    if spec.model:
+        with device.selected():
+            encoder = Encoder(spec.model, device)
+            stream = adapt_to_encoder(stream, encoder)
+            batch_size = batch_size or encoder.batch_size(stream.settings.size)
+            blank = torch.zeros((1, stream.size, stream.size, 3), dtype=torch.uint8, device=device.memory)
+            description = encoder.describe(stream.settings.size) | {"width": encoder(blank, batch_size).shape[1]}
+    batch_size = batch_size or max(1, _PIXELS_PER_BATCH_WITHOUT_ENCODER // stream.size**2)
+    return PreparedRun(stream, encoder, batch_size, stored_settings(stream) | {"images": spec.images}, description)
 
 
 def adapt_to_encoder(config: StreamConfig, encoder: Encoder) -> StreamConfig:
@@ -35,4 +72,4 @@ def stored_settings(config: StreamConfig) -> dict[str, Any]:
     has_given_side = config.tiles_of is not None and not isinstance(config.tiles_of, TableTileLists)
     if has_given_side or tiles.scale == "level-0":
         settings["mpp"] = None
-    return settings | {"coords_from": "given" if config.tiles_of else None}
+    return settings | {"coords_from": "given" if config.tiles_of else None, "min_focus": config.min_focus or None}

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..runs.progress import JobCounts, JobProgress
+from ..runs.store import bytes_per_tile
 from ..runs.writer import RunWriter
 from ..stream.slide_report import SlideReport
 from .resume import ResumeState
@@ -13,7 +14,6 @@ from .workers.messages import RunSpec, SlideTask, WorkerInfo
 
 _TABLE_SECONDS = 30
 _SLIDES_FOR_AN_ESTIMATE = 20
-_COORDS_BYTES, _FEATURE_BYTES = 16, 2
 
 
 class RunTracker:
@@ -23,6 +23,7 @@ class RunTracker:
         self._specs, self.progress = specs, progress
         self.counts = [JobCounts() for _ in specs]
         self.writers: list[RunWriter] = []
+        self._slide_ids = [list[str]() for _ in specs]
         self._table_due = time.monotonic() + _TABLE_SECONDS
         self._bytes = 0
 
@@ -36,6 +37,7 @@ class RunTracker:
     def admit(self, run_index: int, state: ResumeState) -> bool:
         """Return whether the slide must be processed. A slide that is refused or finished is counted at once."""
         writer, counts = self.writers[run_index], self.counts[run_index]
+        self._slide_ids[run_index].append(state.slide_id)
         kept_in = writer.withdraw(state.obsolete) if state.obsolete else None
         if state.refusal:
             counts.statuses["failed"] += 1
@@ -58,7 +60,7 @@ class RunTracker:
         self.progress.end_slide(self._shown(run_index, report))
         run = self.writers[run_index].run
         width = run.info["encoder"]["width"] if run.info["encoder"] else 0
-        self._bytes += report.tiles * (_COORDS_BYTES + _FEATURE_BYTES * width)
+        self._bytes += report.tiles * bytes_per_tile(width)
         if self.progress.ended == _SLIDES_FOR_AN_ESTIMATE:
             self._warn_of_a_full_disk(run.path)
 
@@ -75,9 +77,10 @@ class RunTracker:
             self._table_due = now + max(_TABLE_SECONDS, 100 * (time.monotonic() - now))
 
     def close(self) -> None:
-        for writer in self.writers:
+        for run_index, writer in enumerate(self.writers):
             writer.tidy()
-            writer.write_table()
+            flags = writer.write_table()
+            self.counts[run_index].flags = {each: flags.get(each, []) for each in self._slide_ids[run_index]}
             for folder in writer.remove_superseded():
                 self.progress.note(f"{folder} keeps earlier results that the run lacks; delete it if you need none")
 

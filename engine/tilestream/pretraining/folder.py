@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-import math
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,69 +13,28 @@ from typing import Any
 from rich.console import Console
 
 from ..cohorts.tables import to_csv
-from ..core.atomic_writes import remove_abandoned, replace_file
+from ..core.atomic_writes import remove_abandoned, replace_file, to_json
 from ..core.errors import InputError
 from ..core.locks import locked
-from ..core.settings import flag
 from ..core.tensor_files import Tensors, read_facts, read_tensors, write_tensors
 from ..encoders.checkpoint import TILE_SETTINGS, WEIGHTS, EncoderCheckpoint
+from ..runs.results.reader import MANIFEST, Result
 from ..stream.slide_report import SlideReport
 from ..stream.tile_stream import TileStream
 from ..training.stepper import Stepper, strip_prefix
 from .moco import Normalisation
-from .settings import EPOCHS, PretrainSettings
+from .progress import FAULT_FIELDS, OWN_FILES, PROGRESS, STARTED, STATE, TrainingProgress, count_steps, stored_progress
+from .settings import PretrainSettings
 from .training_set import TrainingSet
 
-STATE = "training.safetensors"
-
-FAULT_FIELDS = ("status", "reason", "damaged_tiles")
-
-OWN_FILES = (WEIGHTS, "encoder.json", "metrics.csv", "slides.csv", "tensorboard")
-# This file stays in a folder once a job has started there. The lock itself exists only while a job runs.
-_STARTED, _LOCK = ".pretrain.lock", ".pretrain.lease"
-
-
-@dataclass(frozen=True)
-class TrainingProgress:
-    """The metadata of the state file."""
-
-    settings: dict[str, Any]
-    """What must stay the same when the job resumes."""
-    step: int
-    steps: int
-    tile_counts: str
-    """A hash of each slide's number of tiles. The batches stay the same as long as it does."""
-    seen: dict[str, list[str]]
-    precision: str = ""
-    faults: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The `FAULT_FIELDS` of each slide that failed or had damaged tiles in training."""
-    normalisation: Normalisation | None = None
-    """The `mean` and `std` of the pretrained weights that the job started from. None after a random start."""
-    collapsed: bool = False
-
-
-def stored_progress(folder: Path, settings: dict[str, Any]) -> TrainingProgress | None:
-    """Return None for a new job. Refuse a folder of a different job, or one with files that would be overwritten."""
-    if folder.is_file():
-        raise InputError(f"{folder} is a file; give a folder as --out")
-    if not (folder / STATE).exists():
-        # A job that ended before its first checkpoint leaves files that may be overwritten.
-        protected = (WEIGHTS,) if (folder / _STARTED).exists() else OWN_FILES
-        if taken := [name for name in protected if (folder / name).exists()]:
-            raise InputError(f"{folder} has no job to resume, but has its own {taken[0]}; choose another --out")
-        return None
-    progress, now = TrainingProgress(**read_facts(folder / STATE, "training")), json.loads(json.dumps(settings))
-    differences = [_difference(name, was, now[name]) for name, was in progress.settings.items() if was != now[name]]
-    if differences:
-        raise InputError(f"{folder} was made with {', '.join(differences)}; use the same, or another --out")
-    return progress
+_LOCK = ".pretrain.lease"
 
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / _LOCK, if_held=f"another job is training in {folder}; stop it, or choose another --out"):
-        (folder / _STARTED).touch()
+        (folder / STARTED).touch()
         remove_abandoned(folder)
         yield
 
@@ -117,7 +76,7 @@ class CheckpointManager:
             method,
         )
         self.progress = replace(self._load_progress(settings, console), normalisation=normalisation)
-        if self.progress.step:
+        if self.progress.step and (folder / STATE).exists():
             try:
                 stepper.restore(read_tensors(folder / STATE))
             except RuntimeError as error:
@@ -142,13 +101,29 @@ class CheckpointManager:
         self._write_encoder(state)
 
     def restore_encoder(self) -> None:
-        """Write a finished job's encoder again, because the job may have been killed before it wrote every file."""
-        self._write_encoder(self.stepper.state())
+        """Write a finished job's encoder again, if the job was killed before it wrote every file."""
+        has_state = (self.folder / STATE).exists()
+        if any(self.stepper.ranks.gather(has_state and not self._is_encoder_saved())):
+            self._write_encoder(self.stepper.state())
+
+    def _is_encoder_saved(self) -> bool:
+        with suppress(InputError, OSError, ValueError):
+            copies = (
+                read_facts(self.folder / WEIGHTS, "encoder"),
+                json.loads((self.folder / "encoder.json").read_bytes()),
+            )
+            return all(each["step"] == self.progress.step for each in copies) and (self.folder / "slides.csv").exists()
+        return False
 
     def _write_encoder(self, state: Tensors) -> None:
         progress, config = self.progress, self._stream.config
         normalisation: dict[str, Any] = progress.normalisation or {}
         if self.stepper.ranks.is_first:
+            reports = [
+                replace(each, **progress.faults.get(each.slide_id, {})) for each in self._stream.reports.values()
+            ]
+            _write_slide_table(self.folder, self._training_set, reports)
+            replace_file(self.folder / PROGRESS, to_json(asdict(progress)))
             EncoderCheckpoint(
                 arch=self._method.arch,
                 step=progress.step,
@@ -160,15 +135,11 @@ class CheckpointManager:
                 collapsed=progress.collapsed,
                 **normalisation,
             ).save(strip_prefix(state, "model.query.backbone."))
-            reports = [
-                replace(each, **progress.faults.get(each.slide_id, {})) for each in self._stream.reports.values()
-            ]
-            _write_slide_table(self.folder, self._training_set, reports)
         # The other ranks wait here, because torchrun kills all ranks once one has exited with an error.
         self.stepper.ranks.gather(None)
 
     def _load_progress(self, settings: dict[str, Any], console: Console) -> TrainingProgress:
-        method, ranks, counts = self._method, self.stepper.ranks, self._stream.plan().counts
+        config, ranks, counts = self._stream.config, self.stepper.ranks, self._stream.plan().counts
         stored = stored_progress(self.folder, settings)
         usable = [slide.id for slide, count in zip(self._stream.slides, counts.sum(axis=0), strict=True) if count]
         # The ranks may be able to read different slides, but they must agree on the number of steps.
@@ -180,12 +151,21 @@ class CheckpointManager:
             # The counts may differ if a slide failed in only one of the two runs.
             failed = {each.slide_id for each in self._stream.reports.values() if each.status == "failed"}
             failed_then = {slide for slide, fault in stored.faults.items() if fault["status"] == "failed"}
-            if tile_counts != stored.tile_counts and failed == failed_then:
+            has_other_detector = stored.detector != config.detector.name and config.settings.background_limit < 1
+            if not stored.tile_counts:
+                console.print(
+                    f"version 0.3.0 finished {self.folder}, and its {STATE} is gone, so only the architecture, "
+                    "the tile settings, the slides and the number of steps were compared with this job's",
+                    style="yellow",
+                )
+            elif tile_counts != stored.tile_counts and has_other_detector:
+                console.print(f"{self.folder} was trained on the tiles of an earlier tissue detector, and is kept")
+            elif tile_counts != stored.tile_counts and failed == failed_then:
                 cause = f"{self.folder} was trained on other tiles than the slides, masks or filter give now"
                 raise InputError(f"{cause}; remove it to train again, or choose another --out")
             return stored
         slides = {slide for own, _ in found for slide in own}
-        steps = method.steps or math.ceil((method.epochs or EPOCHS) * len(slides) / ranks.count)
+        steps = count_steps(settings, len(slides))
         start = stored or TrainingProgress(settings, 0, steps, tile_counts, {"slides": [], "patients": []})
         console.print(f"{counts.sum():,} tiles on {len(usable):,} slides; {start.steps:,} steps")
         if stored:
@@ -194,9 +174,16 @@ class CheckpointManager:
             )
             console.print(f"resuming after step {stored.step:,}{change}")
         seen = {"slides": slides, "patients": {self._training_set.patient_of[slide] for slide in slides}}
-        return replace(
-            start, tile_counts=tile_counts, seen={key: sorted({*start.seen[key], *seen[key]}) for key in seen}
-        )
+        by_filter = _seen_by_filter(config.settings.keep)
+        all_seen = {key: sorted({*start.seen[key], *seen[key], *by_filter.get(key, ())}) for key in seen}
+        return replace(start, tile_counts=tile_counts, seen=all_seen, detector=config.detector.name)
+
+
+def _seen_by_filter(keep: object) -> dict[str, list[str]]:
+    """A filter chooses the training tiles, so the encoder also depends on the filter's own slides and patients."""
+    if isinstance(keep, str | os.PathLike) and Path(keep, MANIFEST).is_file():
+        return Result(Path(keep)).facts["fitted_on"]
+    return {}
 
 
 def _severity(fault: dict[str, Any]) -> tuple[bool, int]:
@@ -213,10 +200,3 @@ def _write_slide_table(folder: Path, training_set: TrainingSet, reports: list[Sl
         for name, why in training_set.left_out.items()
     ]
     replace_file(folder / "slides.csv", to_csv(rows))
-
-
-def _difference(name: str, was: Any, now: Any) -> str:
-    if name == "slides":
-        example = min(set(was) ^ set(now), default="")
-        return f"other slides ({len(was)}, now {len(now)}, such as {example})"
-    return f"{was} ranks (now {now})" if name == "ranks" else f"{flag(name)} {str(was)[:40]} (now {str(now)[:40]})"

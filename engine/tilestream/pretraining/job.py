@@ -26,9 +26,10 @@ from ..training.loop import CosineSchedule, StepInputs, StepMetrics, TrainingLoo
 from ..training.ranks import Ranks
 from ..training.settings import LoopSettings
 from ..training.stepper import Stepper, sgd
-from .folder import CheckpointManager, TrainingProgress, lock_folder, stored_progress
+from .folder import CheckpointManager, lock_folder
 from .moco import MoCo, Normalisation
 from .monitor import CollapseDetector, FeatureEvaluator, MetricsLogger
+from .progress import TrainingProgress, stored_progress
 from .settings import EPOCHS, PretrainConfig, PretrainingTileSettings, PretrainSettings
 from .training_set import TrainingSet, training_set
 
@@ -180,7 +181,7 @@ def _train(
 
 
 def _create_stream(config: PretrainConfig, slides: TrainingSet, ranks: Ranks) -> TileStream:
-    tiles: dict[str, Any] = asdict(config.part(PretrainingTileSettings)) | {
+    tiles: dict[str, Any] = vars(config.part(PretrainingTileSettings)) | {
         "mpp": [config.mpp, *(config.extra_mpp or ())]
     }
     return TileStream(
@@ -188,6 +189,7 @@ def _create_stream(config: PretrainConfig, slides: TrainingSet, ranks: Ranks) ->
         sampler=_sampler(config, ranks),
         batch_size=config.batch,
         device=ranks.device,
+        min_focus=config.min_focus,
         views=Views(moco_views(config.size), dtype=torch.uint8),
         cache=config.part(CacheSettings),
         **tiles,

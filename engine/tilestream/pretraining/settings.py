@@ -6,7 +6,7 @@ from ..cohorts.settings import SLIDES_HELP, SlideInputs
 from ..core.errors import InputError
 from ..core.jobs import JobConfig
 from ..core.settings import StrPath, argument, option, override_default, require, required_option
-from ..stream.settings import CacheSettings
+from ..stream.settings import CacheSettings, FocusSettings
 from ..tiling.settings import Stain, TileSettings
 from ..training.settings import LoopSettings
 
@@ -78,6 +78,6 @@ class PretrainSettings:
 
 
 @dataclass(frozen=True)
-class PretrainConfig(JobConfig, PretrainingTileSettings, PretrainSettings, LoopSettings, CacheSettings):
+class PretrainConfig(JobConfig, PretrainingTileSettings, FocusSettings, PretrainSettings, LoopSettings, CacheSettings):
     slides: SlideInputs = argument(SLIDES_HELP)
     out: StrPath = required_option("The checkpoint folder. Running the job again resumes it.")

@@ -1,4 +1,4 @@
-"""The first section: what became of each slide, which ones stand out, their masks and their stain."""
+"""The first section: what became of each slide, which ones are flagged, their masks and their stain."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,13 +11,14 @@ from ..core.errors import SlideError
 from ..runs.pixels import RunPixels, background_colour_of
 from ..runs.run import Record, Run
 from ..stain.vahadane import Vahadane
-from .outliers import outliers
 
 _OPEN_MASKS, _MASK_WIDTH = 10, 196
 _STAINED_SLIDES, _STAIN_FIT_TILES, _STAINED_TILES, _TILE_SIDE = 6, 24, 4, 160
 _LARGEST_MPP_RATIO = 1.2
 _COLUMNS = {"Slide": "slide_id", "Status": "status", "Tiles": "tiles", "Tissue, mm²": "tissue_mm2"}
 _COLUMNS |= {"Scan, µm/px": "slide_mpp", "Decoder": "decoder", "Notes": "notes"}
+_QUALITY = {"Blurred fraction": "blurred_fraction", "Folded fraction": "folded_fraction"}
+_QUALITY |= {"Fraction left out": "left_out_fraction", "Stain strength": "stain_strength"}
 
 
 def section(pixels: RunPixels, most_masks: int) -> Section:
@@ -27,21 +28,24 @@ def section(pixels: RunPixels, most_masks: int) -> Section:
             record |= {"status": "failed", "reason": "its files in the run are incomplete; embed it again", "tiles": 0}
     done = {record["slide_id"]: record for record in records if record["status"] == "done"}
     unusable = {record["slide_id"]: [record["reason"]] for record in records if record["status"] != "done"}
-    flagged, status = outliers(run, list(done.values())), {each["slide_id"]: each["status"] for each in records}
+    flagged = {slide_id: flags for slide_id, flags in run.flags().items() if slide_id in done}
+    status = {each["slide_id"]: each["status"] for each in records}
 
     counts = Counter(status.values())
     figures = [(f"{counts[name]:,}", f"slides {name}") for name in ("done", "empty", "failed")]
-    figures += [(f"{len(flagged):,}", "outliers"), (f"{sum(each['tiles'] for each in records):,}", "tiles")]
+    figures += [(f"{len(flagged):,}", "slides flagged"), (f"{sum(each['tiles'] for each in records):,}", "tiles")]
     blocks: list[Block] = [Headline(figures), Text(_method(run, list(done.values())))]
     if to_check := unusable | flagged:
         rows = [(slide_id, status[slide_id], "; ".join(why)) for slide_id, why in to_check.items()]
         blocks.append(
-            TableBlock(("Slide", "Status", "Why"), rows, "Slides to look at. Outliers stay in every analysis.")
+            TableBlock(("Slide", "Status", "Why"), rows, "Slides to look at. Flagged slides stay in every analysis.")
         )
-    everything = TableBlock(list(_COLUMNS), [[record[name] for name in _COLUMNS.values()] for record in records])
+    blocks += _quality(list(done.values()))
+    columns = _COLUMNS | _QUALITY
+    everything = TableBlock(list(columns), [[record.get(name) for name in columns.values()] for record in records])
     blocks.append(Collapsed(f"All {len(records):,} slides", [everything]))
     blocks += _masks(run, to_check | {slide_id: [] for slide_id in done if slide_id not in flagged}, most_masks)
-    # Half are outliers, so that there are usual slides to compare them with.
+    # Half are flagged, so that there are usual slides to compare them with.
     examples = list(flagged)[: _STAINED_SLIDES // 2]
     usual = [slide_id for slide_id in done if slide_id not in examples]
     examples += [usual[row] for row in _spread(len(usual), _STAINED_SLIDES - len(examples))]
@@ -57,7 +61,27 @@ def _method(run: Run, records: list[Record]) -> str:
     if sizes and max(sizes) > _LARGEST_MPP_RATIO * min(sizes):
         scale = f" at {min(sizes):.3g} to {max(sizes):.3g} µm/px, depending on the slide"
     described = f", each described by {encoder['width']:,} features of {encoder['name']}" if encoder else ""
-    return f"Tiles are {settings['size']} px{scale}{described}."
+    detectors = Counter(record["tissue_detector"] for record in records if record["tissue_detector"])
+    names = " and ".join(name + f" ({count:,} slides)" * (len(detectors) > 1) for name, count in detectors.items())
+    found = f" The tissue was found by {names}." if names and not settings.get("masks") else ""
+    if min_focus := settings.get("min_focus"):
+        dropped = sum(record.get("blurred_tiles", 0) for record in records)
+        found += f" {dropped:,} tiles with a focus score below {min_focus:g} were dropped."
+    return f"Tiles are {settings['size']} px{scale}{described}.{found}"
+
+
+def _quality(records: list[Record]) -> Iterator[Block]:
+    rows = []
+    for heading, name in _QUALITY.items():
+        if values := [record[name] for record in records if record.get(name) is not None]:
+            rows.append((heading, len(values), *np.percentile(values, (0, 50, 100)).tolist()))
+    if rows:
+        yield TableBlock(
+            ("Measure", "Slides", "Lowest", "Median", "Highest"),
+            rows,
+            "Slide quality: the fractions of the tiles that are blurred, of the tissue that is folded, and of the "
+            "stained matter that is outside the mask. A typical slide has a stain strength of 1.",
+        )
 
 
 def _masks(run: Run, reasons: dict[str, list[str]], most: int) -> Iterator[Block]:

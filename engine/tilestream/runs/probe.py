@@ -36,11 +36,15 @@ def summarise_output(features: NDArray[np.float32]) -> str:
         return base64.b64encode((signs @ features.ravel()).astype("<f4").tobytes()).decode()
 
 
+def decode_projection(text: str) -> NDArray[np.float64]:
+    return np.frombuffer(base64.b64decode(text), "<f4").astype(np.float64)
+
+
 def same_output(first: str | None, second: str | None) -> bool:
     """Whether two `probe` values come from the same encoder. A missing value, as in older runs, matches any."""
     if first is None or second is None or first == second:
         return True
-    one, other = (np.frombuffer(base64.b64decode(text), "<f4").astype(np.float64) for text in (first, second))
+    one, other = decode_projection(first), decode_projection(second)
     if not (np.isfinite(one).all() and np.isfinite(other).all()):
         return bool(np.isfinite(one).all() == np.isfinite(other).all())
     return bool(np.linalg.norm(one - other) <= _TOLERANCE * max(np.linalg.norm(one), np.linalg.norm(other)))

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ..stream.slide_report import SlideReport
+from .flags import summarise_flags
 from .run import Run
 
 _COLOURS = {"done": "green", "empty": "yellow", "failed": "red"}
@@ -23,6 +24,8 @@ class JobCounts:
     """Slides that the run held already. They count in `statuses` too."""
     tiles: int = 0
     seconds: float = 0.0
+    flags: dict[str, list[str]] | None = None
+    """The flags of this job's slides, if it wrote a run. They were compared with all of the run's slides."""
 
     def add(self, report: SlideReport) -> None:
         self.statuses[report.status] += 1
@@ -32,7 +35,8 @@ class JobCounts:
         counts = ", ".join(f"{self.statuses[status]} {status}" for status in ("done", "empty", "failed"))
         resumed = f" ({self.resumed} already in the run)" if self.resumed else ""
         speed = f"{self.tiles:,} tiles in {self.seconds:.1f} s ({self.tiles / self.seconds:,.0f} tiles/s)"
-        return f"{counts}{resumed}; {speed}; see {details}"
+        flagged = f"; {summarise_flags(self.flags.values())}" if self.flags and self.statuses["done"] else ""
+        return f"{counts}{resumed}; {speed}{flagged}; see {details}"
 
 
 class WrittenRun(Run):

@@ -20,8 +20,9 @@ from ..core.arrays import Indices
 from ..core.atomic_writes import ignore_missing_file
 from ..core.errors import InputError, SlideError, one_line
 from ..core.settings import StrPath
+from ..storage.urls import locate
 from .copies import comparable_fingerprints, content_of, find_copies
-from .store import FeatureFingerprint, chunk_path
+from .store import FeatureFingerprint, chunk_path, feature_summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
 FORMAT = 1
 NO_LEVEL0 = "the tiles' own, as the slide's is unknown"
 """The `mpp_source` of STAMP's tiles, which are placed in micrometres, if the slide's pixel size is unknown."""
+
+FIRST_DETECTOR = "tilestream-1"
+"""The tissue detector of version 0.3.0, whose records do not name it."""
 
 _LONGEST_NAME = 255
 _NOTEBOOK_ROWS, _NOTEBOOK_COLUMNS = 20, ["slide_id", "status", "tiles", "tile_mpp", "reason", "notes"]
@@ -42,6 +46,8 @@ COLUMNS = (
     "damaged_tiles",
     *("declined_tiles", "width", "height", "slide_mpp", "mpp_source", "level", "tile_mpp", "tile_side", "tissue_mm2"),
     *("ink_mm2", "dropped_mm2", "stain_flag", "precision", "duplicate_of", "notes", "path"),
+    *("flags", "blurred_fraction", "blurred_tiles", "folded_fraction", "left_out_fraction", "stain_strength"),
+    "tissue_detector",
 )
 
 
@@ -56,6 +62,7 @@ class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._regions: list[RegionSelector] = []
+        self._min_focus: float | None = None
         self._last: tuple[Record, Indices, SlideTiles] | None = None
         if not (path / "run.json").is_file():
             raise InputError(f"{path} is not a run, as it has no run.json; give the --out folder of embed or tile")
@@ -69,7 +76,7 @@ class Run:
         """One row for each slide, as in slides.csv. The records are read again on every access."""
         import pandas as pd
 
-        return pd.DataFrame(self.rows(), columns=list(COLUMNS))
+        return pd.DataFrame(list(map(flatten_row, self.rows())), columns=list(COLUMNS))
 
     @property
     def encoder(self) -> dict[str, Any]:
@@ -80,25 +87,41 @@ class Run:
 
     def coords(self, slide_id: str) -> NDArray[np.int64]:
         """[N, 2] x and y of each tile's top left, in level-0 pixels."""
-        return self.selection(slide_id)[1].coords.copy() if self._regions else self._array(slide_id, "coords", "<i8", 2)
+        return self.selection(slide_id)[1].coords.copy() if self._is_view else self._array(slide_id, "coords", "<i8", 2)
 
     def features(self, slide_id: str, rows: slice | Indices = slice(None)) -> NDArray[np.float16]:
         """[N, width], in the order of `coords`. With `rows`, only those are read."""
-        stored = self.selection(slide_id)[0][rows] if self._regions else rows
+        stored = self.selection(slide_id)[0][rows] if self._is_view else rows
         return self._array(slide_id, "features", "<f2", self.encoder["width"], stored)
 
-    def select(self, **options: Any) -> Run:
-        """A view whose `coords` and `features` are only the selected tiles'. Nothing is written.
+    def focus(self, slide_id: str) -> NDArray[np.float32]:
+        """[N] each tile's focus score from 0 to 1, in the order of `coords`. It is NaN for a blank tile."""
+        return self._stored_focus(slide_id)[self.selection(slide_id)[0] if self._is_view else slice(None)]
 
-        `options` are the fields of `RegionSettings`: `masks`, `annotations`, `classes`, `keep` and so on.
+    def count_tiles(self, slide_id: str) -> int:
+        """The number of rows of `coords`. Unless this is a view, only the slide's record is read."""
+        return len(self.selection(slide_id)[0]) if self._is_view else self.usable_record(slide_id)["tiles"]
+
+    def select(self, *, min_focus: float | None = None, **options: Any) -> Run:
+        """A view whose `coords`, `features` and `focus` are only the selected tiles'. Nothing is written.
+
+        `min_focus` drops the tiles with a lower focus score. `options` are the fields of `RegionSettings`: `masks`,
+        `annotations`, `classes`, `keep` and so on.
         """
+        from ..stream.settings import FocusSettings
         from ..tiling.regions.regions import RegionSelector
         from ..tiling.settings import RegionSettings
 
         view, settings = copy.copy(self), RegionSettings(**options)
         if settings.masks or settings.annotations or settings.keep is not None:
             view._regions, view._last = [*self._regions, RegionSelector(settings)], None
+        if FocusSettings(min_focus=min_focus).min_focus:
+            view._min_focus, view._last = max(min_focus or 0, self._min_focus or 0), None
         return view
+
+    @property
+    def _is_view(self) -> bool:
+        return bool(self._regions or self._min_focus)
 
     def selection(self, slide_id: str) -> tuple[Indices, SlideTiles]:
         """Return the numbers of the selected rows, and their tiles with the notes that the selection made."""
@@ -111,7 +134,8 @@ class Run:
             return last[1:]
         coords = self._array(slide_id, "coords", "<i8", 2)
         size = (record["width"], record["height"]) if record["width"] else None
-        tiles = SlideTiles(slide_id, coords, record["tile_side"], size, record["bounds"] and tuple(record["bounds"]))
+        bounds, path = record["bounds"] and tuple(record["bounds"]), locate(record["path"]) if record["path"] else None
+        tiles = SlideTiles(slide_id, coords, record["tile_side"], size, bounds, path)
         rows = np.arange(len(coords))
         for regions in self._regions:
             if regions.has_outlines:
@@ -119,6 +143,12 @@ class Run:
             for step in (regions.in_mask, regions.restrict):
                 rows = rows[step(tiles)]
                 tiles.coords = coords[rows]
+        if self._min_focus:
+            from ..stream.focus import is_below
+
+            is_sharp = ~is_below(self._stored_focus(slide_id)[rows], self._min_focus)
+            rows = rows[tiles.keep(is_sharp, "every tile is too blurred; scan the slide again, or lower --min-focus")]
+            tiles.coords = coords[rows]
         self._last = record, rows, tiles
         return rows, tiles
 
@@ -158,12 +188,34 @@ class Run:
                     features = _feature_fingerprint(chunk.absolute(), self.encoder["width"], chunk.stat().st_mtime_ns)
         return {each for each in (content_of(record), record.get("pixel_fingerprint"), features) if each}
 
-    def rows(self) -> list[Record]:
-        """Return the rows of slides.csv."""
-        rows, records = [], self.records()
+    def feature_summary(self, record: Record) -> str:
+        """The record's `feature_summary`. Version 0.3.0 stored none, so it is computed from the features."""
+        if "feature_summary" not in record and self.info["encoder"] and record["tiles"]:
+            with ignore_missing_file():
+                if self.is_whole(record):
+                    chunk = chunk_path(self.store_path(record["slide_id"]), "features")
+                    return _feature_summary(chunk.absolute(), self.encoder["width"], chunk.stat().st_mtime_ns)
+        return record.get("feature_summary", "")
+
+    def flags(self) -> dict[str, list[str]]:
+        """The reasons to look at each slide that has any, as in slides.csv. Only slides that are done have flags."""
+        return self._compare_slides(self.records())[1]
+
+    def _compare_slides(self, records: list[Record]) -> tuple[dict[str, str], dict[str, list[str]]]:
+        """Return the original of each copy, and the flags."""
+        from .flags import find_flags
+
         copies = find_copies(comparable_fingerprints([(self, each) for each in records if each["status"] != "failed"]))
+        done = [each | {"feature_summary": self.feature_summary(each)} for each in records if each["status"] == "done"]
+        return copies, find_flags(done, copies)
+
+    def rows(self) -> list[Record]:
+        """Return the rows of slides.csv. Their `flags` are lists."""
+        rows, records = [], self.records()
+        copies, flags = self._compare_slides(records)
         for record in records:
             record["duplicate_of"] = copies.get(record["slide_id"], "")
+            record["flags"] = flags.get(record["slide_id"], [])
             if failure := record.get("last_failure"):
                 note = f"this is an earlier result, because the last attempt failed: {failure}"
                 record["notes"] = join_notes(record["notes"], note)
@@ -202,6 +254,12 @@ class Run:
             raise SlideError(f"{self.store_path(slide_id)} is incomplete; run the job again to restore the slide")
         return record
 
+    def _stored_focus(self, slide_id: str) -> NDArray[np.float32]:
+        record = self.usable_record(slide_id)
+        if fault := missing_focus(record):
+            raise SlideError(f"{slide_id} {fault}")
+        return self._array(slide_id, "focus", "<f4", 1).ravel()
+
     def _array(
         self, slide_id: str, name: str, dtype: str, width: int, rows: slice | Indices = slice(None)
     ) -> NDArray[Any]:
@@ -217,6 +275,8 @@ class Run:
         """Whether a slide's files are all there."""
         store = self.store_path(record["slide_id"])
         row_bytes = {"coords": 16} | ({"features": 2 * self.info["encoder"]["width"]} if self.info["encoder"] else {})
+        if record.get("has_focus"):
+            row_bytes["focus"] = 4
         try:
             return all(
                 (store / name / "zarr.json").exists()
@@ -228,7 +288,7 @@ class Run:
 
     def __fspath__(self) -> str:
         """Lets a run be passed wherever its folder can."""
-        if self._regions:
+        if self._is_view:
             raise InputError(
                 "a view from `select` is not a folder; pass the run, with the selection's options as keywords"
             )
@@ -248,7 +308,7 @@ class Run:
             f"{sum(record['tiles'] for record in records):,} stored tiles",
             f"{encoder['width']:,} features from {encoder['name']}" if encoder else "no features",
         ]
-        if self._regions:
+        if self._is_view:
             facts.append("this view selects some of the tiles")
         if len(records) > _NOTEBOOK_ROWS:
             facts.append(f"the first {_NOTEBOOK_ROWS} slides are shown")
@@ -261,6 +321,19 @@ def join_notes(*notes: str) -> str:
     return "; ".join(note for note in notes if note)
 
 
+def flatten_row(row: Record) -> Record:
+    return row | {"flags": join_notes(*row["flags"])}
+
+
+def missing_focus(record: Record) -> str:
+    """Return why a slide's tiles have no focus scores, to follow its id, or "" if they have."""
+    if record.get("has_focus") or not record["tiles"]:
+        return ""
+    if "imported_from" in record:
+        return "has no focus scores, because it was imported; run `tilestream embed --coords-from` on this run"
+    return "has no focus scores, because version 0.3.0 processed it; run `tilestream embed --redo` on it"
+
+
 def require_level0(record: Record) -> Record:
     if record["mpp_source"] == NO_LEVEL0:
         raise SlideError(
@@ -271,7 +344,9 @@ def require_level0(record: Record) -> Record:
 
 def _read_record(path: Path) -> Record | None:
     with ignore_missing_file():
-        return read_json(path)
+        record = read_json(path)
+        record.setdefault("tissue_detector", "" if record.get("tissue_mm2") is None else FIRST_DETECTOR)
+        return record
     return None
 
 
@@ -289,6 +364,11 @@ def digest_of(record: Record) -> str:
     # Version 0.3.0 stored no checksum. `seconds` differs each time that a slide is embedded.
     facts = [record.get(name) for name in ("seconds", "tiles", "tile_side", "slide_mpp", "selection", "precision")]
     return hashlib.sha256(json.dumps([content_of(record), *facts]).encode()).hexdigest()[:16]
+
+
+@lru_cache(maxsize=1 << 17)
+def _feature_summary(chunk: Path, width: int, modified_ns: int) -> str:
+    return feature_summary(chunk, width)
 
 
 @lru_cache(maxsize=1 << 17)

@@ -7,6 +7,7 @@ from ..cohorts.settings import SlideInputs
 from ..core.jobs import JobConfig
 from ..core.settings import StrPath, argument, option, require, required_option
 from ..slides.settings import COARSEST, FINEST
+from ..stream.settings import FocusSettings
 from ..tiling.settings import RegionSettings
 
 Tool = Literal["trident", "clam", "stamp"]
@@ -29,7 +30,7 @@ class ImportSettings:
 
 
 @dataclass(frozen=True)
-class SelectConfig(JobConfig, RegionSettings):
+class SelectConfig(JobConfig, RegionSettings, FocusSettings):
     run: StrPath = argument("The run folder.")
     out: StrPath = required_option("The folder of the new run.")
 

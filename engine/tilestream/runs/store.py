@@ -15,10 +15,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.atomic_writes import temporary_path, to_json, write_synced
+from .probe import summarise_output
+
+_SUMMARISED_TILES = 256
 
 
 def chunk_path(store: Path, array: str) -> Path:
     return store / array / "c.0.0"
+
+
+def bytes_per_tile(width: int) -> int:
+    """The size of one tile's coordinates, focus score and `width` features."""
+    return 16 + 4 + 2 * width
+
+
+def feature_summary(chunk: Path, width: int) -> str:
+    """Return a random projection of the mean of some of a slide's features, or "" if that mean is not finite.
+
+    It is small enough for the slide's record, so slides can be compared without reading their features.
+    """
+    features = np.memmap(chunk, np.dtype("<f2"), "r").reshape(-1, width)
+    with np.errstate(invalid="ignore"):
+        mean = features[:: -(-len(features) // _SUMMARISED_TILES)].mean(axis=0, dtype=np.float32)
+    return summarise_output(mean) if np.isfinite(mean).all() else ""
 
 
 class StoreWriter:
@@ -34,14 +53,23 @@ class StoreWriter:
             values = arrays[name].astype(example.dtype.newbyteorder("<"), copy=False)
             with chunk_path(self.folder, name).open("ab") as file:
                 file.write(data := values.tobytes())
-            self._checksum.update(name, data)
+            if name != "focus":  # No result depends on the scores, so they must not make one out of date.
+                self._checksum.update(name, data)
             if name == "features":
                 self._features.update(values)
         self.rows += len(arrays[name])
 
-    def hashes(self) -> dict[str, str]:
+    def record_fields(self) -> dict[str, Any]:
         """The fields of the slide's record that describe the rows appended so far."""
-        return {"checksum": self._checksum.hexdigest(), "feature_fingerprint": self._features.hexdigest()}
+        summary = ""
+        if self.rows and "features" in self._examples:
+            summary = feature_summary(chunk_path(self.folder, "features"), self._examples["features"].shape[1])
+        return {
+            "checksum": self._checksum.hexdigest(),
+            "feature_fingerprint": self._features.hexdigest(),
+            "feature_summary": summary,
+            "has_focus": "focus" in self._examples,
+        }
 
     def finish(self, attributes: dict[str, Any]) -> Path:
         for name, example in self._examples.items():

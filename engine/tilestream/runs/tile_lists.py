@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from ..cohorts.settings import TableLike
 from ..cohorts.tables import is_frame, is_table
 from ..core.arrays import Indices
@@ -37,6 +35,10 @@ class TileLists(ABC):
     def size(self) -> int | None:
         """Return the tile size in pixels, if the source states it."""
         return None
+
+    def seen_by_filter(self, slide_id: str) -> bool:
+        """Whether the source says that a filter which learnt from this slide's patient chose the tiles."""
+        return False
 
 
 def open_tile_lists(source: TableLike, settings: TileSettings) -> TileLists:
@@ -73,15 +75,13 @@ class TableTileLists(TileLists):
 
     def unused(self, slide_ids: Iterable[str]) -> list[str]:
         """Return the table's slides that are not among these."""
-        used = {name for slide_id in slide_ids for name in self._table._index.find(slide_id)}
-        return sorted(self._table._coords.keys() - used)
+        return self._table.unused(slide_ids)
 
     def _coords(self, slide_id: str) -> Indices:
         """Return the rows in the table's order, so that the tiles line up with its other columns."""
-        found = [self._table._coords[name] for name in self._table._index.find(slide_id)]
-        if not found:
+        if (found := self._table.rows(slide_id)) is None:
             raise SlideError(f"{self._table.path} has no row for this slide; add its tiles, or leave the slide out")
-        return np.concatenate(found)
+        return found
 
 
 class _RunTileLists(TileLists):
@@ -101,6 +101,9 @@ class _RunTileLists(TileLists):
 
     def size(self) -> int | None:
         return self._run.info["settings"].get("size")
+
+    def seen_by_filter(self, slide_id: str) -> bool:
+        return self._run.seen_by_filter(self._record(slide_id)["slide_id"])
 
     def _record(self, slide_id: str) -> Record:
         # Version 0.3.0 kept the decomposed form of accented names.
@@ -122,6 +125,9 @@ class _ToolTileLists(TileLists):
 
     def fingerprint(self, slide_id: str) -> str:
         return Fingerprint.of(self._folder.find(slide_id)).content
+
+    def seen_by_filter(self, slide_id: str) -> bool:
+        return bool(self._folder.tiles(self._folder.find(slide_id)).known.get("seen_by_filter"))
 
     def size(self) -> int | None:
         for path in self._folder.files.values():

@@ -24,11 +24,6 @@ from .cohort import cohort_of, splits_of
 SLIDES_AT_ONCE = 4
 
 
-def count_tiles(run: Run, slide_id: str) -> int:
-    """The record holds the number, unless the run is a view that selects some of the tiles."""
-    return len(run.selection(slide_id)[0]) if run._regions else run.usable_record(slide_id)["tiles"]
-
-
 class UsableSlides:
     """The slides of a run that have tiles. With `tables`, they must also be in the cohort."""
 
@@ -44,7 +39,7 @@ class UsableSlides:
         self.failed = 0
         for slide_id in sorted(self._records.keys() - self.left_out.keys()):
             try:
-                if not count_tiles(run, slide_id):
+                if not run.count_tiles(slide_id):
                     self.left_out[slide_id] = "none of its tiles is selected"
             except SlideError as error:
                 self.left_out[slide_id] = one_line(error)
@@ -99,7 +94,7 @@ class TileNumbering:
 
     def __init__(self, run: Run, slide_ids: Sequence[str]) -> None:
         self.run, self.slide_ids = run, list(slide_ids)
-        self.counts = np.array([count_tiles(run, slide_id) for slide_id in slide_ids], np.int64)
+        self.counts = np.array([run.count_tiles(slide_id) for slide_id in slide_ids], np.int64)
         self._starts = np.cumsum(self.counts) - self.counts
 
     def slides_of(self, indices: Indices) -> Indices:

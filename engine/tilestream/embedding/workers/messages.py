@@ -36,6 +36,7 @@ class WorkerConfig:
     """Only the first worker may start a run. The others must agree with it."""
     redone: frozenset[str] | None = None
     """With `--redo`, the ids of the slides of all shards."""
+    min_focus: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,8 +22,10 @@ from ...runs.run import Record, join_notes
 from ...runs.store import StoreWriter
 from ...runs.writer import RunWriter, cannot_write, mask_checksum
 from ...slides.slide import Slide
+from ...stream.focus import Scores
 from ...stream.plan import SlideJob
 from ...stream.slide_report import SlideReport
+from ...tiling.tissue.result import Quality
 from ..resume import ResumeState, slide_fingerprints
 
 _QUALITY = {"png": [], "jpg": [cv2.IMWRITE_JPEG_QUALITY, 95]}
@@ -45,10 +47,10 @@ class AsyncRunWriter:
         self._appender, self._publishers = ThreadPoolExecutor(1), ThreadPoolExecutor(_PUBLISHERS)
         self._free_writes, self._broken = threading.Semaphore(_MAX_PENDING_WRITES), False
 
-    def add(self, slide: Indices, coords: Indices, values: torch.Tensor | None) -> None:
+    def add(self, slide: Indices, coords: Indices, focus: Scores, values: torch.Tensor | None) -> None:
         download = None if values is None else Download(values)
         self._free_writes.acquire()
-        written = self._appender.submit(self._unless_broken, self._write, slide, coords, download)
+        written = self._appender.submit(self._unless_broken, self._write, slide, coords, focus, download)
         written.add_done_callback(lambda _: self._free_writes.release())
 
     def end(self, job: SlideJob, on_published: Callable[[SlideReport], object]) -> None:
@@ -74,11 +76,12 @@ class AsyncRunWriter:
             self._outputs[index] = SlideOutput(self.writer, self.wanted[index])
         return self._outputs[index]
 
-    def _write(self, slide: Indices, coords: Indices, download: Download | None) -> None:
+    def _write(self, slide: Indices, coords: Indices, focus: Scores, download: Download | None) -> None:
         values = download.result().numpy() if download else None
         indexes, starts = np.unique(slide, return_index=True)
         for index, start, stop in zip(indexes, starts, [*starts[1:], len(slide)], strict=True):
-            self._output(int(index)).add(coords[start:stop], None if values is None else values[start:stop])
+            rows = slice(start, stop)
+            self._output(int(index)).add(coords[rows], focus[rows], None if values is None else values[rows])
 
     def _publish(self, job: SlideJob, on_published: Callable[[SlideReport], object]) -> None:
         report = self._output(job.index).publish(job, self.opened.pop(job.index, None), self._precision)
@@ -93,7 +96,7 @@ class SlideOutput:
     def __init__(self, writer: RunWriter, state: ResumeState) -> None:
         self._writer, self._state, run = writer, state, writer.run
         self._coords, self._is_finite = [np.empty((0, 2), np.int64)], True
-        empty: dict[str, NDArray[Any]] = {"coords": self._coords[0]}
+        empty: dict[str, NDArray[Any]] = {"coords": self._coords[0], "focus": np.empty((0, 1), np.float32)}
         if run.info["encoder"]:
             empty["features"] = np.empty((0, run.info["encoder"]["width"]), np.float16)
         self._store = StoreWriter(run.path / "slides", empty)
@@ -102,16 +105,16 @@ class SlideOutput:
         if self._image_format:
             self._images.mkdir(parents=True)
 
-    def add(self, coords: Indices, values: NDArray[Any] | None) -> None:
+    def add(self, coords: Indices, focus: Scores, values: NDArray[Any] | None) -> None:
         """`values` are the tiles' features or images, if the run keeps either."""
         self._coords.append(coords.copy())
         if values is None or self._image_format:
-            self._store.append(coords=coords)
+            self._store.append(coords=coords, focus=focus)
             if values is not None:
                 self._save_images(coords, values)
         else:
             self._is_finite &= all_finite(values)
-            self._store.append(coords=coords, features=values)
+            self._store.append(coords=coords, focus=focus, features=values)
 
     def publish(self, job: SlideJob, slide: Slide | None, precision: str | None) -> SlideReport:
         report, run = replace(job.report), self._writer.run
@@ -137,7 +140,8 @@ class SlideOutput:
         record = self._state.record_of(report, precision) | fields
         folders = {}
         if report.status != "failed":
-            record |= self._store.hashes()
+            quality = Quality(report.folded_fraction, report.left_out_fraction, report.stain_strength)
+            record |= self._store.record_fields() | {"tissue_flags": quality.flags}
             folders[run.store_path(report.slide_id)] = self._store.finish(record)
             if self._image_format:
                 folders[run.path / "tiles" / report.slide_id] = self._images

@@ -15,6 +15,7 @@ from ...cohorts.slide_list import SlideSource
 from ...core.arrays import Indices
 from ...encoders.encoder import Encoder
 from ...stream.batches import Batch
+from ...stream.focus import Scores
 from ...stream.plan import SlideJob, StreamConfig
 from ...stream.slide_report import SlideReport
 from ...stream.tile_stream import stream_events
@@ -37,6 +38,7 @@ class _SubmittedBatch:
     output: PipelineOutput
     slide: Indices
     coords: Indices
+    focus: Scores
     parts: list[Callable[[], torch.Tensor]]
     """Functions that return the features or images, in order. There is none if the run keeps only coordinates."""
 
@@ -105,14 +107,14 @@ class EmbedPipeline:
         self._send_update(WorkerUpdate(planned=[job.planned_tiles] * len(self._outputs_for(self._tasks[job.index]))))
 
     def _add(self, batch: Batch) -> None:
-        slide, coords = batch.slide.numpy(), batch.coords.numpy()
+        slide, coords, focus = batch.slide.numpy(), batch.coords.numpy(), batch.focus.numpy()
         present, submitted = np.unique(slide).tolist(), []
         for output in self._outputs:
             wanted = [index for index in present if output.run_index in self._tasks[index].states]
             rows = slice(None) if wanted == present else np.flatnonzero(np.isin(slide, wanted))
             if wanted:
                 parts = self._submit_images(output, batch.images[rows])
-                submitted.append(_SubmittedBatch(output, slide[rows], coords[rows], parts))
+                submitted.append(_SubmittedBatch(output, slide[rows], coords[rows], focus[rows], parts))
         # The previous batch is collected only now, so that the device has work while its result is checked.
         self._collect()
         self._submitted = submitted
@@ -128,7 +130,7 @@ class EmbedPipeline:
             with self._device_lock:
                 parts = [part() for part in batch.parts]
             values = torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)
-            batch.output.sink.add(batch.slide, batch.coords, values)
+            batch.output.sink.add(batch.slide, batch.coords, batch.focus, values)
             self._send_update(WorkerUpdate(tiles=len(batch.slide)))
         self._submitted = []
 

@@ -2,7 +2,7 @@
 
 import errno
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from ...stream.slide_report import SlideReport
 from ...tiling.settings import RegionSettings
 from ..copies import content_of
 from ..progress import ExportResult, JobCounts, JobProgress, WrittenRun
-from ..run import NO_LEVEL0, Record, Run, join_notes
+from ..run import NO_LEVEL0, Record, Run, join_notes, missing_focus
 from ..settings import ExportConfig, ImportConfig, SelectConfig
 from ..signature import UNKNOWN_ENCODER
 from ..tile_lists import check_extent
@@ -103,25 +103,35 @@ def _check_unnamed_run(run: Run, files: dict[str, Path], encoder: dict[str, Any]
 
 def select(config: SelectConfig) -> WrittenRun:
     path, out, regions = Path(config.run), Path(config.out), config.part(RegionSettings)
-    run = Run(path).select(**vars(regions))
+    in_regions = Run(path).select(**vars(regions))
+    run, records = in_regions.select(min_focus=config.min_focus), in_regions.records()
     if out.resolve() == path.resolve():
         raise InputError("select does not change the run that it reads; choose another --out")
     settings = run.info["settings"] | regions.stored() | {"images": None, "selected_from": str(path.resolve())}
+    settings["min_focus"] = max(config.min_focus or 0, settings.get("min_focus") or 0) or None
+    done = [record for record in records if record["status"] == "done"]
+    if config.min_focus and done and all(map(missing_focus, done)):
+        raise InputError(f"--min-focus cannot be used on {path}: {done[0]['slide_id']} {missing_focus(done[0])}")
     writer = RunWriter(out, settings, run.info["encoder"])
 
     def select_slide(report: SlideReport) -> None:
         record = run.record(report.slide_id) or {}
         try:
             arrays = _selected(run, report)
+            if not missing_focus(record):
+                arrays["focus"] = run.focus(report.slide_id)[:, None]
+            blurred = in_regions.count_tiles(report.slide_id) - report.tiles if config.min_focus else 0
         except SlideError as error:
             writer.store(record | {"status": "failed", "reason": str(error), "tiles": 0})
             raise
         changes = {name: getattr(report, name) for name in ("status", "reason", "tiles")}
-        changes["unselected_tiles"] = record["unselected_tiles"] + record["tiles"] - report.tiles
+        changes["unselected_tiles"] = record["unselected_tiles"] + record["tiles"] - report.tiles - blurred
+        if blurred:
+            changes["blurred_tiles"] = record["blurred_tiles"] + blurred
         changes["seen_by_filter"] = run.seen_by_filter(report.slide_id)
         writer.store(record | changes | {"notes": join_notes(record["notes"], report.notes)}, False, **arrays)
 
-    return WrittenRun({out: _for_each([record["slide_id"] for record in run.records()], select_slide, writer)})
+    return WrittenRun({out: _for_each([record["slide_id"] for record in records], select_slide, writer)})
 
 
 def export(config: ExportConfig) -> ExportResult:
@@ -151,7 +161,7 @@ def export(config: ExportConfig) -> ExportResult:
 
 
 def _for_each(
-    slide_ids: Iterable[str], work: Callable[[SlideReport], None], writer: RunWriter | None = None
+    slide_ids: Collection[str], work: Callable[[SlideReport], None], writer: RunWriter | None = None
 ) -> JobCounts:
     counts, progress, started = JobCounts(), JobProgress(quiet=False), time.perf_counter()
     try:
@@ -171,7 +181,8 @@ def _for_each(
             progress.print_slide(report)
     finally:
         if writer:
-            writer.write_table()
+            flags = writer.write_table()
+            counts.flags = {slide_id: flags.get(slide_id, []) for slide_id in slide_ids}
     counts.seconds = time.perf_counter() - started
     return counts
 

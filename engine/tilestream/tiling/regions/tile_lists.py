@@ -52,8 +52,18 @@ class KeepList:
         self._index = SlideIndex(self._coords)
 
     def coords(self, slide_id: str) -> Indices:
+        """Return the slide's distinct tiles, sorted."""
+        listed = self.rows(slide_id)
+        return np.empty((0, 2), np.int64) if listed is None else np.unique(listed, axis=0)
+
+    def rows(self, slide_id: str) -> Indices | None:
+        """Return the slide's tiles in the table's order, or None if the table does not list the slide."""
         found = [self._coords[name] for name in self._index.find(slide_id)]
-        return np.unique(np.concatenate(found), axis=0) if found else np.empty((0, 2), np.int64)
+        return np.concatenate(found) if found else None
+
+    def unused(self, slide_ids: Iterable[str]) -> list[str]:
+        """Return the table's slides that are not among these."""
+        return sorted(self._coords.keys() - {name for slide_id in slide_ids for name in self._index.find(slide_id)})
 
 
 def is_listed(coords: Indices, listed: Indices) -> BoolArray:
