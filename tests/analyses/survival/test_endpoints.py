@@ -15,7 +15,7 @@ from tilestream.analyses.survival.patients import PatientSlides
 from tilestream.analyses.survival.settings import OutcomeSettings
 from tilestream.analyses.survival.statistics import concordance
 
-PAGE = (Path(__file__).parents[3] / "docs" / "endpoints.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[3] / "docs" / "survival.md").read_text("utf-8")
 TCGA, CPTAC = re.findall(r"```py\n(.*?)```", PAGE, re.DOTALL)
 
 CDR = """bcr_patient_barcode,type,age_at_initial_pathologic_diagnosis,gender,ajcc_pathologic_tumor_stage,\

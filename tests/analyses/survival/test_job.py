@@ -195,6 +195,7 @@ def test_results_on_the_same_splits_are_compared_in_pairs(cohort, fitted, tmp_pa
     arguments = (cohort.run.path, *cohort.arguments, *QUICK, "--against", fitted.result.path)
     done = survival(*arguments, out=tmp_path / "out")
     earlier = done.metrics["models"]["against-1"]
+    assert earlier["title"] == f"Cluster proportions of {fitted.result.path}, Cox"
     assert earlier["c_index_interval"] == pytest.approx(fitted.metrics["c_index_interval"])
     assert earlier["minus_clusters"]["c_index"] == pytest.approx(fitted.metrics["c_index"] - done.metrics["c_index"])
     for other in (("--seed", 1), ("--strata", "sex")):

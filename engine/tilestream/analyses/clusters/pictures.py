@@ -104,9 +104,8 @@ def draw_umap(draft: Draft, tiles: TileFeatures, assignment: ClusterAssignment, 
     dot_size = float(np.clip(25_000 / size, 1, 16))
     with chart(draft.file("umap.png"), 9.5, 4.6) as figure:
         by_cluster, by_slide = figure.subplots(1, 2, sharex=True, sharey=True)
-        by_cluster.scatter(
-            *points.T, c=palette(assignment.proportions.shape[1])[labels] / 255, s=dot_size, linewidths=0
-        )
+        cluster_colours = palette(assignment.proportions.shape[1]) / 255
+        by_cluster.scatter(*points.T, c=cluster_colours[labels], s=dot_size, linewidths=0)
         box = {"boxstyle": "round,pad=0.12", "facecolor": "white", "alpha": 0.75, "linewidth": 0}
         for label in np.unique(labels):
             x, y = _central_point(points[labels == label])

@@ -84,8 +84,12 @@ class Covariates:
 
 def _covariate_columns(cohort: Cohort, settings: BaselineSettings) -> dict[str, str]:
     """Returns only the columns that a wanted baseline reads, so that an error in another one does not stop the job."""
-    given = {"stage": settings.stage_column, "age": settings.age_column, "sex": settings.sex_column}
-    given["scanner"] = settings.scanner_column
+    given = {
+        "stage": settings.stage_column,
+        "age": settings.age_column,
+        "sex": settings.sex_column,
+        "scanner": settings.scanner_column,
+    }
     needed = {"scanner"}
     if STAGE in settings.wanted:
         needed.add("stage")

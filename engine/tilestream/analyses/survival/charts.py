@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from ..common.figures import chart
-from .result import Interval, ModelMetrics
+from .result import Interval, ModelMetrics, format_p
 from .settings import DAYS_IN
 from .statistics import Outcomes
 
@@ -56,8 +56,7 @@ def draw_curves(path: Path, panels: Sequence[CurvePanel]) -> pd.DataFrame:
 def _panel_title(panel: CurvePanel) -> str:
     if np.isnan(panel.log_rank_p):
         return panel.title
-    p = "< 0.0001" if panel.log_rank_p < 1e-4 else f"= {panel.log_rank_p:.2g}"
-    return f"{panel.title} (log-rank p {p})"
+    return f"{panel.title} (log-rank p: {format_p(panel.log_rank_p)})"
 
 
 def _draw_curve(axes: Axes, name: str, outcomes: Outcomes, colour: str, has_band: bool) -> pd.DataFrame:

@@ -131,8 +131,8 @@ class FoldEvaluator:
 def variance_factor(risks: Floats, folds: FoldMasks) -> float:
     """The factor, from 1 to 2, by which a bootstrap of fixed predictions understates a cross-validated variance.
 
-    When two patients are alike by chance, each one trains the model that tests the other, so the coincidence counts
-    twice. The factor grows with the fraction of such mutual pairs, and with the fraction of the risks that is noise.
+    Each of two patients in different folds trains the model that tests the other, so the folds' errors are
+    correlated. The factor grows with the fraction of such pairs, and with the fraction of the risks that is noise.
     """
     train, test = folds.train.astype(float), folds.test.astype(float)
     train_overlap, tested_and_trained = train @ train.T, test @ train.T
@@ -214,7 +214,7 @@ class ModelComparison:
             )
         predictions = FoldPredictions.empty(self.folds)
         predictions.risks[self.folds.test], predictions.survival[self.folds.test] = rows.risk, rows.survival
-        title = f"Cluster proportions of {metrics['splits'][0]['run']}, Cox"
+        title = f"Cluster proportions of {result.path}, Cox"
         return self.evaluate(title, predictions, metrics["models"][CLUSTERS]["variance_factor"])
 
     def write(

@@ -57,8 +57,14 @@ from .settings import (
 
 _FEW_EVENTS_PER_SPLIT = 5
 _STORED_SETTINGS = (
-    *(OutcomeSettings, CoxSettings, ClusterSearchSettings, SurvivalSplitSettings),
-    *(BaselineSettings, NeuralSettings, RegionSettings, CohortSettings),
+    OutcomeSettings,
+    CoxSettings,
+    ClusterSearchSettings,
+    SurvivalSplitSettings,
+    BaselineSettings,
+    NeuralSettings,
+    RegionSettings,
+    CohortSettings,
 )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
+from ...core.terminal import format_table
 from ..common.blocks import (
     Block,
     Caution,
@@ -202,10 +203,9 @@ class SurvivalResult(AnalysisResult):
                 f"{metrics['patients'] - metrics['events']:,} censored; times in {metrics['time_unit']}"
             )
             header, rows = self._model_table()
-            widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-            lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+            lines.append(format_table([dict(zip(header, row, strict=True)) for row in rows]))
             lines += self._conclusion()
-            lines.append(f"higher against lower risk: log-rank p {_p_value(metrics['log_rank']['p'])}")
+            lines.append(f"log-rank p of higher against lower risk: {format_p(metrics['log_rank']['p'])}")
         lines += [f"note: {note}" for note in metrics.get("split_notes", []) + metrics["notes"]]
         lines += [f"left out {count:,}: {reason}" for reason, count in metrics["left_out"].items()][:_MAX_REASONS]
         return "\n".join([*lines, f"see {self.path}"])
@@ -235,7 +235,7 @@ class SurvivalResult(AnalysisResult):
             items += [
                 (_c_index(metrics, 2), "C-index on unseen patients"),
                 (_brier(metrics, 2), f"Brier score at {metrics['horizon_days']:g} days"),
-                (_p_value(metrics["log_rank"]["p"]), "log-rank p of higher against lower risk"),
+                (format_p(metrics["log_rank"]["p"]), "log-rank p of higher against lower risk"),
                 (f"{metrics['patients']:,}", "patients"),
                 (f"{metrics['events']:,}", "events"),
             ]
@@ -362,7 +362,7 @@ def _brier(metrics: MetricSummary, digits: int = 3) -> str:
     return with_interval(metrics["brier"], metrics["brier_interval"], digits)
 
 
-def _p_value(p: float | None) -> str:
+def format_p(p: float | None) -> str:
     if p is None:
         return "-"
     return "< 0.0001" if p < 1e-4 else f"{p:.2g}"

@@ -37,7 +37,7 @@ class OutcomeSettings:
 
     time: str | None = option(None, "The column of times to the event, or to the last follow-up if there was none.")
     event: str | None = option(None, "The column that says whether the event happened.")
-    event_value: list[str] | None = option(None, "The value of that column that means an event.")
+    event_value: list[str] | None = option(None, "The value of the --event column that means an event.")
     censored_value: list[str] | None = option(None, "A value that means censored. Needed if there are several.")
     follow_up: str | None = option(None, "A separate column of times for the patients without an event.")
     time_unit: Literal["days", "weeks", "months", "years"] | None = option(
@@ -104,7 +104,7 @@ class ClusterSearchSettings(ClusterSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SurvivalSplitSettings(SplitSettings):
-    label: str | None = option(None, "The column to balance across the folds. By default, that of --event.")
+    label: str | None = option(None, "The column to balance across the folds. By default, the --event column.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,10 +139,12 @@ class NeuralSettings:
     """The options of the DeepSurv and NN-Surv baselines."""
 
     baseline_arch: str = option("inception_v4", "The timm model of the baselines that learn from tiles.")
-    baseline_pretrained: bool = option(False, "Start that model from timm's pretrained weights.")
-    baseline_weights: StrPath | None = option(None, "Start that model from this weights file.")
-    baseline_size: int | None = option(None, "The input size of that model in pixels. By default, the run's tile size.")
-    baseline_tiles: int = option(32, "The number of tiles that it draws from each slide in an epoch.")
+    baseline_pretrained: bool = option(False, "Start --baseline-arch from timm's pretrained weights.")
+    baseline_weights: StrPath | None = option(None, "Start --baseline-arch from this weights file.")
+    baseline_size: int | None = option(
+        None, "The input size of --baseline-arch in pixels. By default, the run's tile size."
+    )
+    baseline_tiles: int = option(32, "The number of tiles that the tile baselines draw from each slide in an epoch.")
     baseline_bag: int = option(512, "The number of tiles that the attention baselines draw from a patient in a step.")
     baseline_batch: int = option(64, "The batch size: tiles, or patients for the attention baselines.")
     baseline_epochs: int = option(30, "The maximum number of epochs of each neural baseline.")

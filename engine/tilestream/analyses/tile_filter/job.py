@@ -76,7 +76,9 @@ def run(config: FilterConfig) -> FilterResult:
     question = {"tables": tables, "splits": config.splits}
     with write_result(out, "filter", *map(config.part, _STORED_SETTINGS), runs=[view], question=question) as draft:
         slide_ids = [record["slide_id"] for record in records]
-        tile_counts, failures = _tile_counts(view, slide_ids, is_selection=bool(config.masks or config.keep))
+        tile_counts, failures = _tile_counts(
+            view, slide_ids, is_selection=bool(config.masks) or config.keep is not None
+        )
         notes: list[str] = []
         cohort = cohort_of(
             tables or [_patients_table(slide_ids, config, notes)], [view.path], config.part(FilterCohort)
@@ -142,7 +144,7 @@ def _patients_table(slide_ids: list[str], config: FilterConfig, notes: list[str]
         rows.append((f"{slide}.svs", patient or slide))
     if unknown:
         notes.append(
-            f"The patient of {unknown} of the slides is unknown, so each counts as one. --table can name them."
+            f"The patient of {unknown} of the slides is unknown, so each counts as one patient. --table names them."
         )
     return pd.DataFrame(rows, columns=["slide_id", "patient_id"])
 
@@ -170,7 +172,7 @@ def _fit(
 
 
 def _training_slides(cohort: Cohort, labels: TileLabels, config: FilterConfig) -> list[str]:
-    """It also excludes from the cohort every slide that is neither used for training nor held out."""
+    """Returns the slides to train on. Slides that are neither trained on nor held out are excluded from the cohort."""
     if missing := labels.missing_class(labels.is_tumour):
         slide = next(iter(labels.unused_annotations or labels.unlabelled), "")
         example = f" ({slide}: {labels.unlabelled[slide]})" if slide else ""

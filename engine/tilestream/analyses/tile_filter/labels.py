@@ -69,15 +69,13 @@ def read_labels(run: Run, cohort: Cohort, tile_counts: dict[str, int], config: F
         labels.notes += _require_tumour_outlines(files, slides, regions)
     for slide in slides:
         meaning = meanings.get(value_of[slide])
-        reason = why_missing[slide] or f"its {column}, {value_of[slide]}, is neither tumour nor normal"
+        inside = None
         if files:
-            try:
-                rows, tiles = outlined.selection(slide)
-                reason = tiles.emptied_by
-            except SlideError as error:
-                reason = str(error)
-        if not reason:
-            labels.is_tumour[slide], labels.source[slide] = np.isin(run.selection(slide)[0], rows), "annotations"
+            inside, reason = _tiles_inside_outlines(run, outlined, slide)
+        else:
+            reason = why_missing[slide] or f"its {column}, {value_of[slide]}, is neither tumour nor normal"
+        if inside is not None:
+            labels.is_tumour[slide], labels.source[slide] = inside, "annotations"
         elif meaning == "normal" or (meaning == "tumour" and not files):
             labels.is_tumour[slide], labels.source[slide] = np.full(tile_counts[slide], meaning == "tumour"), meaning
         else:
@@ -91,6 +89,17 @@ def read_labels(run: Run, cohort: Cohort, tile_counts: dict[str, int], config: F
             listed = with_counts(counts, "slide")
             labels.notes.append(f"Whole slides are labelled {meaning} where {column} is {listed}.")
     return labels
+
+
+def _tiles_inside_outlines(run: Run, outlined: Run, slide_id: str) -> tuple[BoolArray | None, str]:
+    """Returns which of a slide's tiles lie in a tumour outline, or else None and why its outlines cannot be used."""
+    try:
+        rows, tiles = outlined.selection(slide_id)
+    except SlideError as error:
+        return None, str(error)
+    if tiles.emptied_by:
+        return None, tiles.emptied_by
+    return np.isin(run.selection(slide_id)[0], rows), ""
 
 
 def _tissue_named(name: str) -> str:

@@ -40,7 +40,9 @@ class TilesByPatient:
         self._weights = np.ones((1, count))
         # A class with only one patient would be the same in every round, so it gets no interval.
         if self._has_class.sum(axis=0).min() > 1:
-            self._weights = np.vstack([self._weights, resampled_counts(self._has_class @ (1, 2), seed=seed)])
+            # Patients with only normal tiles, only tumour tiles and both kinds are resampled separately.
+            strata = self._has_class[:, 0] + 2 * self._has_class[:, 1]
+            self._weights = np.vstack([self._weights, resampled_counts(strata, seed=seed)])
 
     def auc(self) -> TileMetric:
         """The AUC of the tiles."""

@@ -29,7 +29,9 @@ class FilterCohort(CohortSettings):
 @dataclass(frozen=True, kw_only=True)
 class FilterSettings:
     label: str | None = option(None, "The column that says tumour or normal. By default, sample_type or the barcode.")
-    tumour_value: list[str] | None = option(None, "The value that means tumour. All others then mean normal.")
+    tumour_value: list[str] | None = option(
+        None, "The value of --label that means tumour. All others then mean normal."
+    )
     threshold: float | None = option(None, "The lowest score of a kept tile. By default 0.5, or that of --model.")
     model: StrPath | None = option(None, "Apply the filter of this earlier result instead of fitting one.")
     split: int | None = option(None, "The split in --splits whose training patients are used. By default 0.")

@@ -62,10 +62,8 @@ class Gaussians(ABC):
     def estimates(self, moments: Moments) -> tuple[Tensor, Tensor]:
         """Returns the new means and covariances. It overwrites `moments`, because a copy could take a gigabyte."""
         counts = moments.counts.clamp(min=1e-30)
-        shifts, covariances = (
-            moments.first / counts[:, None],
-            moments.second.div_(_by_component(counts, moments.second)),
-        )
+        shifts = moments.first / counts[:, None]
+        covariances = moments.second.div_(_by_component(counts, moments.second))
         for shift, covariance in zip(shifts[:, None], covariances, strict=True):
             self._add_squares(covariance, shift, -1)
         return self.means + shifts, covariances
@@ -240,12 +238,8 @@ class ExpectationMaximisation:
     """
 
     def __init__(self, rows: ChunkedMatrix, covariance: str, reg_covar: float = 1e-6, prior_rows: float = 0) -> None:
-        self._rows, self._kind, self._reg_covar, self._prior_rows = (
-            rows,
-            COVARIANCE_TYPES[covariance],
-            reg_covar,
-            prior_rows,
-        )
+        self._rows, self._kind = rows, COVARIANCE_TYPES[covariance]
+        self._reg_covar, self._prior_rows = reg_covar, prior_rows
         self._pooled: Tensor | None = None
 
     def start(self, centroids: Centroids) -> Gaussians:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ....core.settings import check_choices, option, require
 
-MOST_CLUSTERS = 1000
+_MAX_CLUSTERS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class ClusterSettings:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        require(self, "k", 2 <= self.k <= MOST_CLUSTERS, f"from 2 to {MOST_CLUSTERS}")
+        require(self, "k", 2 <= self.k <= _MAX_CLUSTERS, f"from 2 to {_MAX_CLUSTERS}")
         require(self, "prior", 0 <= self.prior < float("inf"), "0 or more")
         require(self, "iterations", self.iterations >= 1, "1 or more")
         for name in ("pca", "seed"):
