@@ -202,6 +202,14 @@ def test_predictions_come_from_classify(tmp_path):
     assert [row[:3] for row in wrong] == [["p-3", "0", "1"]]
     assert any(isinstance(each, Caution) and "1 of the 5" in each.text for each in blocks)
 
+    # Without the classifier, the same table and label give no predictions, so the earlier result must be kept.
+    (run / "classify").rename(tmp_path / "classifier")
+    table = predictions.drop(columns="predicted").assign(slide_id=[*SLIDES, "H9"]).rename(columns={"label": "p16"})
+    run = feature_run(tmp_path / "whole", {name: np.full((2, 4), n) for n, name in enumerate(table.slide_id)}).path
+    ts.expression(run, counts=counts, table=table, label="p16", classification=tmp_path / "classifier")
+    assert (ts.expression(run, counts=counts, table=table, label="p16").samples.predicted == "").all()
+    assert ts.open_result(run / "expression.classification-classifier").samples.predicted.tolist() == list("0111")
+
 
 def test_a_patient_without_a_label_is_not_predicted_wrongly(tmp_path):
     run = feature_run(tmp_path / "run", {"H3": np.ones((2, 4))})

@@ -74,6 +74,16 @@ def test_a_vast_slide_is_drawn_small_and_qupath_gets_its_scanned_area(trained, t
     assert shapely.geometry.shape(first["geometry"]).bounds == (-100, -50, 156, 206)
 
 
+def test_naming_the_classifier_or_leaving_out_the_geojson_asks_the_same_question(trained, tmp_path):
+    run, out = shutil.copytree(trained.run, tmp_path / "run"), tmp_path / "maps"
+    only = ts.open_result(run / "classify").slide_predictions.slide_id[0]
+    ts.heatmap(run, out=out, only=only)
+    ts.heatmap(run, out=out, only=only, classifier=run / "classify", no_geojson=True)
+    assert not list(tmp_path.glob("maps.*"))
+    ts.heatmap(run, out=out, only=only, top=2)
+    assert (tmp_path / "maps.top-5").is_dir()
+
+
 def test_heatmap_refuses_features_that_changed_since(trained, tmp_path):
     run, _ = cohort(tmp_path, ["<b>-", "<b>+"] * 14, sizes=(0, 1, 7, 15), seed=5)
     shutil.copytree(trained.result.path, run / "classify")

@@ -27,9 +27,10 @@ PATIENTS = pd.DataFrame({"patient_id": [f"0{n}" for n in range(10)], "label": CL
 )
 
 
-def fake_classifier(run, patients):
+def fake_classifier(run, patients, classes=CLASSES):
     with write_result(run / "classify", "classify") as draft:
-        draft.facts |= {"classes": CLASSES, "label": "p16"}
+        draft.facts |= {"classes": classes, "label": "p16"}
+        draft.json("metrics.json", {"positive_class": "positive"})
         for name in ("patients.csv", "predictions.csv"):
             draft.table(name, patients)
 
@@ -153,7 +154,6 @@ def test_ratings_come_back_into_the_tables(run, tmp_path):
     assert result.table("tiles.csv").query("role == 'after'")[FEATURES[0]].isna().all()
     assert row_of(result, "random", FEATURES[0]).difference == -1
 
-    assert "give it as --ratings" in measured(run).facts["notes"][0]
     assert in_place.read_text().count(";Y") == has_bridges.sum()
     assert {path.name for path in in_place.parent.glob("*.csv")} == {"sheet.csv", "blank-sheet.csv"}
 
@@ -274,7 +274,7 @@ def test_readers_are_set_against_the_model_on_their_own_patients(run, tmp_path):
 def test_unclear_predictions_are_named(made, tmp_path, text, cause):
     (tmp_path / "calls.csv").write_text(text.replace(" ", "\n"))
     with pytest.raises(ts.InputError, match=cause):
-        compare_readers([tmp_path / "calls.csv"], Result(made.run / "classify"))
+        compare_readers([tmp_path / "calls.csv"], ts.open_result(made.run / "classify"))
 
 
 def test_without_slides_only_readers_can_be_compared(tmp_path):
@@ -325,12 +325,54 @@ def test_a_filled_sheet_stays_with_its_question_and_where_it_is_given(run):
     assert pd.read_csv(sheet).necrosis.isna().all()
 
 
+def test_a_filled_sheet_that_is_not_given_is_kept_and_named(run):
+    sheet = run / "morphometry/rating/sheet.csv"
+    pd.read_csv(sheet).assign(necrosis="yes").to_csv(sheet, index=False)
+    filled = sheet.read_bytes()
+    assert measured(run).info["notes"][0].startswith("rating/sheet.csv has been filled in")
+    assert sheet.read_bytes() == filled and not list(run.glob("morphometry.*"))
+    assert measured(run, "--by", "tile").info["notes"][0].startswith("The earlier result's rating/sheet.csv")
+    assert (run / "morphometry.by-patient/rating/sheet.csv").read_bytes() == filled
+
+
+@pytest.mark.parametrize("option", ["ratings", "blanks", "readers", "by", "translation"])
+def test_the_tables_of_another_question_are_kept(run, tmp_path, option):
+    sheet = pd.read_csv(run / "morphometry/rating/sheet.csv")[["picture"]]
+    sheet.assign(necrosis=["", "yes"] * (len(sheet) // 2)).to_csv(ann := tmp_path / "ann.csv", index=False)
+    sheet.assign(necrosis="no").to_csv(bo := tmp_path / "bo.csv", index=False)
+    first, second = {
+        "ratings": ({"ratings": ann}, {"ratings": bo}),
+        "blanks": ({"ratings": ann, "blanks": "no"}, {"ratings": ann, "blanks": "unrated"}),
+        "readers": ({"readers": PATIENTS.assign(Ann=PATIENTS.label)}, {"readers": PATIENTS.assign(Ann="positive")}),
+        "by": ({"by": "tile"}, {}),
+        "translation": ({"translation": run / "elsewhere"}, {}),
+    }[option]
+    if option == "translation":
+        add_translation(run)
+        (run / "translate").rename(run / "elsewhere")
+
+    def tables(folder):
+        return {path.name: path.read_bytes() for path in folder.glob("*.csv")}
+
+    out = tmp_path / "out"
+    earlier = tables(ts.morphometry(run, out=out, **first).path)
+    assert tables(ts.morphometry(run, out=out, **second).path) != earlier
+    (kept,) = tmp_path.glob("out.*")
+    assert kept.name.startswith(f"out.{option}-") and tables(kept) == earlier
+
+
+def test_a_readers_sensitivity_refers_to_the_positive_class_whatever_the_models_order(run):
+    fake_classifier(run, PATIENTS, classes=CLASSES[::-1])
+    table, _ = compare_readers(PATIENTS.assign(Ann="positive"), ts.open_result(run / "classify"))
+    assert (table.reader_sensitivity[0], table.reader_specificity[0]) == (1, 0)
+
+
 def test_python_takes_data_frames_and_each_is_one_rater(run):
     tiles = ts.open_result(run / "morphometry").tiles
     sheets = [pd.DataFrame({"picture": tiles.picture, "necrosis": answer}) for answer in (True, True, False)]
     readers = PATIENTS[["patient_id"]].assign(Ann=PATIENTS.label)
     result = ts.morphometry(ts.open_run(run), heatmaps=str(run / "heatmaps"), ratings=sheets, readers=readers)
-    assert result.path == run / "morphometry" and not list(run.glob("morphometry.*"))
+    assert result.path == run / "morphometry" and len(list(run.glob("morphometry.*"))) == 1
     assert (result.tiles.necrosis == 1).all() and result.agreement.agreement.tolist() == pytest.approx([1 / 3])
     assert result.readers.reader_accuracy.tolist() == [1] and "3 raters" in result.section().to_html()
     with pytest.raises(ts.InputError, match="`by` must be one of"):

@@ -105,6 +105,8 @@ def test_a_rerun_keeps_the_result_and_never_resumes_another_job(cohort, tmp_path
     assert "other tiles" in translate(cohort, out, "--seed", 1, tiles=cohort[1].query("rank == 2")).err
     assert "keeping the generators" in translate(cohort, out, "--by", "tile").err
     assert same_weights(out, first)
+    assert (tmp_path / "out.by-patient/comparison.csv").read_bytes() == (first / "comparison.csv").read_bytes()
+    assert (out / "comparison.csv").read_bytes() != (first / "comparison.csv").read_bytes()
     assert (tmp_path / "out.training" / "training.safetensors").exists()
 
     again = translate(cohort, out, "--seed", 2, "--restart")

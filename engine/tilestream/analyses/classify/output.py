@@ -14,6 +14,7 @@ from ...cohorts.columns import Member
 from ...core.errors import InputError
 from ...core.prefetch import prefetch
 from ...core.tensor_files import write_tensors
+from ...runs.results.version_0_3 import bag_checksum
 from ...runs.results.writer import Draft
 from ...training.early_stopping import EarlyStopping
 from ..common.bags import BagFacts, BagSource
@@ -29,7 +30,7 @@ from .evaluation import (
     with_predicted_class,
 )
 from .labels import LabelledCohort
-from .result import ClassifyFacts, ClassifyMetrics, attention_file, model_file, tiles_checksum
+from .result import ClassifyFacts, ClassifyMetrics, attention_file, model_file
 
 _REASONS_SHOWN = 3
 
@@ -50,7 +51,7 @@ def predict(
             scores = torch.cat([each for _, each in outputs])
             # CLAM-MB has a branch for the predicted class. CLAM-SB has only branch 0.
             attention = scores[range(len(folds)), logits.argmax(dim=1) % scores.shape[1]].cpu().numpy()
-            stored = {"kept": source.kept[slide_id], "checksum": np.array([tiles_checksum(source.run, slide_id)])}
+            stored = {"kept": source.kept[slide_id], "checksum": np.array([bag_checksum(source.run, slide_id)])}
             stored |= dict(zip(map(str, folds), attention, strict=True))
             draft.file(attention_file(slide_id)).write_bytes(save(stored))
             all_logits.append(logits.cpu())

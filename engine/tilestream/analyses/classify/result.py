@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict, cast
 
 import numpy as np
@@ -12,6 +11,7 @@ from safetensors.numpy import load_file
 
 from ...core.arrays import BoolArray
 from ...core.errors import InputError
+from ...runs.results.version_0_3 import bag_checksum
 from ...runs.run import Run
 from ..common.bags import BagFacts
 from ..common.blocks import (
@@ -41,7 +41,6 @@ _Metric = Literal["auc", "accuracy", "sensitivity", "specificity", "f1"]
 
 _TISSUES = {"whole": "whole tissue", "annotated": "annotated tissue", "selected": "selected tiles"}
 _FEW_PATIENTS = 10
-_ROWS_IN_CHECKSUM = 64
 
 
 class ClassifyFacts(BagFacts):
@@ -122,7 +121,7 @@ class ClassifyResult(AnalysisResult):
 
     @property
     def metrics(self) -> ClassifyMetrics:
-        """The AUC and the other metrics of the test patients, with their 95% intervals."""
+        """The AUC and the other metrics of the test patients, with their 95% confidence intervals."""
         return cast(ClassifyMetrics, self.json("metrics.json"))
 
     @property
@@ -153,7 +152,7 @@ class ClassifyResult(AnalysisResult):
             stored = load_file(file)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{file} is missing or damaged; run `tilestream classify` again") from error
-        if not (run.record(slide_id) or {}).get("tiles") or tiles_checksum(run, slide_id) != stored.pop("checksum")[0]:
+        if not (run.record(slide_id) or {}).get("tiles") or bag_checksum(run, slide_id) != stored.pop("checksum")[0]:
             remedy = "run `tilestream classify` again"
             if self.info["run"] != str(run.path.resolve()):
                 remedy += f", or give their run, {self.info['run']}"
@@ -235,7 +234,7 @@ class ClassifyResult(AnalysisResult):
         return text if len(self.classes) == 2 else f"{text} The metrics are means over the classes."
 
     def _performance_blocks(self, metrics: ClassifyMetrics) -> list[Block]:
-        meaning = "An AUC of 0.5 is chance, and 1 is perfect. The ranges are 95% bootstrap intervals over patients."
+        meaning = "An AUC of 0.5 is chance, and 1 is perfect. The ranges are 95% confidence intervals."
         if "trained_in" not in self.info:
             meaning += " The AUC is the mean over the folds. The other metrics count each patient once."
         blocks: list[Block] = [Headline(self._headline(metrics)), Text(meaning), *self._baseline_blocks(metrics)]
@@ -312,10 +311,3 @@ def model_file(fold: int) -> str:
 
 def attention_file(slide_id: str) -> str:
     return f"attention/{slide_id}.safetensors"
-
-
-def tiles_checksum(run: Run, slide_id: str) -> int:
-    """A checksum of the size and coordinates of a slide's tiles, and of a sample of their features."""
-    side, coords = run.usable_record(slide_id)["tile_side"], run.coords(slide_id)
-    features = run.features(slide_id, slice(None, None, 1 + len(coords) // _ROWS_IN_CHECKSUM))
-    return zlib.crc32(np.float64(side).tobytes() + coords.tobytes() + features.tobytes())

@@ -41,7 +41,12 @@ def run(config: ExpressionConfig) -> ExpressionResult:
     run_path = Run(Path(config.run)).path
     out, labels = Path(config.out or default_output(run_path, "expression")), _find_labels(config, run_path)
     settings = config.part(ExpressionSettings), config.part(CohortSettings)
-    question = {"tables": config.table, "counts": config.counts, "label": labels.column}
+    question = {
+        "tables": config.table,
+        "counts": config.counts,
+        "label": labels.column,
+        "classification": config.classification,
+    }
     with write_result(out, "expression", *settings, question=question) as draft:
         if labels.classifier:
             draft.made_from(labels.classifier, "patients.csv")

@@ -43,7 +43,10 @@ def run(config: HeatmapConfig) -> HeatmapResult:
     writer = _HeatmapWriter(config, classifier, RunPixels(source, config.slides))
     out = Path(config.out or default_output(source.path, "heatmap"))
     settings = config.part(HeatmapSettings), config.part(RegionSettings)
-    with write_result(out, "heatmap", *settings, runs=[source], question={"label": classifier.info["label"]}) as draft:
+    question = {"label": classifier.info["label"]}
+    with write_result(
+        out, "heatmap", *settings, runs=[source], question=question, not_in_question=("classifier", "no_geojson")
+    ) as draft:
         writer.write(draft)
     return HeatmapResult(out)
 

@@ -14,6 +14,7 @@ from ...runs.pixels import RunPixels
 from ...runs.results.reader import MANIFEST, Result, default_output
 from ...runs.results.writer import Draft, write_result
 from ...runs.run import open_run
+from ..classify.result import ClassifyResult
 from ..common.figures import chart, palette, save_picture, tile_sheet
 from ..common.nuclei import Unit
 from ..common.nuclei.compare import compare_classes, compare_outcomes, compare_translated
@@ -30,8 +31,6 @@ SHEET, SPARE_SHEET = "rating/sheet.csv", "rating/blank-sheet.csv"
 
 _TILE_COLUMNS = ["role", "slide_id", "patient_id", "x", "y", "label"]
 _EXAMPLES, _EXAMPLE_SIZE = 4, 320
-# Rating sheets are filled in inside the result's folder, so giving them must update that same result.
-_NOT_IN_QUESTION = ("heatmaps", "translation", "ratings", "blanks", "readers", "by")
 
 
 def run(config: MorphometryConfig) -> MorphometryResult:
@@ -43,14 +42,14 @@ def run(config: MorphometryConfig) -> MorphometryResult:
     settings = config.part(MorphometrySettings)
     notes: list[str] = []
 
-    with write_result(
-        out, "morphometry", settings, question={"label": label}, not_in_question=_NOT_IN_QUESTION
-    ) as draft:
+    with write_result(out, "morphometry", settings, question={"label": label}, not_in_question=["heatmaps"]) as draft:
         draft.made_from(heatmaps, TOP_TILES)
         if translation := _usable_translation(config, heatmaps, notes):
             draft.made_from(translation, "tiles.csv")
         if config.readers:
-            readers, reader_notes = compare_readers(config.readers, Result(heatmaps.source("classify"), "classify"))
+            readers, reader_notes = compare_readers(
+                config.readers, ClassifyResult(heatmaps.source("classify"), "classify")
+            )
             draft.table("readers.csv", readers)
             notes += reader_notes
 
@@ -130,13 +129,15 @@ def _translated_tiles(measurer: TileMeasurer, translation: Result) -> list[pd.Da
 
 
 def _write_sheet(draft: Draft, pictures: pd.Series, out: Path, ratings: list[Path]) -> list[str]:
-    """Writes a blank rating sheet, under another name if the user has filled in the earlier one. Returns notes."""
+    """Writes a blank rating sheet, under another name if a filled-in one stays in its place. Returns notes."""
+    is_filled = (out / MANIFEST).exists() and Result(out).is_users(SHEET)
     is_given = (out / SHEET).resolve() in {path.resolve() for path in ratings}
-    is_filled = (out / MANIFEST).exists() and Result(out).is_users(SHEET) and (is_given or draft.replaces(out))
-    draft.table(SPARE_SHEET if is_filled else SHEET, blank_sheet(pictures))
-    if is_filled and not is_given:
-        return [f"{SHEET} has been filled in, but its ratings were not used; give it as --ratings."]
-    return []
+    stays_here = is_filled and (is_given or draft.replaces(out) is not None)
+    draft.table(SPARE_SHEET if stays_here else SHEET, blank_sheet(pictures))
+    if is_given or not is_filled:
+        return []
+    sheet = SHEET if stays_here else f"The earlier result's {SHEET}"
+    return [f"{sheet} has been filled in, but its ratings were not used; give it as --ratings."]
 
 
 def _with_comparable_counts(tiles: pd.DataFrame) -> tuple[float, pd.DataFrame]:

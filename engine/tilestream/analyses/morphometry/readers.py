@@ -11,7 +11,7 @@ from ...cohorts.ids import PATIENT_COLUMNS, SLIDE_COLUMNS, SlideIndex, patient_n
 from ...cohorts.settings import Tables
 from ...cohorts.tables import Table, column_key
 from ...core.errors import InputError
-from ...runs.results.reader import Result
+from ..classify.result import ClassifyResult
 from ..common.classification_metrics import performance
 from ..common.nuclei.compare import holm, mcnemar_test
 from .ratings import PERSON_COLUMNS, is_unsure, read_answer_tables, row_authors, yes_or_no
@@ -30,7 +30,7 @@ class _Answer(NamedTuple):
     row: int
 
 
-def compare_readers(tables: Tables, classifier: Result) -> tuple[pd.DataFrame, list[str]]:
+def compare_readers(tables: Tables, classifier: ClassifyResult) -> tuple[pd.DataFrame, list[str]]:
     """Returns a row for each reader, with their metrics and the model's on the same patients, and notes."""
     test_set = _TestPatients(classifier)
     by_reader: dict[str, dict[str, int]] = {}
@@ -49,15 +49,17 @@ def compare_readers(tables: Tables, classifier: Result) -> tuple[pd.DataFrame, l
 class _TestPatients:
     """The labelled patients on whom a classifier was tested."""
 
-    def __init__(self, classifier: Result) -> None:
+    def __init__(self, classifier: ClassifyResult) -> None:
         self.notes: list[str] = []
-        self._classes: list[str] = classifier.facts["classes"]
+        # Sensitivity refers to the second class, but a checkpoint of CLAM's may have the positive class first.
+        positive = classifier.metrics.get("positive_class")
+        self._classes = sorted(classifier.classes, key=lambda name: name == positive)
         self._choices = " or ".join(self._classes)
-        self._label = column_key(classifier.facts["label"] or "label")
-        patients = classifier.table("patients.csv", ("label", "predicted"))
+        self._label = column_key(classifier.info["label"] or "label")
+        patients = classifier.predictions
         self._patients = patients[patients.label != ""].set_index("patient_id")
         self._by_name = {name.casefold(): name for name in self._patients.index}
-        slides = classifier.table("predictions.csv")
+        slides = classifier.slide_predictions
         self._by_slide = dict(zip(slides.slide_id, slides.patient_id, strict=True))
         self._slides = SlideIndex(self._by_slide)
 

@@ -38,6 +38,11 @@ class MorphometryResult(AnalysisResult):
     """The nuclear measures and the rated features of the tiles that a classifier attends to."""
 
     @property
+    def info(self) -> MorphometryFacts:
+        """The label, the classes, the notes and the other facts in the manifest."""
+        return cast(MorphometryFacts, self.facts)
+
+    @property
     def tiles(self) -> pd.DataFrame:
         """A row for each tile, with its position, patient, measures and ratings. Raters must not see it."""
         return self.table("tiles.csv", ("label", "target"))
@@ -50,16 +55,12 @@ class MorphometryResult(AnalysisResult):
     @property
     def agreement(self) -> pd.DataFrame | None:
         """The agreement between raters on each feature, or None if no ratings were given."""
-        return self.table("agreement.csv") if "raters" in self._facts else None
+        return self.table("agreement.csv") if "raters" in self.info else None
 
     @property
     def readers(self) -> pd.DataFrame | None:
         """The metrics of each reader and of the model on the same patients, or None if no readers were given."""
         return self.table("readers.csv", ("reader",)) if self._settings["readers"] else None
-
-    @property
-    def _facts(self) -> MorphometryFacts:
-        return cast(MorphometryFacts, self.facts)
 
     @property
     def _settings(self) -> _StoredSettings:
@@ -73,14 +74,14 @@ class MorphometryResult(AnalysisResult):
             differing = ", ".join(tests.measure[tests.p_holm < _SIGNIFICANCE_LEVEL].unique()) or "none"
             outcome = differing if tests.p.notna().any() else "too few patients to test"
             lines.append(f"  differences between classes in {name} tiles (Holm p < {_SIGNIFICANCE_LEVEL}): {outcome}")
-        lines += self._facts["notes"]
-        if "raters" not in self._facts:
+        lines += [f"note: {note}" for note in self.info["notes"]]
+        if "raters" not in self.info:
             lines.append(f"give raters only the folder {self.path / 'rating'}, and pass their sheets as --ratings")
         lines.append(f"wrote {self.path}")
         return "\n".join(lines)
 
     def section(self) -> Section:
-        facts, comparisons = self._facts, self.comparisons
+        facts, comparisons = self.info, self.comparisons
         blocks: list[Block] = [Headline(self._headline())]
         blocks += map(Caution, facts["notes"])
         if self._settings["by"] == "tile":
@@ -104,7 +105,7 @@ class MorphometryResult(AnalysisResult):
         def tables(name: str, if_empty: str) -> list[Block]:
             return comparison_blocks(comparisons[comparisons.table == name]) or [Text(if_empty)]
 
-        facts = self._facts
+        facts = self.info
         examples = [
             Picture(self.path / strip["file"], f"{strip['tiles']}, {strip['class']}", 200 * strip["count"])
             for strip in facts["examples"]
@@ -141,7 +142,7 @@ class MorphometryResult(AnalysisResult):
                 f"sheet is in {self.path.name}/rating. Raters must not see this report, because it shows the tiles."
             )
             return [Heading("Ratings"), Text(text)]
-        raters = "One rater" if self._facts["raters"] == 1 else f"{self._facts['raters']} raters"
+        raters = "One rater" if self.info["raters"] == 1 else f"{self.info['raters']} raters"
         blocks: list[Block] = [
             Heading("Ratings"),
             Text(

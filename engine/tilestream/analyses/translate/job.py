@@ -51,7 +51,7 @@ def run(config: TranslateConfig) -> TranslateResult:
     out, label = Path(config.out or default_output(pixels.run.path, "translate")), heatmaps.info["label"]
     checkpoint = out.resolve().with_name(f"{out.resolve().name}.training") / STATE
     with (
-        write_result(out, "translate", settings, loop, question={"label": label}, not_in_question=["by"]) as draft,
+        write_result(out, "translate", settings, loop, question={"label": label}) as draft,
         lock_folder(checkpoint.parent),
     ):
         if config.restart and not _has_same_inputs(checkpoint, CHECKPOINT, inputs):

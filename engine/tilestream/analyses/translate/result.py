@@ -59,6 +59,11 @@ class TranslateResult(AnalysisResult):
     """Held-out tiles that a CycleGAN translated into the other class, and the changes in their nuclei."""
 
     @property
+    def info(self) -> TranslateFacts:
+        """The label, the two classes, the number of steps and the other facts in the manifest."""
+        return cast(TranslateFacts, self.facts)
+
+    @property
     def metrics(self) -> TranslateMetrics:
         """Its `changes` give each nuclear measure before and after translation, in each direction."""
         return self.json("metrics.json")
@@ -85,10 +90,10 @@ class TranslateResult(AnalysisResult):
 
     def summary(self) -> str:
         lines = [f"{value} {description}" for value, description in self._headlines()]
-        return "\n".join([*lines, f"sheets and tables in {self.path}"])
+        return "\n".join([*lines, f"wrote {self.path}"])
 
     def section(self) -> Section:
-        facts = cast(TranslateFacts, self.facts)
+        facts = self.info
         settings: _StoredSettings = self.facts["settings"]
         training, held_out, headlines = self.training_tiles, self.tiles, self._headlines()
         first, second = facts["classes"]

@@ -13,8 +13,6 @@ Facts = dict[str, Any]
 # These say how the work is done. Any other setting is part of the question unless its analysis says otherwise,
 # so a new option can never cause a result to be lost.
 _EXECUTION_SETTINGS = {"device", "precision", "no_cuda_graph", "restart", "checkpoint_minutes", "compile"}
-# REMOVE: once heatmap, expression and translate pass these as `not_in_question`.
-_EXECUTION_SETTINGS |= {"no_geojson", "classifier", "heatmaps"}
 _NAMED_FIRST = ("label", "query", "time", "event", "where", "k")
 _PARTS_OF_A_NAME, _LONGEST_PART = 2, 48
 
