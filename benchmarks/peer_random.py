@@ -9,7 +9,7 @@ import openslide
 
 
 def openslide_rate(paths, size, seconds):
-    cores = len(os.sched_getaffinity(0))
+    cores = min(len(paths), len(os.sched_getaffinity(0)))
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool(cores) as pool:
         together = manager.Barrier(cores)

@@ -16,11 +16,13 @@ from tests.support.classify import succeeds
 from tests.support.runs import feature_run
 
 import tilestream as ts
+from benchmarks.environment import SMALL, sized
 from benchmarks.lung import MPP, SIDE, needs_images, shuffled_images, write_mosaic
 from tilestream.analyses.classify.settings import ClamSettings, ClamTrainingSettings
 from tilestream.runs.results.reader import Result
 
 LUNG_EPOCHS, LUNG_TILE = 20, 56
+BAG = 50 if SMALL else 5000
 
 
 def write_table(path, labels):
@@ -55,8 +57,8 @@ def plain_seconds(folder, run, split, epochs, device):
 
 def test_folds_against_a_plain_loop(benchmark, report, device, tmp_path):
     """The whole command, against one plain fold's time a step. The CPU would take hours, so it has fewer steps."""
-    slides, folds, epochs, plain_epochs = (116, 10, 52, 10) if device == "cuda" else (10, 2, 14, 14)
-    run = feature_run(tmp_path / "run", random_bags(write_table(tmp_path / "t.csv", np.arange(slides) % 2), 5000))
+    slides, folds, epochs, plain_epochs = sized(device, gpu=(116, 10, 52, 10), cpu=(10, 2, 14, 14), small=(10, 2, 1, 1))
+    run = feature_run(tmp_path / "run", random_bags(write_table(tmp_path / "t.csv", np.arange(slides) % 2), BAG))
     command = "classify", run.path, "--table", tmp_path / "t.csv", "--folds", folds, "--device", device
     benchmark.pedantic(succeeds, (*command, "--epochs", epochs))
     splits = ts.load_splits(run.path / "classify/splits.json")

@@ -9,6 +9,7 @@ from tests.support.outlines import feature, ring, write
 from tests.support.runs import feature_run
 
 import tilestream as ts
+from benchmarks.environment import SMALL
 from benchmarks.lung import MPP, SIDE, needs_images, shuffled_images, write_mosaic
 from tilestream.runs.results.reader import Result
 from tilestream.tiling.regions.regions import RegionSelector, SlideTiles
@@ -22,11 +23,14 @@ MODEL = "resnet18.a1_in1k"
 def lung(tmp_path_factory):
     """25 slides, each with its own tint and blur: 8 images of carcinoma, which are outlined, over 4 benign ones."""
     folder, rng = tmp_path_factory.mktemp("lung"), np.random.default_rng(0)
-    adeno, benign, squamous = shuffled_images(rng).reshape(3, 25, 4)
+    adeno, benign, squamous = shuffled_images(rng).reshape(3, 25, 4)[:, : 6 if SMALL else None]
     for number, rows in enumerate(zip(adeno, squamous, benign, strict=True)):
         write_mosaic(folder / f"{number}.svs", rows, rng)
         write(folder / "outlines" / f"{number}.geojson", feature(ring(0, 0, 4 * SIDE, 2 * SIDE), name="Tumor"))
-    ts.embed(folder, folder / "run", MODEL, size=SIDE, mpp=MPP, max_background=1, workers=0, quiet=True)
+    try:
+        ts.embed(folder, folder / "run", MODEL, size=SIDE, mpp=MPP, max_background=1, workers=0, quiet=True)
+    except ts.InputError as error:  # The weights are not on this machine.
+        pytest.skip(str(error))
     return folder
 
 

@@ -15,10 +15,11 @@ import tifffile
 from tests.support.survival import planted_cohort
 
 import tilestream as ts
+from benchmarks.conftest import report_peer
+from benchmarks.environment import SMALL
 from tilestream.demo.cohort import write_cohort
 from tilestream.demo.slides import Quilt
 from tilestream.demo.synthetic_tissue import generate_tissue
-from tilestream.diagnostics.bench.bench import fastest_peer
 from tilestream.diagnostics.bench.workload import Workload
 
 ENCODER = "tilestream.demo.encoder:small"
@@ -38,7 +39,7 @@ STREAMS = [
 ]
 
 
-def write_jpeg_slide(path, side=24_000, tile=256, quality=80, margin=0):
+def write_jpeg_slide(path, side=4096 if SMALL else 24_000, tile=256, quality=80, margin=0):
     """YCbCr 4:2:0 at 0.5 µm/px, with levels at 4 and, where its tiles allow, 16."""
 
     def encode(pixels):
@@ -67,7 +68,7 @@ def test_stream(benchmark, report, slide_named, device, slide, options):
     ours = benchmark.pedantic(lambda: sum(map(len, stream))) / benchmark.stats["median"]
     report("tiles/s", ours)
     if "stain" not in options:
-        report("times OpenSlide", ours / fastest_peer("OpenSlide", Workload(stream), seconds=0.5).tiles_per_second)
+        report_peer(report, "OpenSlide", Workload(stream), ours, seconds=0.5)
 
 
 def test_cold_file(benchmark, report, slide_named, device):

@@ -13,6 +13,7 @@ from tests.support.plain_cyclegan import PlainCycleGAN
 from tests.support.runs import feature_run
 from tests.support.top_tiles import LOOKS, tumour_run
 
+from benchmarks.environment import SMALL
 from tilestream.analyses.translate.cyclegan import draw_steps
 from tilestream.analyses.translate.settings import TranslateSettings
 from tilestream.analyses.translate.training import TrainingInputs, make_stepper, resolve_preset
@@ -46,11 +47,13 @@ def test_step(benchmark, report, device, compiled):
     is_cuda = device == "cuda"
     if compiled and not is_cuda:
         pytest.skip("compiling takes minutes")
-    tiles = np.random.default_rng(0).integers(256, size=(8, 286, 286, 3), dtype=np.uint8)
-    inputs = TrainingInputs(resolve_preset(TranslateSettings(), 256, 0.5, 4), ["a", "b"], tiles, [4, 4])
+    size = 32 if SMALL else 256
+    tiles = np.random.default_rng(0).integers(256, size=(8, size + 30, size + 30, 3), dtype=np.uint8)
+    parameters = resolve_preset(TranslateSettings(), size, 0.5, 4)
+    inputs = TrainingInputs(parameters, ["a", "b"], tiles, [4, 4])
     stepper = make_stepper(inputs, Ranks.of_this_process(device), LoopSettings(compile=compiled))
     draws = torch.from_numpy(draw_steps(inputs.counts, inputs.parameters.steps, 1, 30, 0)).to(device)
-    plain, (a, b) = PlainCycleGAN(device), torch.rand(2, 1, 3, 256, 256, device=device)
+    plain, (a, b) = PlainCycleGAN(device), torch.rand(2, 1, 3, size, size, device=device)
     with cudnn_benchmark():
         theirs = seconds_per_step(lambda _: plain.step(a, b), is_cuda)
         ours = benchmark.pedantic(seconds_per_step, [lambda at: stepper([draws[at]], 2e-4)["loss"].item(), is_cuda])

@@ -31,7 +31,7 @@ def inspect(config: InspectConfig) -> InspectResult:
 
 @job(BenchConfig)
 def bench(config: BenchConfig) -> BenchResult:
-    """Time each stage, compare it with OpenSlide and cuCIM, and name the bottleneck."""
+    """Time each stage, compare it with other slide readers, and say what limits the job."""
     from .bench.bench import run
 
     return run(config)

@@ -26,7 +26,9 @@ class BenchConfig(JobConfig, TileSettings, EncoderOptions, ComputeSettings):
     _: KW_ONLY
     encoder: str = override_default(EncoderSettings, "encoder", EncoderSettings.encoder)
     weights: StrPath | None = override_default(EncoderSettings, "weights", None)
-    seconds: float = option(2.0, "Time each stage for about this many seconds.")
+    seconds: float = option(1.0, "Time each stage for about this many seconds in each repeat.")
+    repeats: int = option(5, "Time each stage this many times.")
 
     def validate(self) -> None:
         require(self, "seconds", self.seconds > 0, "above 0")
+        require(self, "repeats", self.repeats >= 1, "at least 1")

@@ -1,10 +1,13 @@
-"""Runs `bench`: times each stage and each other library, and names the bottleneck."""
+"""Runs `bench`: times each stage and each other library, and says what limits the job."""
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from concurrent.futures import BrokenExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -22,10 +25,19 @@ from ...storage.urls import Url
 from ...stream.tile_stream import TileStream
 from ...tiling.settings import TileSettings
 from ..settings import BenchConfig
-from .peers import Peer, PeerPool, peers
-from .workload import Workload, tiles_per_second
+from .peers import PeerPool, peers
+from .workload import Work, Workload, calibrate, interleaved_rates
 
 GENERATED_SIDE = 46_000
+
+_ACTIVITIES = {
+    "encoder": "the encoder",
+    "tissue mask and stain fit": "finding each slide's tissue and fitting its stain",
+    "read": "reading the files",
+    "decode": "decoding",
+    "cut and filter": "cutting and filtering the tiles",
+    "vahadane": "stain normalisation",
+}
 
 
 @dataclass
@@ -46,12 +58,17 @@ class BenchResult:
     plan_seconds: float
     """The time for one slide's tissue mask and stain fit."""
     stages: dict[str, float]
-    """The tiles per second of each stage."""
+    """The median tiles per second of each stage."""
     peers: dict[str, PeerResult]
+    repeats: int
+    spread: dict[str, list[float]]
+    """The lowest and the highest tiles per second of each stage and each peer."""
     bottleneck: str
     """The slowest part of embedding."""
     stream_bottleneck: str
     """The slowest part without the encoder."""
+    limit: str
+    """A sentence that says what limits the job."""
 
     @property
     def data(self) -> dict[str, Any]:
@@ -67,17 +84,20 @@ class BenchResult:
             f"{self.device}, {self.cores} cores; decoder: {', '.join(self.decoders)}",
             f"slides: {self.slides}, with {self.tiles:,} tiles",
             f"tissue mask and stain fit: {self.plan_seconds:.2f} s per slide",
-            f"{'tiles/s':>30}",
-            *(f"{stage:20}{rate:10,.0f}" for stage, rate in self.stages.items()),
+            f"{'tiles/s':>30}   lowest to highest of {self.repeats}",
+            *(self._row(stage, rate) for stage, rate in self.stages.items()),
         ]
         for library, peer in self.peers.items():
-            if peer.tiles_per_second:
-                ratio = self.stages["tiles"] / peer.tiles_per_second
-                lines.append(f"{library:20}{peer.tiles_per_second:10,.0f}   tilestream is {ratio:.1f}x ({peer.how})")
+            if rate := peer.tiles_per_second:
+                ratio = self.stages["tiles"] / rate
+                lines.append(f"{self._row(library, rate):54} tilestream is {ratio:.1f}x ({peer.how})")
             else:
                 lines.append(f"{library:20}{'-':>10}   {peer.how}")
-        lines.append(f"bottleneck: {self.bottleneck} (of the stream alone: {self.stream_bottleneck})")
-        return "\n".join([*lines, *(f"left out {failure}" for failure in self.failures)])
+        return "\n".join([*lines, *(f"left out {failure}" for failure in self.failures), self.limit])
+
+    def _row(self, name: str, rate: float) -> str:
+        lowest, highest = self.spread[name]
+        return f"{name:20}{rate:10,.0f}   {lowest:,.0f} to {highest:,.0f}"
 
 
 def run(config: BenchConfig) -> BenchResult:
@@ -85,7 +105,7 @@ def run(config: BenchConfig) -> BenchResult:
     tiles = resolve_tile_settings(config.part(TileSettings), config.given, model=model)
     device = resolve_device(config.device)
     spinner = plain_console(quiet=False).status("loading the encoder", refresh_per_second=2)
-    with spinner, tempfile.TemporaryDirectory() as folder:
+    with spinner, tempfile.TemporaryDirectory() as folder, ExitStack() as pools:
         encoder = Encoder(model, device, pretrained=model.weights is not None)
         slides = config.slides
         if slides is None:
@@ -93,15 +113,23 @@ def run(config: BenchConfig) -> BenchResult:
             slides = write_large_slide(Path(folder) / "generated.svs", GENERATED_SIDE)
         spinner.update("planning")
         load = Workload(TileStream(slides, device=device, **asdict(tiles)))
-        stages, peer_results = {}, {}
-        for stage, work in (stream_stages(load) | encoder_stages(load, encoder, config.batch_size)).items():
-            spinner.update(stage)
-            stages[stage] = tiles_per_second(work, config.seconds, first=16)
-        for library in ("OpenSlide", "cuCIM"):
-            spinner.update(library)
-            peer_results[library] = fastest_peer(library, load, config.seconds)
-    planning = load.plan_seconds * len(load.plans) / load.tiles
-    bottleneck, stream_bottleneck = find_bottlenecks(stages, planning, with_stain=tiles.stain != "none")
+        stage_works = stream_stages(load) | encoder_stages(load, encoder, config.batch_size)
+        works, peer_results = {}, {}
+        for stage, work in stage_works.items():
+            spinner.update(f"warming up: {stage}")
+            works[stage] = work, calibrate(work, config.seconds, first=16)[0]
+        for library in dict.fromkeys(peer.library for peer in peers(device.is_cuda)):
+            spinner.update(f"tuning {library}")
+            peer_results[library], fastest = _tune_peer(library, load, config.seconds, pools)
+            if fastest:
+                works[library] = fastest
+        spinner.update(f"timing each stage {config.repeats} times")
+        rates = interleaved_rates(works, config.repeats)
+    stages = {stage: median(rates[stage]) for stage in stage_works}
+    for library in peer_results.keys() & rates.keys():
+        peer_results[library].tiles_per_second = median(rates[library])
+    planning, with_stain = load.plan_seconds * len(load.plans) / load.tiles, tiles.stain != "none"
+    bottleneck, stream_bottleneck = find_bottlenecks(stages, planning, with_stain)
     return BenchResult(
         device=device.name,
         cores=core_count(),
@@ -112,12 +140,15 @@ def run(config: BenchConfig) -> BenchResult:
         plan_seconds=load.plan_seconds,
         stages=stages,
         peers=peer_results,
+        repeats=config.repeats,
+        spread={name: [min(each), max(each)] for name, each in rates.items()},
         bottleneck=bottleneck,
         stream_bottleneck=stream_bottleneck,
+        limit=describe_limit(stages, planning, with_stain),
     )
 
 
-def stream_stages(load: Workload) -> dict[str, Callable[[int], int]]:
+def stream_stages(load: Workload) -> dict[str, Work]:
     return ({"read": load.read} if load.is_indexed else {}) | {
         "decode": load.decode,
         "tiles": partial(load.stream, stain=False),
@@ -125,7 +156,7 @@ def stream_stages(load: Workload) -> dict[str, Callable[[int], int]]:
     }
 
 
-def encoder_stages(load: Workload, encoder: Encoder, batch_size: int | None = None) -> dict[str, Callable[[int], int]]:
+def encoder_stages(load: Workload, encoder: Encoder, batch_size: int | None = None) -> dict[str, Work]:
     config = adapt_to_encoder(load.given_config, encoder)
     batch_size = batch_size or encoder.batch_size(config.settings.size)
     on_device = torch.randint(
@@ -149,26 +180,51 @@ def encoder_stages(load: Workload, encoder: Encoder, batch_size: int | None = No
 
 
 def fastest_peer(library: str, load: Workload, seconds: float) -> PeerResult:
+    """Time each of a library's settings for about `seconds`, and return the fastest."""
+    with ExitStack() as pools:
+        return _tune_peer(library, load, seconds, pools)[0]
+
+
+def _tune_peer(
+    library: str, load: Workload, seconds: float, pools: ExitStack
+) -> tuple[PeerResult, tuple[Work, int] | None]:
+    """Also return the fastest setting's function and number of tiles. It can be called until `pools` closes."""
     if any(isinstance(plan.slide.path, Url) for plan in load.plans):
-        return PeerResult(None, "it does not read URLs")
-    best = PeerResult(None, "")
+        return PeerResult(None, "it does not read URLs"), None
+    best, fastest = PeerResult(None, ""), None
     for peer in peers(load.config.device.is_cuda):
         if peer.library != library:
             continue
-        try:
-            rate = _time_peer(peer, load, seconds)
-        except Exception as error:  # The library is not installed, or cannot read these slides.
-            best.how = best.how or one_line(error)
-            continue
-        if rate > (best.tiles_per_second or 0):
-            best = PeerResult(rate, str(peer))
-    return best
+        pool, before = pools.enter_context(PeerPool(peer, load.config.size)), (best, fastest)
+        for block in peer.blocks:
+            work = partial(_read_with_peer, pool, block, load)
+            try:
+                # The warm-up is large enough to start every process.
+                tiles, rate = calibrate(work, seconds, first=128 * core_count())
+            except Exception as error:  # The library is not installed, or cannot read these slides.
+                if isinstance(error, BrokenExecutor):  # It crashed, so its other settings cannot be timed again.
+                    best, fastest = before
+                best.how = best.how or one_line(error)
+                continue
+            if rate > (best.tiles_per_second or 0):
+                best, fastest = PeerResult(rate, f"{peer.mode}, {block} x {block} tiles per read"), (work, tiles)
+    return best, fastest
 
 
-def _time_peer(peer: Peer, load: Workload, seconds: float) -> float:
-    with PeerPool(peer, load.config.size) as pool:
-        # The warm-up is large enough to start every process.
-        return tiles_per_second(lambda tiles: pool.read(load.portions(tiles)), seconds, first=128 * core_count())
+def _read_with_peer(pool: PeerPool, block: int, load: Workload, tiles: int) -> int:
+    return pool.read(load.portions(tiles), block)
+
+
+def describe_limit(stages: dict[str, float], planning_seconds: float, with_stain: bool) -> str:
+    """Say in one sentence what limits embedding. `planning_seconds` is for one tile."""
+    bottleneck, stream_bottleneck = find_bottlenecks(stages, planning_seconds, with_stain)
+    encoder, stream = stages["encoder alone"], stages["tiles + vahadane" if with_stain else "tiles"]
+    if stream_bottleneck == "tissue mask and stain fit":
+        stream = min(stream, 1 / planning_seconds)
+    return (
+        f"The job is limited by {_ACTIVITIES[bottleneck]}: the slides can supply {stream:,.0f} tiles/s, "
+        f"and the encoder can take {encoder:,.0f}."
+    )
 
 
 def find_bottlenecks(stages: dict[str, float], planning_seconds: float, with_stain: bool) -> tuple[str, str]:

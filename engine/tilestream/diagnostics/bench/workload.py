@@ -1,21 +1,23 @@
 """The tiles that a benchmark processes, and the timing of each stage on them."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 
 from ...core.errors import InputError
-from ...slides.decoding.decode import decode
-from ...slides.decoding.stored_tiles import read_stored
+from ...slides.decoding.decode import decode, read_stored
 from ...stream.batches import Batch, batches
-from ...stream.chunks import Part, pack, prefetch_chunks, render_chunks
+from ...stream.chunks import ChunkPart, pack, prefetch_chunks, render_chunks
 from ...stream.plan import SlideJob, SlidePlan, StreamConfig, start_job
 from ...stream.slide_report import SlideReport
 from ...stream.tile_stream import TileStream
 from ...stream.windows import Windows
+
+Work = Callable[[int], int]
+"""Takes a number of tiles to make, and returns how many it made."""
 
 _LARGEST_GROWTH = 8
 
@@ -71,7 +73,7 @@ class Workload:
             yield SlideJob(index, SlideReport(plan.slide.id), plan if stain else replace(plan, transform=None))
 
     def _on_windows(self, work: Callable[[Windows], object], tiles: int) -> int:
-        def on_chunk(parts: list[Part]) -> None:
+        def on_chunk(parts: list[ChunkPart]) -> None:
             work(Windows.join([part.job.plan.windows(part.rows) for part in parts if part.job.plan]))
 
         for _ in prefetch_chunks(on_chunk, pack(self._jobs(tiles, stain=False), self.config), self.config.device):
@@ -79,17 +81,33 @@ class Workload:
         return tiles
 
 
-def tiles_per_second(work: Callable[[int], int], seconds: float, first: int = 64) -> float:
-    """Time `work`, which takes a number of tiles and returns how many it made, with enough tiles for `seconds`.
+def tiles_per_second(work: Work, seconds: float, first: int = 64) -> float:
+    """Time `work` once, after a warm-up, with enough tiles for about `seconds`."""
+    return calibrate(work, seconds, first)[1]
 
-    The first call warms up. Each call is timed from start to end, so prefetching is included.
-    """
+
+def calibrate(work: Work, seconds: float, first: int) -> tuple[int, float]:
+    """Warm `work` up. Return the number of tiles that takes about `seconds`, and the tiles per second with it."""
     work(first)
     wanted = first
     while True:
-        started = time.perf_counter()
-        made = work(wanted)
-        elapsed = time.perf_counter() - started
+        made, elapsed = _timed(work, wanted)
         if elapsed >= 0.6 * seconds or not made:
-            return made / elapsed
+            return wanted, made / elapsed
         wanted = int(wanted * min(_LARGEST_GROWTH, seconds / elapsed))
+
+
+def interleaved_rates(works: Mapping[str, tuple[Work, int]], repeats: int) -> dict[str, list[float]]:
+    """Time each function on its number of tiles, taking turns, so that a change in load affects them all alike."""
+    rates: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(repeats):
+        for name, (work, tiles) in works.items():
+            made, elapsed = _timed(work, tiles)
+            rates[name].append(made / elapsed)
+    return rates
+
+
+def _timed(work: Work, tiles: int) -> tuple[int, float]:
+    """The call is timed from start to end, so prefetching is included."""
+    started = time.perf_counter()
+    return work(tiles), time.perf_counter() - started

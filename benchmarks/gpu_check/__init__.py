@@ -1,0 +1,1 @@
+"""`make gpu-check` runs every GPU test and benchmark within a time limit. docs/untried.md describes it."""
