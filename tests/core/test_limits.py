@@ -217,6 +217,6 @@ def test_a_tile_drawn_in_parts_equals_one_drawn_whole(tmp_path, tissue, monkeypa
 
 
 def test_the_manual_states_every_limit():
-    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "slides.md").read_text("utf-8")
     stated = {name: limit.most for name, limit in vars(limits).items() if isinstance(limit, limits.Limit)}
     assert [name for name, most in stated.items() if f"| {most:,}" not in page] == []

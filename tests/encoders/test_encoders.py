@@ -181,7 +181,7 @@ def test_weights_load_whole_or_not_at_all(shrunk, tmp_path, name):
         ({other: value for other, value in whole.items() if other != key}, "1 missing"),
         (whole | {f"{key}2": torch.ones(1)}, "1 unexpected"),
         (whole | {key: torch.ones(1)}, "cannot load"),
-        (whole | {key: Path()}, "weights_only"),
+        (whole | {key: Path()}, "never unpickled"),
     ]:
         torch.save(damaged, tmp_path / "damaged.pt")
         with pytest.raises(ts.InputError, match=message):
@@ -535,6 +535,28 @@ def test_a_loaded_encoder_resizes_as_pillow_does(tiny_weights, tiles, filter):
     encoder.transform, encoder.backbone = replace(encoder.transform, preprocessing=encoder.preprocessing), nn.Identity()
     expected = np.array(Image.fromarray(tiles(1)[0].numpy()).resize((40, 40), Image.Resampling[filter.upper()]))
     assert_close(encoder(tiles(1)), normalised(torch.from_numpy(expected)[None], encoder.preprocessing), 0.02)
+
+    # Sharp edges overshoot, and Pillow clips them between its two passes.
+    edges = np.random.default_rng(0).choice(np.uint8([0, 255]), (46, 50, 3))
+    expected = np.array(Image.fromarray(edges).resize((40, 40), Image.Resampling[filter.upper()]))
+    error = encoder._resize(torch.from_numpy(edges)[None])[0].numpy().astype(int) - expected
+    assert np.abs(error).max() <= 1
+
+
+def test_the_transform_makes_transparent_pixels_white(tiny_weights):
+    transform = load_encoder("test_resnet", tiny_weights, input_size=0, device="cpu").transform
+    image = Image.fromarray(np.uint8([[[0, 0, 0, 0], [10, 20, 30, 255]]]))
+    assert transform(image).tolist() == [[[255, 255, 255], [10, 20, 30]]]
+    with pytest.raises(ts.InputError, match="takes a PIL image"):
+        transform(np.asarray(image))
+
+
+def test_a_pickled_model_is_refused_with_a_remedy_that_exists(tmp_path):
+    torch.save(nn.Linear(2, 2), tmp_path / "whole.pt")
+    with pytest.raises(ts.InputError, match="only the model's state_dict"):
+        load_encoder("test_resnet", tmp_path / "whole.pt", device="cpu")
+    with pytest.raises(ts.InputError, match="a name or a path, not Linear"):
+        load_encoder(nn.Linear(2, 2))
 
 
 def test_a_loaded_encoder_can_be_fine_tuned_and_names_bad_input(tiny_weights, tiles):

@@ -272,3 +272,12 @@ def test_damaged_headers_give_pixels_or_a_slide_error(tmp_path, tissue, table):
         os.utime(path, (number, number))
         outcomes.add(reads_or_fails_cleanly(path))
     assert outcomes == {True, False}
+
+
+def test_a_folder_of_slides_does_not_open_as_its_one_series(tmp_path, tissue):
+    write_instance(tmp_path / "a.dcm", tissue)
+    (tmp_path / "preview.jpg").touch()
+    assert ts.open_slide(tmp_path).width == 1000
+    (tmp_path / "b.svs").touch()
+    with pytest.raises(ts.SlideError, match="a folder of several slides"):
+        ts.open_slide(tmp_path)

@@ -46,8 +46,30 @@ def test_a_thumbnail_fits_its_size_and_comes_from_the_coarsest_level_that_serves
         (5000, tissue, (1000, 700)),
     ]:
         assert difference(slide.thumbnail(size), Image.fromarray(source).resize(shape, Image.Resampling.BILINEAR)) == 0
-    with pytest.raises(ts.InputError, match="size"):
-        slide.thumbnail(0)
+    for size in 0, (100, 0), (1, 2, 3), "large":
+        with pytest.raises(ts.InputError, match="size"):
+            slide.thumbnail(size)
+
+
+def test_a_resized_region_is_white_outside_the_slide(path, tissue):
+    padded = np.pad(tissue, [(300, 500), (150, 50), (0, 0)], constant_values=255)
+    expected = Image.fromarray(padded).resize((400, 500), Image.Resampling.BILINEAR)
+    slide = ts.open_slide(path)
+    np.testing.assert_array_equal(slide.read(-150, -300, 400, 500, mpp=1.5), expected)
+    assert slide.read(0, 5000, 8, 8, mpp=1.5).min() == 255
+
+
+def test_arguments_in_another_librarys_order_are_explained(path):
+    slide = ts.open_slide(path)
+    with pytest.raises(ts.InputError, match="separate numbers"):
+        slide.read((0, 0), 0, (8, 8), 8)
+    with pytest.raises(ts.InputError, match="give a pixel size as mpp"):
+        slide.read(0, 0, 8, 8, 0.5)
+
+
+def test_a_path_may_start_at_the_home_folder(path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    assert ts.open_slide("~/a.tif").path == path
 
 
 def test_the_display_escapes_text_and_shows_neither_the_label_nor_the_description(tmp_path, tissue):

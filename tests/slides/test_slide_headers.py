@@ -51,10 +51,10 @@ def test_pixel_size_is_found_wherever_it_is_kept(tmp_path, tissue, options, mpp,
     ("options", "cause"),
     [
         ({"description": "Aperio Image|AppMag = 40"}, "no pixel size"),
-        ({"resolution": (72, 72), "resolutionunit": "INCH"}, "absurd"),
-        ({"resolution": (1200, 1200), "resolutionunit": "INCH"}, "absurd"),
-        ({"mpp": 0.005}, "absurd"),
-        ({"description": "Aperio Image|MPP = nan"}, "absurd"),
+        ({"resolution": (72, 72), "resolutionunit": "INCH"}, "implausible"),
+        ({"resolution": (1200, 1200), "resolutionunit": "INCH"}, "implausible"),
+        ({"mpp": 0.005}, "implausible"),
+        ({"description": "Aperio Image|MPP = nan"}, "implausible"),
         ({"resolution": (20000, 40000), "resolutionunit": "CENTIMETER"}, "not square"),
     ],
 )
@@ -72,7 +72,7 @@ def test_a_zero_denominator_is_no_pixel_size(tmp_path, tissue):
 
 def test_a_given_pixel_size_overrides_and_is_checked(slide_file):
     assert ts.open_slide(slide_file, mpp=0.25).mpp == 0.25
-    with pytest.raises(ts.SlideError, match="absurd"):
+    with pytest.raises(ts.SlideError, match="implausible"):
         ts.open_slide(slide_file, mpp=-1).require_mpp()
 
 

@@ -14,6 +14,7 @@ from ..cohorts.slide_list import Slides
 from ..core.devices import DeviceLike, resolve_device
 from ..core.errors import InputError
 from ..core.settings import StrPath, errors_name_keywords
+from ..slides.reader import to_rgb
 from ..stream.tile_stream import TileStream
 from .catalogue import default_tiles
 from .checkpoint import EncoderCheckpoint, find_checkpoint
@@ -29,23 +30,31 @@ class ImageToTile:
     preprocessing: Preprocessing
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
-        image, size = image.convert("RGB"), self.preprocessing.size
-        if size:
+        if not isinstance(image, Image.Image):
+            raise InputError(f"transform takes a PIL image, not {type(image).__name__}; use PIL.Image.fromarray")
+        # Transparent pixels, which OpenSlide returns where nothing was scanned, are white as they are in `embed`.
+        image = Image.fromarray(to_rgb(np.asarray(image.convert("RGBA"))))
+        if size := self.preprocessing.size:
             image = image.resize((size, size), Image.Resampling[self.preprocessing.filter.upper()])
         return torch.from_numpy(np.array(image))
 
 
 class TileEncoder(nn.Module):
-    """Maps uint8 tiles [N, H, W, 3] to features [N, width]. It resizes, crops and normalises the tiles itself."""
+    """An encoder with its preprocessing, as `load_encoder` returns it. Call it on a batch of uint8 tiles."""
 
     def __init__(self, loaded: LoadedModel, settings: EncoderSettings, checkpoint: EncoderCheckpoint | None) -> None:
         super().__init__()
-        self.name, self.checkpoint = loaded.name, checkpoint
+        self.checkpoint = checkpoint
+        self.name = loaded.name
+        """The name that a run records for this encoder."""
         self.pooling = loaded.choose_pooling(settings)
+        """`cls`, `mean` or `cls+mean`, or `auto` if the model does its own pooling."""
         self.preprocessing = loaded.preprocessing.overridden(settings)
+        """The `size`, resize `filter`, centre `crop`, `mean` and `std` that are applied to the tiles."""
         self.transform = ImageToTile(self.preprocessing)
         """Converts one PIL image to a tile for this encoder. Use it as a dataset's transform."""
         self.backbone = loaded.with_pooling(self.pooling)
+        """The model without its preprocessing. It maps normalised images [N, 3, H, W] to features."""
         self._tile_settings = checkpoint.tiles if checkpoint else default_tiles(settings)
         mean, std = torch.tensor(self.preprocessing.mean), torch.tensor(self.preprocessing.std)
         self.scale = nn.Buffer(1 / (255 * std), persistent=False)
@@ -53,6 +62,7 @@ class TileEncoder(nn.Module):
         self.eval()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Return features [N, width] for uint8 RGB tiles [N, H, W, 3]. It resizes, crops and normalises them first."""
         if not torch.is_tensor(images) or images.dtype != torch.uint8 or images.ndim != 4 or images.shape[3] != 3:
             found = f"{images.dtype} {list(images.shape)}" if torch.is_tensor(images) else type(images).__name__
             raise InputError(
@@ -71,7 +81,7 @@ class TileEncoder(nn.Module):
         return stream
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
-        """Crop and normalise tiles that have the right size already. The result is [N, 3, H, W]."""
+        """Crop and normalise uint8 tiles that are already resized. The result, [N, 3, H, W], is for `backbone`."""
         if crop := self.preprocessing.crop:
             start = (images.shape[1] - crop) // 2
             images = images[:, start : start + crop, start : start + crop]
@@ -84,8 +94,12 @@ class TileEncoder(nn.Module):
         if filter == "lanczos":  # Not every supported PyTorch has this filter.
             return torch.stack([self.transform(Image.fromarray(tile)) for tile in images.cpu().numpy()])
         pixels = images.to(self.scale.device).permute(0, 3, 1, 2).float()
-        resized = nn.functional.interpolate(pixels, (size, size), mode=filter, antialias=True)
-        return resized.round().clamp(0, 255).byte().permute(0, 2, 3, 1)
+        # Like Pillow and the stream, this resizes the width and then the height, and rounds to 8 bits after each.
+        for shape in (images.shape[1], size), (size, size):
+            pixels = (
+                nn.functional.interpolate(pixels, shape, mode=filter, antialias=True).add(0.5).floor().clamp(0, 255)
+            )
+        return pixels.byte().permute(0, 2, 3, 1)
 
 
 def load_encoder(
@@ -109,9 +123,11 @@ def load_encoder(
         no_crop: Give the model the whole tile even if its preprocessing crops the centre.
         device: auto, cpu, cuda or cuda:N.
     """
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"load_encoder takes a name or a path, not {type(name).__name__}; `embed` also takes a module")
     with errors_name_keywords():
         memory = resolve_device(device).memory
-        file = Path(weights) if weights else None
+        file = Path(weights).expanduser() if weights else None
         settings = EncoderSettings(os.fspath(name), file, pooling=pooling, input_size=input_size, no_crop=no_crop)
         checkpoint = find_checkpoint(settings)
         encoder = TileEncoder(load_model(settings, checkpoint, pretrained=True), settings, checkpoint)

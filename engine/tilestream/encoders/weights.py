@@ -1,6 +1,7 @@
 """Reads weights without running pickled code, and requires that they fit the model exactly."""
 
 import hashlib
+import pickle
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -99,6 +100,11 @@ def explain_load_errors(
             raise InputError(
                 f"{name} {cause}; ask for access at https://huggingface.co/{hub_id or name}, "
                 f"then run `hf auth login` or set HF_TOKEN, or {alternative}"
+            ) from error
+        if any(isinstance(cause, pickle.UnpicklingError) for cause in _causes(error)):
+            raise InputError(
+                f"cannot load the weights of {name} (the file is damaged, or it holds Python objects, which are never "
+                "unpickled); give a safetensors file, or a PyTorch file with only the model's state_dict"
             ) from error
         # PyTorch gives the tensor that does not fit on the line after its heading.
         cause = one_line(Exception(str(error).replace(":\n\t", ": ")))[:300]

@@ -81,11 +81,11 @@ def _decoded_sample(slide: Slide, level: int) -> bytes:
     geometry, digest, has_detail = slide.levels[level], hashlib.sha256(), False
     tiles = np.unique(np.linspace(0, geometry.columns * geometry.rows - 1, _DECODED_TILES).astype(np.int64))
     tiles = tiles[~slide.reader.unscanned(level, tiles)]
-    decode, room = slide.reader.decoder(level, tiles), np.empty(geometry.tile_shape, np.uint8)
+    decode, buffer = slide.reader.decoder(level, tiles), np.empty(geometry.tile_shape, np.uint8)
     for position, tile in enumerate(tiles):
         _, _, width, height = geometry.tile_box(tile)
         try:
-            pixels = decode(position, room)[:height, :width]
+            pixels = decode(position, buffer)[:height, :width]
         except (DamagedTileError, SlideError):
             continue
         digest.update(pixels.tobytes())

@@ -1,7 +1,7 @@
 """What every format's reader offers: a header, and levels of source tiles that can be decoded one by one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -16,6 +16,8 @@ from ..storage.urls import Location
 from .settings import COARSEST, FINEST, ReaderName
 
 RESOLUTION_TAG = "resolution tag"
+MPP_TOLERANCE = 0.05
+"""Pixel sizes that differ by no more than this fraction count as equal."""
 
 # Image editors write a print resolution there: 1200 dpi is 21 µm/px.
 _COARSEST_FROM_TAG = 20.0
@@ -37,9 +39,9 @@ class PixelSize:
         """Why this cannot be the pixel size of a slide so many pixels long."""
         coarsest = _COARSEST_FROM_TAG if self.source == RESOLUTION_TAG else COARSEST
         if not FINEST <= self.mpp <= coarsest or self.mpp * longest_side > _LONGEST_SLIDE_UM:
-            return f"absurd pixel size ({self.mpp:.4g} µm/px, from the {self.source})"
+            return f"implausible pixel size ({self.mpp:.4g} µm/px, source: {self.source})"
         if abs(self.x - self.y) > _SQUARENESS * self.mpp:
-            return f"pixel size is not square ({self.x:.4g} by {self.y:.4g} µm, from the {self.source})"
+            return f"pixel size is not square ({self.x:.4g} by {self.y:.4g} µm, source: {self.source})"
         return None
 
 
@@ -93,6 +95,8 @@ class DamagedTileError(Exception):
 
 @dataclass(frozen=True)
 class Level:
+    """One resolution of a slide. Its `width` and `height`, and those of its source tiles, are in its own pixels."""
+
     width: int
     height: int
     downsample: float
@@ -211,6 +215,17 @@ class Reader(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what the reader holds."""
+
+
+def choose_level(levels: Sequence[Level], base_mpp: float, mpp: float) -> int | None:
+    """Return the coarsest level that is fine enough for `mpp`, or None if even level 0 is too coarse."""
+    coarsest = mpp * (1 + MPP_TOLERANCE)
+    return max((number for number, level in enumerate(levels) if base_mpp * level.downsample <= coarsest), default=None)
+
+
+def snap_scale(scale: float) -> float:
+    """Return 1 or 2 if `scale` is near it, so that stored pixels are copied or halved. Otherwise return `scale`."""
+    return next((whole for whole in (1, 2) if abs(whole / scale - 1) <= MPP_TOLERANCE), scale)
 
 
 def to_level(coords: ArrayLike, downsample: float) -> Indices:

@@ -5,4 +5,4 @@ from typing import Literal
 ReaderName = Literal["auto", "cucim", "openslide"]
 
 FINEST, COARSEST = 0.05, 50.0
-"""The range of believable pixel sizes, in µm/px."""
+"""The range of plausible pixel sizes, in µm/px."""

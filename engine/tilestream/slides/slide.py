@@ -6,7 +6,8 @@ import base64
 import html
 import io
 import math
-from collections.abc import Sequence
+from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..core.settings import StrPath
 from ..storage.urls import Location, Url, locate
 from .files import scene_id, slide_id
 from .formats.table import open_reader
-from .reader import WHITE, Bounds, Level, PixelSize, to_level
+from .reader import WHITE, Bounds, Level, PixelSize, choose_level, snap_scale, to_level
 from .settings import ReaderName
 
 if TYPE_CHECKING:
@@ -29,11 +30,9 @@ if TYPE_CHECKING:
     from .decoding.cpu import Layer
 
 MPP_GIVEN, MPP_FROM_OPTION = "given", "--slide-mpp"
-MPP_TOLERANCE = 0.05
-"""Pixel sizes that differ by no more than this fraction count as equal."""
 
 _BAND_PIXELS = 1 << 24
-_PREVIEW_SIDE, _MOST_PREVIEW_PIXELS = 384, 10**8
+_PREVIEW_SIDE, _MAX_PREVIEW_PIXELS = 384, 10**8
 
 
 def open_slide(
@@ -45,29 +44,45 @@ def open_slide(
     icc: bool = False,
     scene: int = 1,
 ) -> Slide:
-    """Open a slide by path or URL, or raise `SlideError`. Only its headers are read.
+    """Open a slide, or raise `SlideError` with the reason. This reads only the file's headers.
 
-    `mpp` overrides the file's pixel size, in µm/px; `slide_mpp` stands in only for a missing or absurd
-    one. With `icc`, pixels are converted from the slide's colour profile to sRGB. `scene` chooses among the
-    scenes of a TIFF, which are numbered from 1, largest first.
+    Args:
+        path: A slide file, the folder of a DICOM series, or an s3:// or gs:// URL.
+        mpp: The pixel size of level 0 in µm. It overrides the one in the file.
+        slide_mpp: The pixel size to use only if the file has none, or an implausible one.
+        reader: `openslide` or `cucim` decodes with that library, on the CPU.
+        icc: Convert the pixels from the slide's colour profile to sRGB.
+        scene: The scene to open, in a TIFF file that has several. They are numbered from 1, largest first.
     """
-    return Slide(locate(path), mpp, slide_mpp, reader, icc, scene)
+    location = locate(path)
+    return Slide(location.expanduser() if isinstance(location, Path) else location, mpp, slide_mpp, reader, icc, scene)
 
 
 class Slide:
-    """Made by `open_slide`. Safe to read from many threads."""
+    """A whole-slide image, as `open_slide` returns it.
+
+    A slide can be read from many threads, pickled, and used in a forked process. A `with` block closes it.
+    A notebook shows it as a thumbnail beside its `properties`.
+    """
 
     def __init__(
         self, path: Location, mpp: float | None, slide_mpp: float | None, reader: ReaderName, icc: bool, scene: int = 1
     ) -> None:
         self.opened_with = slide_mpp, reader, icc
-        self.path, self.scene, self.given_mpp = path, scene, mpp
+        self.scene, self.given_mpp = scene, mpp
+        self.path = path
+        """The path or URL of the slide."""
         self.id = scene_id(slide_id(path), scene)
+        """The name of the slide in tables and outputs. It is usually the file name without its extension."""
         self.reader = open_reader(path, reader, scene)
         header = self.reader.header
         self.format, self.codec, self.notes = header.format, header.codec, list(header.notes)
         self.levels: tuple[Level, ...] = header.levels
-        self.width, self.height = self.levels[0].width, self.levels[0].height
+        """The levels of the pyramid, finest first. Each has a `width`, a `height` and a `downsample`."""
+        self.width = self.levels[0].width
+        """The width of level 0, in pixels."""
+        self.height = self.levels[0].height
+        """The height of level 0, in pixels."""
         self.icc_transform = _to_srgb(header.icc_profile) if icc and header.icc_profile else None
 
         given, filled_in = (
@@ -78,7 +93,7 @@ class Slide:
         faults = [candidate.fault(max(self.width, self.height)) for candidate in candidates]
         size = next((size for size, fault in zip(candidates, faults, strict=True) if not fault), None)
         self.mpp: float | None = size.mpp if size else None
-        """µm/px at level 0, or None where the file has no believable one."""
+        """The pixel size of level 0 in µm, or None if the slide has no plausible one."""
         self.mpp_source = size.source if size else None
         self.mpp_fault = None if size else faults[-1] if faults else "no pixel size in the file"
         # An objective of 20x gives about 0.5 µm/px on most scanners, and half that on some.
@@ -86,6 +101,7 @@ class Slide:
             self.notes.append(f"{size.mpp:.4g} µm/px is unusual for {header.objective:g}x; following the pixel size")
 
     def require_mpp(self) -> float:
+        """Return `mpp`, or raise `SlideError` with the reason why the slide has none."""
         if self.mpp is None:
             remedy = (
                 "correct it" if self.given_mpp is not None else "give it in µm/px with --slide-mpp or an mpp column"
@@ -95,7 +111,10 @@ class Slide:
 
     @property
     def properties(self) -> dict[str, Any]:
-        """The technical facts of the slide. Free text and label images are left out, as they can name a patient."""
+        """The format, the dimensions, the pixel size and other technical facts, as a dictionary.
+
+        The file's free text is left out, because it can name a patient.
+        """
         header = self.reader.header
         return {
             "slide_id": self.id,
@@ -126,12 +145,25 @@ class Slide:
         mpp: float | None = None,
         upsample: bool = False,
     ) -> torch.Tensor:
-        """Read a region as uint8 [height, width, 3], from a `level` or at `mpp` µm/px.
+        """Read a region as a uint8 RGB tensor of shape [height, width, 3].
 
-        `x` and `y` are its top left in level-0 pixels, and `width` and `height` are the size of the result.
-        With `mpp`, the level and the resizing are those of `TileStream`. Pixels finer than the slide's need `upsample`.
-        Whatever is unscanned or outside the slide is white. A damaged source tile raises `SlideError`.
+        Pixels that were not scanned, or lie outside the slide, are white. A damaged source tile raises `SlideError`.
+
+        Args:
+            x: The left edge of the region, in level-0 pixels.
+            y: The top edge of the region, in level-0 pixels.
+            width: The width of the result, in pixels.
+            height: The height of the result, in pixels.
+            level: The level to read from.
+            device: The device of the result: auto, cpu, cuda or cuda:N.
+            mpp: The pixel size of the result in µm, in place of `level`. The level and the resizing are the same
+                as in `TileStream`.
+            upsample: Allow an `mpp` that is finer than the slide's.
         """
+        if any(np.ndim(value) for value in (x, y, width, height, level)):
+            raise InputError("read takes separate numbers, as in read(x, y, width, height, level=0)")
+        if not isinstance(level, Integral):
+            raise InputError(f"level must be a whole number, not {level!r}; give a pixel size as mpp=...")
         if not 0 <= level < len(self.levels):
             raise InputError(f"there is no level {level}; {self.id} has levels 0 to {len(self.levels) - 1}")
         if width < 0 or height < 0:
@@ -159,23 +191,19 @@ class Slide:
         return pixels
 
     def thumbnail(self, size: int | tuple[int, int] = 1024) -> Image:
-        """A Pillow image of the whole slide that fits in `size`, which is the longer side or (width, height).
+        """Return a Pillow image of the whole slide. It is made from the scan, never from a label or macro image.
 
-        It is made from the scan, never from a label or macro image, and it is never larger than the slide.
+        Args:
+            size: The longer side in pixels, or a (width, height) to fit into. The slide is never enlarged.
         """
-        most_width, most_height = size if isinstance(size, Sequence) else (size, size)
-        if min(most_width, most_height) < 1:
-            raise InputError(f"size must be at least 1 pixel, not {size}")
-        downsample = max(1.0, self.width / most_width, self.height / most_height)
-        level = self._coarsest_level(downsample)
+        sides = np.ravel(size).tolist()
+        if len(sides) not in (1, 2) or not all(isinstance(side, Real) and not side < 1 for side in sides):
+            raise InputError(f"size must be a positive number of pixels, or (width, height), not {size!r}")
+        downsample = max(1.0, self.width / sides[0], self.height / sides[-1])
+        level = choose_level(self.levels, 1, downsample) or 0
         box = 0, 0, self.levels[level].width, self.levels[level].height
         result_size = max(1, round(self.width / downsample)), max(1, round(self.height / downsample))
         return self._read_resized(level, box, result_size, repair=True)[0]
-
-    def _coarsest_level(self, downsample: float) -> int:
-        """The coarsest level that is fine enough for `downsample`, or else level 0."""
-        limit = downsample * (1 + MPP_TOLERANCE)
-        return max((number for number, level in enumerate(self.levels) if level.downsample <= limit), default=0)
 
     def _level_and_scale(self, mpp: float, upsample: bool) -> tuple[int, float]:
         """The level to read for `mpp`, and the number of its pixels along one pixel of the result."""
@@ -183,13 +211,14 @@ class Slide:
             raise InputError(f"mpp must be a positive number of µm/px, not {mpp}")
         if self.mpp is None:
             raise SlideError(f"{self.mpp_fault}; give it in µm/px with open_slide(path, mpp=...)")
-        if self.mpp > mpp * (1 + MPP_TOLERANCE) and not upsample:
+        level = choose_level(self.levels, self.mpp, mpp)
+        if level is None and not upsample:
             raise SlideError(
-                f"its pixels ({self.mpp:.4g} µm) are coarser than mpp={mpp:g}; raise mpp, or pass upsample=True"
+                f"the pixels of {self.id} ({self.mpp:.4g} µm) are coarser than mpp={mpp:g}; "
+                "raise mpp, or pass upsample=True"
             )
-        level = self._coarsest_level(mpp / self.mpp)
-        scale = mpp / (self.mpp * self.levels[level].downsample)
-        return level, next((whole for whole in (1, 2) if abs(whole / scale - 1) <= MPP_TOLERANCE), scale)
+        level = level or 0
+        return level, snap_scale(mpp / (self.mpp * self.levels[level].downsample))
 
     def _read_resized(
         self, level: int, box: Bounds, size: tuple[int, int], repair: bool = False
@@ -203,8 +232,9 @@ class Slide:
         x, y, width, height = box
         tile_height = self.levels[level].tile_height
         band_rows = max(1, _BAND_PIXELS // (width * tile_height)) * tile_height
-        narrowed, damaged = new("RGB", (size[0], height)), []
-        for top in range(0, height, band_rows):
+        narrowed, damaged = new("RGB", (size[0], height), "white"), [np.empty(0, np.int64)]
+        # The rows above and below the slide stay white.
+        for top in range(max(0, -y), min(height, self.levels[level].height - y), band_rows):
             rows = min(band_rows, height - top)
             band, damaged_tiles = self.read_level(level, x, y + top, width, rows, repair=repair)
             narrowed.paste(fromarray(band.numpy()).resize((size[0], rows), Resampling.BILINEAR), (0, top))
@@ -214,7 +244,11 @@ class Slide:
     def read_level(
         self, level: int, x: int, y: int, width: int, height: int, device: DeviceLike = "cpu", repair: bool = False
     ) -> tuple[torch.Tensor, Indices]:
-        """A region in the level's own pixels, and the numbers of the damaged source tiles in it."""
+        """Read a region whose `x` and `y` are in the level's own pixels. Most programs should use `read`.
+
+        This returns the pixels and the numbers of the damaged source tiles among them, and does not raise for those.
+        With `repair`, a damaged source tile is redrawn from a finer level if possible.
+        """
         from ..core.devices import resolve_device
         from .decoding.cpu import region_bands
         from .decoding.decode import TileRequest, decode
@@ -245,18 +279,20 @@ class Slide:
         return region, np.concatenate(damaged)
 
     def layer(self, level: int) -> Layer:
+        """Return what the decoders need to read a level. This is for the engine's own use."""
         from .decoding.cpu import Layer
 
         index = None if self.icc_transform else self.reader.tile_index(level)
         return Layer(level, self.levels[level], index, lambda: self)
 
     def decoder(self, level: int, on_gpu: bool) -> str:
-        """The name of what decodes a level."""
+        """Return the name of a level's decoder, such as `gpu-jpeg`, on a machine with or without a GPU."""
         if codec := self.reader.indexed_codec(level):
             return f"gpu-{codec}" if on_gpu and not self.icc_transform else f"cpu-{codec}"
         return f"cpu-{self.codec}" if self.reader.name == "tiff" else self.reader.name
 
     def close(self) -> None:
+        """Release the slide's open files and temporary files."""
         self.reader.close()
 
     def __enter__(self) -> Self:
@@ -281,7 +317,7 @@ class Slide:
         return f'<div style="display: flex; gap: 1em; align-items: start">{self._preview()}<table>{rows}</table></div>'
 
     def _preview(self) -> str:
-        if self.levels[-1].width * self.levels[-1].height > _MOST_PREVIEW_PIXELS:
+        if self.levels[-1].width * self.levels[-1].height > _MAX_PREVIEW_PIXELS:
             return "<p>This slide has no small level, so its thumbnail is slow. Call thumbnail() to see it.</p>"
         picture = io.BytesIO()
         try:

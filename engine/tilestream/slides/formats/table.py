@@ -16,7 +16,7 @@ from ...storage.indexed_file import IndexedFile
 from ...storage.urls import HeaderFile, Location, Url
 from ..reader import OpenRequest, Reader
 from ..settings import ReaderName
-from .dicom.series import only_series
+from .dicom.series import only_series, series_of
 from .unsupported import COMPRESSED, DOWNLOAD, UNSUPPORTED, refuse_by_extension, refuse_vsi
 
 MAGIC_BYTES = 132
@@ -131,6 +131,15 @@ def scene_names(path: Location) -> list[str] | None:
         return None
 
 
+def _first_file_of_series(folder: Path) -> Path:
+    """A folder of slides must not open as the one DICOM series among them. A picture beside a series is allowed."""
+    first = only_series(folder)[0]
+    others = tuple(each for each in EXTENSIONS if each not in (".dcm", ".dicom", ".png", ".jpeg", ".jpg"))
+    if any(file.name.lower().endswith(others) and not series_of(file) for file in folder.iterdir()):
+        raise SlideError("it is a folder of several slides; name a file in it")
+    return first
+
+
 def _format_of(request: OpenRequest) -> Format | None:
     return next((each for each in FORMATS if each.recognises(request)), None)
 
@@ -147,7 +156,7 @@ def _open_request(path: Location, name: ReaderName, scene: int) -> Iterator[Open
             import openslide
 
             try:
-                path = only_series(path)[0] if path.is_dir() else path
+                path = _first_file_of_series(path) if path.is_dir() else path
                 file, handle = IndexedFile.of(path), stack.enter_context(path.open("rb"))
                 start = handle.read(MAGIC_BYTES)
             except OSError as error:

@@ -71,7 +71,9 @@ class FlatReader(Reader):
                     y += len(band)
                 return os.dup(file.fileno())
         except OSError as error:
-            raise SlideError(f"cannot unpack it ({one_line(error)}); set TMPDIR to a folder with room") from error
+            raise SlideError(
+                f"cannot unpack it ({one_line(error)}); set TMPDIR to a folder with enough free space"
+            ) from error
 
 
 def _write_band(file: IO[bytes], geometry: Level, y: int, band: Pixels) -> None:
