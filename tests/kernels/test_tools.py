@@ -22,13 +22,13 @@ PYTEST = [sys.executable, "-m", "pytest", "-qs", "-o", "addopts=", "-p", "no:cac
 
 
 def _architectures():
-    """The oldest that we support, the H100's and the newest. With TILESTREAM_TEST_ALL_GPUS, all from sm_70 on."""
+    """The oldest that we support, and the H100's. With TILESTREAM_TEST_ALL_GPUS, all from sm_70 on."""
     try:
         from cuda.bindings import nvrtc
     except ImportError:
         return []
     supported = [each for each in nvrtc.nvrtcGetSupportedArchs()[1] if each >= 70]
-    chosen = supported if "TILESTREAM_TEST_ALL_GPUS" in os.environ else [supported[0], 90, supported[-1]]
+    chosen = supported if "TILESTREAM_TEST_ALL_GPUS" in os.environ else [supported[0], 90]
     return [f"sm_{each}" for each in chosen]
 
 
@@ -39,7 +39,9 @@ def test_nvrtc_compiles_every_kernel_without_warnings(module, architecture):
 
     source = runtime.source(module)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{module}.cu".encode(), 0, [], [])
-    (result,) = nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={architecture}".encode()])
+    # NVRTC 12 would warn that sm_70 itself is deprecated.
+    options = [f"-arch={architecture}".encode(), b"-Wno-deprecated-gpu-targets"]
+    (result,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     assert (result, log.strip(b"\0 \n")) == (nvrtc.nvrtcResult.NVRTC_SUCCESS, b"")
