@@ -9,12 +9,12 @@ from scipy.stats import t as student
 from tests.support.command import tilestream
 from tests.support.survival import disjoint_folds, planted_cohort, with_proportions
 
-from tilestream.analyses.common.bootstrap import interval
 from tilestream.analyses.survival import cluster_model
 from tilestream.analyses.survival.cluster_model import hazard_ratios
 from tilestream.analyses.survival.cox import fit_cox, fit_fold, predictions_of
 from tilestream.analyses.survival.evaluation import FoldEvaluator, FoldPredictions, first_tests, risk_halves
 from tilestream.analyses.survival.statistics import concordance, log_rank
+from tilestream.core.bootstrap import interval
 
 TRIALS = 200
 

@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
 from ...core.arrays import Floats
-from ..common.bootstrap import exact_interval, interval, resampled_counts
+from ...core.bootstrap import exact_interval, interval, resampled_counts
 from ..common.classification_metrics import association_p, nan_mean, performance
 from ..common.confounders import Strings, association_note, batch_matrix
 from .result import ClassifyBaseline, ClassifyMetrics

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from scipy.stats import rankdata
 
 from ...core.arrays import BoolArray, Floats
+from ...core.bootstrap import ROUNDS, interval, resampled_counts
 from ...core.errors import InputError
 from ...runs.results.writer import Draft
-from ..common.bootstrap import ROUNDS, interval, resampled_counts
 from ..common.classification_metrics import nan_mean
 from ..common.confounders import Strings
 from .charts import CurvePanel, draw_curves, draw_models

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from ...core.arrays import BoolArray, Floats, Indices
-from ..common.bootstrap import interval, resampled_counts
+from ...core.bootstrap import interval, resampled_counts
 from ..common.classification_metrics import auc
 
 # Each patient's scores are reduced to a histogram. Ties within a bin change an AUC by about 1 / (2 x bins).
