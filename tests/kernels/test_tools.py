@@ -39,11 +39,11 @@ def test_nvrtc_compiles_every_kernel_without_warnings(module, architecture):
 
     source = runtime.source(module)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{module}.cu".encode(), 0, [], [])
-    # NVRTC 12 would warn that sm_70 itself is deprecated.
-    options = [f"-arch={architecture}".encode(), b"-Wno-deprecated-gpu-targets"]
-    (result,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    (result,) = nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={architecture}".encode()])
     log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
+    # This notice of NVRTC 12 is about sm_70 itself, and not about our code.
+    log = re.sub(rb"nvrtc: warning: Architectures prior to .* are deprecated .*", b"", log)
     assert (result, log.strip(b"\0 \n")) == (nvrtc.nvrtcResult.NVRTC_SUCCESS, b"")
     binary = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
     nvrtc.nvrtcGetCUBIN(program, binary)
