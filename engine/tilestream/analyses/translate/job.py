@@ -12,7 +12,8 @@ from ...core.arrays import Pixels
 from ...core.errors import InputError
 from ...core.tensor_files import read_facts, read_tensors, write_tensors
 from ...core.threads import core_count, limit_cores
-from ...pretraining.folder import STATE, lock_folder
+from ...pretraining.folder import lock_folder
+from ...pretraining.progress import STATE
 from ...runs.pixels import RunPixels
 from ...runs.progress import plain_console
 from ...runs.results.reader import default_output
