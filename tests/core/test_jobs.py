@@ -55,6 +55,7 @@ def test_errors_name_keywords(keywords, message):
 def test_commands_paths_and_quoted_values_in_a_message_stay_as_they_are():
     text = "a--b/--out and '--out' need `tilestream embed --redo`"
     assert flags_as_keywords(f"{text}, or --folds 3") == f"{text}, or `folds=3`"
+    assert flags_as_keywords("use --device cpu with --out too") == 'use `device="cpu"` with `out` too'
 
 
 def test_a_partial_failure_is_a_warning():

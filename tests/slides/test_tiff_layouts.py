@@ -148,7 +148,7 @@ def test_a_scene_that_is_not_there_is_refused(scenes, slide_file):
     for path, scene in [(scenes[0], 4), (scenes[0], 0), (slide_file, 2)]:
         with pytest.raises(ts.SlideError, match=f"no scene {scene}"):
             ts.open_slide(path, scene=scene)
-    with pytest.raises(ts.SlideError, match="--reader auto"):
+    with pytest.raises(ts.SlideError, match='`reader="auto"`'):
         ts.open_slide(scenes[0], reader="openslide")
 
 

@@ -298,7 +298,7 @@ def test_what_needs_a_file_is_refused(s3, tmp_path, tissue, cohort):
     assert set(errors(*(s3.put(f"refused/{file.name}", file) for file in files))) == {
         "only tiled TIFF (Aperio, Philips, OME, generic) is read by URL; download this slide"
     }
-    with pytest.raises(SlideError, match="--reader openslide cannot read a URL"):
+    with pytest.raises(SlideError, match='`reader="openslide"` cannot read a URL'):
         ts.open_slide(cohort[0], reader="openslide")
 
 

@@ -81,6 +81,32 @@ def test_crops_and_flips_are_pillows(torch_device, images, size):
     assert len(flips) > 2
 
 
+def test_rotations_are_the_four_quarter_turns(torch_device, images):
+    found = []
+    for image, output, _ in made(images.repeat(4, 1, 1, 1), torch_device, ts.View(96, **PLAIN, rotate90=True)):
+        (turns,) = (k for k in range(4) if np.array_equal(output, np.rot90(image, k)))
+        found.append(turns)
+    assert set(found) == {0, 1, 2, 3}
+
+
+def test_hed_scales_and_shifts_each_stain_by_at_most_its_strength(torch_device, images):
+    stains, changes = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]), []
+    view = ts.View(96, **PLAIN, hed=0.2, hed_chance=0.6)
+    for image, output, numbers in made(images.repeat(3, 1, 1, 1), torch_device, view):
+        if not numbers["is_restained"]:
+            np.testing.assert_array_equal(output, image)
+            continue
+        factors = np.diag(np.linalg.inv(stains.T) @ numbers["stain_matrix"] @ stains.T)
+        white = numbers["stain_matrix"] @ np.log([255] * 3) + numbers["stain_offset"]
+        shifts = (np.log(255) - white) @ np.linalg.inv(stains)
+        amounts = -np.log(np.maximum(image, 1) / 255) @ np.linalg.inv(stains)
+        expected = (255 * np.exp(-(amounts * factors + shifts) @ stains)).clip(0, 255)
+        assert np.abs(output - expected).max() < 0.51
+        changes.append([*(factors - 1), *shifts])
+    assert 10 < len(changes) < 26
+    assert np.abs(changes).max(axis=0) == pytest.approx([0.175] * 6, abs=0.025)
+
+
 def test_the_numbers_follow_the_papers_recipe():
     numbers = ts.View().draw(4000, 299, np.random.default_rng(0))
     torch.manual_seed(0)

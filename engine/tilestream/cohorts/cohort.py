@@ -92,7 +92,9 @@ class Cohort:
             why = "; ".join(
                 f"{reason}: {count}, such as {examples[reason]!r}" for reason, count in self.reasons().items()
             )
-            raise InputError(f"no row of {self._columns.files} is left ({why or 'it has no rows'}); check the ids")
+            raise InputError(
+                f"no row of {self._columns.files} is left ({why or 'it has no rows'}); check the ids and --where"
+            )
 
     def merge_copies(self, original_of: Mapping[str, str]) -> None:
         """Keep one slide of each group of copies, and make one patient of all who have a slide in the group.

@@ -24,7 +24,7 @@ from ..slides.formats.table import (
 )
 from ..slides.formats.unsupported import is_ome_zarr, vsi_folder
 from ..slides.settings import ReaderName
-from ..slides.slide import Slide, open_slide
+from ..slides.slide import Slide
 from ..storage.urls import Location, StoreError, Url, fetch, locate, read_spans
 from .patients import patients_of_rows
 from .settings import TableLike
@@ -63,9 +63,7 @@ class SlideSource:
             raise SlideError(self.refusal)
         own_mpp, own_reader, own_icc = self.opened_with
         reader = reader if own_reader == "auto" else own_reader
-        return open_slide(
-            self.path, self.mpp, slide_mpp=own_mpp or slide_mpp, reader=reader, icc=own_icc or icc, scene=self.scene
-        )
+        return Slide(self.path, self.mpp, own_mpp or slide_mpp, reader, own_icc or icc, self.scene)
 
 
 SlideLike = TableLike | Url | Slide | SlideSource

@@ -1,4 +1,4 @@
-"""The largest inputs that are accepted, each well above real files. docs/limits.md lists them."""
+"""The largest inputs that are accepted, each well above real files. docs/slides.md lists them."""
 
 from dataclasses import dataclass
 

@@ -18,8 +18,12 @@ StrPath = str | os.PathLike[str]
 
 _LISTS = (list, Sequence, Iterable)
 _NUMBERS = {int: (Integral, "a whole number"), float: (Real, "a number")}
+# After a flag, these words are its value and not part of the sentence.
+_CHOICES = r"auto|cpu|cuda|openslide|cucim|vahadane|trident|clam|stamp|b?float\d\d|fp8|dinov2|moco|random|small"
 # A quoted command and a quoted value are matched first, so that they stay as they are.
-_FLAG = re.compile(r"""`[^`]*`|(?<!\w)'[^']*'|(?<![\w/.-])--([a-z][a-z-]*[a-z]|k)\b(?: (\d+(?:\.\d+)?)\b)?""")
+_FLAG = re.compile(
+    rf"`[^`]*`|(?<!\w)'[^']*'|(?<![\w/.-])--([a-z][a-z-]*[a-z]|k)\b(?: (?:(\d+(?:\.\d+)?)|({_CHOICES}))\b(?![-:]\w))?"
+)
 
 
 def option(default: T, help: str) -> T:
@@ -74,7 +78,8 @@ def flags_as_keywords(text: str) -> str:
         if not found[1]:
             return found[0]
         name = found[1].replace("-", "_")
-        return f"`{name}={found[2]}`" if found[2] else f"`{name}`"
+        value = f'"{found[3]}"' if found[3] else found[2]
+        return f"`{name}={value}`" if value else f"`{name}`"
 
     return _FLAG.sub(keyword, text)
 

@@ -106,7 +106,7 @@ def _reasons(decoders: list[tuple[str, str]]) -> list[str]:
 def _slide_summary(slide: InspectedSlide | UnreadableSlide) -> str:
     if slide["error"] is not None:
         return f"{slide['slide_id']}: {slide['error']}"
-    pixels = f"{slide['mpp']:.4g} µm, from the {slide['mpp_source']}" if slide["mpp"] else "give --slide-mpp to tile it"
+    pixels = f"{slide['mpp']:.4g} µm (source: {slide['mpp_source']})" if slide["mpp"] else "give --slide-mpp to tile it"
     downsamples = ", ".join(f"{round(level['downsample'], 2):g}x" for level in slide["levels"])
     rows = [
         ("format", f"{slide['format']}, {slide['width']:,} x {slide['height']:,} px"),

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..core.arrays import Indices
 from ..core.errors import InputError, SlideError, one_line
-from ..core.settings import StrPath
+from ..core.settings import StrPath, errors_name_keywords
 from ..storage.urls import Location, Url, locate
 from .files import scene_id, slide_id
 from .formats.table import open_reader
@@ -55,7 +55,10 @@ def open_slide(
         scene: The scene to open, in a TIFF file that has several. They are numbered from 1, largest first.
     """
     location = locate(path)
-    return Slide(location.expanduser() if isinstance(location, Path) else location, mpp, slide_mpp, reader, icc, scene)
+    with errors_name_keywords():
+        return Slide(
+            location.expanduser() if isinstance(location, Path) else location, mpp, slide_mpp, reader, icc, scene
+        )
 
 
 class Slide:

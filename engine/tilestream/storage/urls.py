@@ -109,7 +109,7 @@ def _file_system_of(url: Url) -> Iterator[Any]:
     if url.scheme not in _EXTRAS:
         raise StoreError(f"{url.scheme}:// URLs are not read; give an s3:// or gs:// URL, or download the file")
     if url.had_secret:
-        raise StoreError(f"{url} was given with a login or a query; remove it, and see docs/remote.md for credentials")
+        raise StoreError(f"{url} was given with a login or a query; remove it, and see docs/slides.md for credentials")
     try:
         yield _store(url.scheme)
     except Exception as error:  # each provider's client has types of its own
@@ -139,7 +139,7 @@ def _store_error(url: Url, error: Exception) -> StoreError:
     # Clients quote the address that they called.
     cause = re.sub(r"\w+://[^\s\"']*", lambda address: str(locate(address[0])), one_line(error))
     if isinstance(error, PermissionError) or re.search("credential|forbidden|anonymous", cause, re.IGNORECASE):
-        return StoreError(f"no access to {url} ({cause}); check the credentials, or see docs/remote.md if it is public")
+        return StoreError(f"no access to {url} ({cause}); check the credentials, or see docs/slides.md if it is public")
     return StoreError(f"cannot read {url} ({cause}); check the network and the endpoint, and run again")
 
 

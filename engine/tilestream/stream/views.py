@@ -22,11 +22,15 @@ _GPU_THREADS = 2
 LUMA = np.array([0.299, 0.587, 0.114])
 _CROP_TRIES = 10
 _NO_SOLARISATION = 256
+# The optical densities of haematoxylin, eosin and DAB in red, green and blue (Ruifrok and Johnston 2001).
+_HED = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+# A rotation by 0 to 3 quarter turns is these flips of y and x, followed by a transposition if it is odd.
+_QUARTER_TURN_FLIPS = np.array([[False, False], [False, True], [True, True], [True, False]])
 
 
 @dataclass(frozen=True)
 class View:
-    """One augmented view. Its operations run in the order of the fields.
+    """One augmented view: a crop, flips, a rotation, HED stain augmentation, colour jitter, blur and solarising.
 
     The defaults are those of Zhu et al. 2022, with the ranges of crop and blur from their code.
     """
@@ -48,6 +52,11 @@ class View:
     blur: tuple[float, float] = (0.1, 2.0)
     """Sigma, in pixels."""
     solarise_chance: float = 0.0
+    rotate90: bool = False
+    """Rotate by 0, 90, 180 or 270 degrees, each equally often."""
+    hed: float = 0.0
+    """Multiply each stain's optical density by 1 ± this, and shift it by ± this. 0.05 is light, and 0.2 is strong."""
+    hed_chance: float = 1.0
 
     def __post_init__(self) -> None:
         limits = {"size": (1, 4096), "area": (1e-4, 1), "aspect": (0.1, 10), "blur": (0.01, 40), "hue": (0, 0.5)}
@@ -65,7 +74,11 @@ class View:
             return rng.random((count, *shape)) < chance
 
         start, end = self._crops(count, side, rng)
-        flipped = sometimes(self.flip_chance, (2,))
+        flipped, switches = sometimes(self.flip_chance, (2,)), {}
+        if self.rotate90:
+            quarter_turns = rng.integers(4, size=count)
+            flipped ^= _QUARTER_TURN_FLIPS[quarter_turns]
+            switches["is_transposed"] = quarter_turns % 2 == 1
         strengths = np.array([self.brightness, self.contrast, self.saturation, self.hue])
         changes = rng.uniform(-1, 1, (count, 4)) * strengths
         changes[~sometimes(self.jitter_chance)] = 0
@@ -82,8 +95,11 @@ class View:
         }
         if self.solarise_chance:
             arguments["threshold"] = np.where(sometimes(self.solarise_chance), 128, _NO_SOLARISATION)
+        if self.hed:
+            arguments |= _hed_transform(*rng.uniform(-self.hed, self.hed, (2, count, 3)))
+            switches["is_restained"] = sometimes(self.hed_chance)
         as_floats = {name: values.astype(np.float32) for name, values in arguments.items()}
-        return as_floats | {"is_blurred": sometimes(self.blur_chance)}
+        return as_floats | switches | {"is_blurred": sometimes(self.blur_chance)}
 
     def _crops(self, count: int, side: int, rng: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:
         """As torchvision's RandomResizedCrop: the first of ten tries that fits, else the whole tile."""
@@ -107,6 +123,12 @@ def multi_crop_views(size: int = 224, local_size: int = 96, local_crops: int = 8
     whole = View(size, area=(0.4, 1.0), saturation=0.2, blur_chance=1.0)
     solarised = View(size, area=(0.4, 1.0), saturation=0.2, blur_chance=0.1, solarise_chance=0.2)
     return [whole, solarised, *[View(local_size, area=(0.05, 0.4), saturation=0.2)] * local_crops]
+
+
+def _hed_transform(gains: NDArray[Any], shifts: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """Unmixing, changing the stains and mixing again (Tellez et al. 2018) is one affine map of log(RGB)."""
+    matrix = _HED.T @ ((1 + gains)[:, :, None] * np.linalg.inv(_HED.T))
+    return {"stain_matrix": matrix, "stain_offset": math.log(255) * (1 - matrix.sum(axis=2)) - shifts @ _HED}
 
 
 def _saturate(factors: NDArray[Any]) -> NDArray[np.float64]:
@@ -209,11 +231,19 @@ def _definition(views: list[View], on_gpu: bool) -> Any:
 
 
 def _define_view(tiles: Any, number: int, view: View, on_gpu: bool) -> Any:
-    from nvidia.dali import fn, types
+    from nvidia.dali import fn, math as dali_math, types
 
     names = view.draw(1, view.size, np.random.default_rng(0))
     drawn = {name: fn.external_source(name=f"{name}{number}") for name in names}
     x = fn.resize(tiles, size=[view.size] * 2, roi_start=drawn["start"], roi_end=drawn["end"], minibatch_size=128)
+    if view.rotate90:  # noqa: SIM102 (DALI traces the inner condition, which differs between tiles)
+        if drawn["is_transposed"]:
+            x = fn.transpose(x, perm=[1, 0, 2], transpose_layout=False)
+    if view.hed:  # noqa: SIM102
+        if drawn["is_restained"]:
+            logarithms = fn.lookup_table(x, keys=list(range(1, 256)), values=np.log(np.arange(1, 256)).tolist())
+            logarithms = fn.coord_transform(logarithms, M=drawn["stain_matrix"], T=drawn["stain_offset"])
+            x = fn.cast(dali_math.exp(logarithms), dtype=types.UINT8)
     x = fn.brightness(x, brightness=drawn["brightness"])
     # On a GPU the conversion is a launch for each tile. On the CPU the matrix is twenty times slower.
     if on_gpu:

@@ -7,12 +7,9 @@ import numpy as np
 from ..core import limits
 from ..core.arrays import Indices
 from ..core.errors import SlideError
-from ..slides.reader import Level
+from ..slides.reader import Level, choose_level, snap_scale
 from ..slides.slide import Slide
 from .settings import TileSettings
-
-# A level whose pixel size is within this fraction of the wanted one is used without resizing.
-_TOLERANCE = 0.05
 
 # Tiles are ordered in vertical strips about this wide, so that consecutive tiles share their source tiles.
 _STRIP_PIXELS = 8192
@@ -51,18 +48,16 @@ def choose_geometry(slide: Slide, settings: TileSettings, side: float | None = N
     if side is None and settings.scale != "nearest":
         side = _side_as_other_tool(base_mpp, settings)
     wanted = settings.mpp if side is None else base_mpp * side / size
-    coarsest = wanted * (1 + _TOLERANCE)
-    fine_enough = [n for n, level in enumerate(slide.levels) if base_mpp * level.downsample <= coarsest]
-    if not fine_enough and not settings.upsample:
+    level = choose_level(slide.levels, base_mpp, wanted)
+    if level is None and not settings.upsample:
         asked, remedy = ("--mpp", "raise --mpp") if side is None else ("the tiles'", "lower --size")
         raise SlideError(
             f"its pixels ({base_mpp:.4g} µm) are coarser than {asked} {wanted:g}; {remedy}, or allow --upsample"
         )
-    level = max(fine_enough, default=0)
+    level = level or 0
     downsample = slide.levels[level].downsample
     scale = wanted / (base_mpp * downsample)
-    near_enough = (whole for whole in (1, 2) if side is None and abs(whole / scale - 1) <= _TOLERANCE)
-    span = max(1, round(size * next(near_enough, scale)))
+    span = max(1, round(size * (snap_scale(scale) if side is None else scale)))
     limits.SPAN.check(span, f"a tile's span of {span:,}")
     stride = max(1, round(span * (1 - settings.overlap)))
     return Geometry(level, downsample, span, stride, base_mpp * downsample * span / size)
