@@ -29,13 +29,15 @@ def test_stream(benchmark, report, request, tmp_path, device, scan, stain):
     paths = cohort(
         request.getfixturevalue(scan), tmp_path, 1 if device == "cpu" else {"at_20x": 48, "at_40x": 12}[scan]
     )
+    next(iter(ts.TileStream(paths, stain=stain, device=device, cache=ts.CacheSettings(plan_cache=tmp_path / "warm"))))
     stream = ts.TileStream(paths, stain=stain, device=device)
-    next(iter(stream))
     ours = benchmark.pedantic(lambda: sum(map(len, stream))) / benchmark.stats["median"]
-    report("tiles/s", ours, {"at_20x": "250,000", "at_40x": "60,000"}[scan] if device == "cuda" and stain else "")
+    report("tiles/s", ours, {"at_20x": "400,000", "at_40x": "100,000"}[scan] if device == "cuda" and stain else "")
+    started = time.perf_counter()
+    report("tiles/s with stored plans", sum(map(len, stream)) / (time.perf_counter() - started))
     if not stain and (device, scan) != ("cuda", "at_40x"):
         load = Workload(ts.TileStream(paths[0], device=device))
-        targets = {"OpenSlide": "2.5x"} if device == "cpu" else {"cuCIM": "10x"}
+        targets = {"OpenSlide": "2.5x", "cuCIM": "1.3x"} if device == "cpu" else {"cuCIM": "10x"}
         for library in ("OpenSlide", "cuCIM"):
             if peer := fastest_peer(library, load, seconds=4 if device == "cpu" else 1).tiles_per_second:
                 report(f"{library} tiles/s", peer)

@@ -9,7 +9,8 @@ import tilestream as ts
 from tests.support.files import collect, difference, write_tiff
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import EOSIN, HAEMATOXYLIN, generate_tissue
-from tilestream.stain.vahadane import fit_stains
+from tilestream.stain.vahadane import StainFits, fit_stains
+from tilestream.stream import plan
 
 TARGET = np.array([[0.5256, 0.7595, 0.3833], [0.3200, 0.7986, 0.5097]])
 PEAKS = np.array([2.916, 1.530])
@@ -106,6 +107,52 @@ def test_the_stream_applies_the_slides_stored_fit(device, tmp_path, scene, mpp):
     images, _, report = collect(path, stain="vahadane", device=device, **options)
     assert report.stains == collect(path, stain="vahadane", **options)[2].stains
     assert difference(images, reference_transform(plain, report.stains, report.stain_peaks, report.glass)) <= 1
+
+
+def assert_sample_is_cheap_and_accurate(monkeypatch, slide, **options):
+    """The reference is a fit on every whole tile that the sample was chosen from."""
+    rendered, render = [], plan.render
+    monkeypatch.setattr(plan, "render", lambda *arguments: rendered.append(render(*arguments)) or rendered[-1])
+    stream = ts.TileStream(slide, stain="vahadane", device="cpu", **options)
+    sampled = plan.start_job(0, stream.slides[0], stream.config).report
+    monkeypatch.setattr(plan, "_FIT_TILES", 10_000)
+    whole = plan.start_job(0, stream.slides[0], stream.config).report
+    assert rendered[0].source_tiles[0] <= len(rendered[0].images) == 48 < rendered[1].source_tiles[0]
+    assert degrees(sampled.stains, whole.stains).max() < 1
+    np.testing.assert_allclose(sampled.stain_peaks, whole.stain_peaks, rtol=0.1)
+
+
+@pytest.mark.parametrize("options", [{"size": 80}, {"size": 80, "mpp": 1}, {"size": 80, "mpp": 0.7}])
+def test_the_fit_decodes_one_source_tile_for_each_sampled_tile(monkeypatch, tmp_path, tissue, options):
+    path = write_tiff(tmp_path / "a.tif", np.tile(tissue, (3, 2, 1)), tile=(96, 96))
+    assert_sample_is_cheap_and_accurate(monkeypatch, path, **options)
+
+
+def test_the_sampled_fit_of_a_real_slide_is_accurate(monkeypatch, real_data):
+    path = real_data / "slides" / "tcga-cr-7395-01a-01-ts1.svs"
+    assert_sample_is_cheap_and_accurate(monkeypatch, path, slide_mpp=0.5, size=224)
+
+
+class TilesOfARun:
+    def __init__(self, peaks):
+        self.fit = StainFits(unit(TARGET)[None], np.array([peaks]), np.full((1, 3), 240.0), np.array([""]))
+
+    def __call__(self, slide):
+        return [(700, 600)], 64
+
+    def fingerprint(self, slide_id):
+        return "the same tiles"
+
+    def stain_fit(self, slide_id):
+        return self.fit
+
+
+def test_a_fit_that_a_run_stored_is_used_as_it_is(slide_file):
+    plain = collect(slide_file, size=64, tiles_of=TilesOfARun((1, 1)))[0]
+    for peaks in ([1.0, 2.0], [2.0, 1.0]):
+        images, _, report = collect(slide_file, size=64, stain="vahadane", tiles_of=TilesOfARun(peaks))
+        assert report.stain_peaks == peaks
+        assert difference(images, reference_transform(plain, unit(TARGET), peaks, 240)) <= 1
 
 
 def test_each_tile_can_have_its_own_fit(device, tmp_path, tissue):

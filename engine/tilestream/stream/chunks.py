@@ -20,7 +20,7 @@ from ..core.prefetch import prefetch
 from ..stain.vahadane import normalise_each
 from .focus import Scores, is_below
 from .plan import SlideJob, SlidePlan, StreamConfig
-from .windows import SourceTiles, Windows, render
+from .windows import CompressedWindows, SourceTiles, Windows, render
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -32,7 +32,9 @@ _GPU_PIXELS_AT_RANDOM = 384 << 20
 # A pixel takes about 18 bytes in each of three chunks. The margin leaves most of a small GPU to the model.
 _GPU_BYTES_PER_PIXEL = 200
 # A slide may keep a file or a cache open until its chunk has been consumed.
-_MAX_SLIDES = 32
+_MAX_SLIDES = 16
+# The reading threads queue no work. Their streams only select the GPU for which they pin memory.
+_FIRST_READING_LANE = 50
 
 
 @dataclass
@@ -72,7 +74,10 @@ def prefetch_chunks(
 
 
 def render_chunks(jobs: Iterable[SlideJob | None], config: StreamConfig) -> Generator[list[ChunkPart], None, None]:
-    return prefetch_chunks(partial(_render_chunk, config=config), pack(jobs, config), config.device)
+    """Read chunks in one set of threads and render them in another, so that no CUDA stream waits for storage."""
+    device = config.device
+    read = prefetch_chunks(partial(_read_chunk, device=device), pack(jobs, config), device, 0, _FIRST_READING_LANE)
+    return prefetch_chunks(lambda chunk: _render_chunk(*chunk, config), read, device)
 
 
 def chunk_pixels(device: Device, streams: int = 1, at_random: bool = False) -> int:
@@ -128,15 +133,25 @@ def _costs(plan: SlidePlan, start: int, remaining: int, size: int) -> tuple[Sour
     return sources, np.maximum(sources.totals * tile_cost, np.arange(1, len(sources.totals) + 1) * size**2)
 
 
-def _render_chunk(parts: list[ChunkPart], config: StreamConfig) -> list[ChunkPart]:
-    planned = [(part, part.job.plan) for part in parts if part.job.plan and part.sources]
+def _with_tiles(parts: list[ChunkPart]) -> list[tuple[ChunkPart, SlidePlan]]:
+    return [(part, part.job.plan) for part in parts if part.job.plan and part.sources]
+
+
+def _read_chunk(parts: list[ChunkPart], device: Device) -> tuple[list[ChunkPart], CompressedWindows | None]:
+    planned = _with_tiles(parts)
     if not planned:
-        return parts
+        return parts, None
     sources = SourceTiles.join([part.sources for part, _ in planned if part.sources])
     windows = Windows.join([plan.windows(part.rows) for part, plan in planned], sources)
+    return parts, CompressedWindows.read(windows, device)
+
+
+def _render_chunk(parts: list[ChunkPart], windows: CompressedWindows | None, config: StreamConfig) -> list[ChunkPart]:
+    if windows is None:
+        return parts
     rendered = render(windows, config.size, config.filter, config.device)
     start = 0
-    for number, (part, plan) in enumerate(planned):
+    for number, (part, plan) in enumerate(_with_tiles(parts)):
         selection = plan.selection
         coords = selection.coords[part.rows]
         own = slice(start, start + len(coords))

@@ -17,6 +17,7 @@ Taps = NDArray[np.int32]
 _HALF = 1 << (WEIGHT_BITS - 1)
 # When halving, outputs further than this from the edge all have the same weights.
 _EDGE = 3
+_PIXELS_PER_COUNT = 192
 
 
 def crop(pixels: torch.Tensor, table: CropTable) -> Cropped:
@@ -115,7 +116,8 @@ def _sample_line(
         done = end
 
 
-@jit()
+# Without Numba's runtime, a slice costs no atomic reference count.
+@jit(_nrt=False)
 def _copy_row(pixels: Pixels, sources: Indices, window: np.void, y: int, out: Pixels) -> None:
     width = window["tile_width"]
     row, within = divmod(window["y"] + y, window["tile_height"])
@@ -194,10 +196,15 @@ def _to_byte(value: int) -> int:
     return min(max(value >> WEIGHT_BITS, 0), 255)
 
 
-@jit()
+@jit(_nrt=False)
 def _count_background(rgb: Pixels, cutoff: NDArray[np.int32]) -> int:
     red, green, blue = np.uint8(cutoff[0]), np.uint8(cutoff[1]), np.uint8(cutoff[2])
-    count = 0
-    for pixel in range(len(rgb) // 3):
-        count += (rgb[3 * pixel] >= red) & (rgb[3 * pixel + 1] >= green) & (rgb[3 * pixel + 2] >= blue)
-    return count
+    total = 0
+    # A count that fits a byte lets the compiler compare 32 pixels at a time.
+    for start in range(0, len(rgb), 3 * _PIXELS_PER_COUNT):
+        run, count = rgb[start : start + 3 * _PIXELS_PER_COUNT], np.uint8(0)
+        for pixel in range(len(run) // 3):
+            is_bright = (run[3 * pixel] >= red) & (run[3 * pixel + 1] >= green) & (run[3 * pixel + 2] >= blue)
+            count = np.uint8(count + np.uint8(is_bright))
+        total += count
+    return total

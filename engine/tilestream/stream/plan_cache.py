@@ -122,7 +122,8 @@ class PlanCache:
                     replace_file(path, save(arrays, {"plan": json.dumps(metadata)}))
         except OSError as error:
             raise InputError(
-                f"cannot store plans in {self._folder} ({one_line(error)}); free some space, or choose another --plan-cache"
+                f"cannot store plans in {self._folder} ({one_line(error)}); "
+                "free some space, or choose another --plan-cache"
             ) from error
 
     def _reopen(self, source: SlideSource, number: int, level: Level) -> Slide:

@@ -15,9 +15,9 @@ from tilestream_kernels.crop import Filter
 from tilestream_kernels.jpeg import coded_pixels
 
 from ..core.arrays import BoolArray, Indices
-from ..core.devices import Device
+from ..core.devices import Device, Download
 from ..slides.decoding.cpu import Layer
-from ..slides.decoding.decode import OUTSIDE, TileRequest, decode
+from ..slides.decoding.decode import OUTSIDE, Decoding, StoredTiles, TileRequest, read_stored
 from ..stain.vahadane import Transforms, identity_transforms
 from ..storage.block_cache import BlockCache
 from ..tiling.settings import MAX_BACKGROUND
@@ -139,25 +139,50 @@ class Rendered:
     fetched_bytes: int
 
 
-def render(windows: Windows, size: int, filter: Filter, device: Device, cache: BlockCache | None = None) -> Rendered:
-    request, slots = windows.request()
-    decoded = decode(request, device, cache)
+@dataclass(frozen=True)
+class CompressedWindows:
+    """Windows whose source tiles have been read. Making one waits for storage, but not for a GPU."""
 
-    table = np.zeros(len(windows.positions), kernels.WINDOW)
+    windows: Windows
+    request: TileRequest
+    slots: Indices
+    stored: StoredTiles
+
+    @classmethod
+    def read(cls, windows: Windows, device: Device, cache: BlockCache | None = None) -> Self:
+        request, slots = windows.request()
+        return cls(windows, request, slots, read_stored(request, device, cache))
+
+
+def render(
+    windows: Windows | CompressedWindows, size: int, filter: Filter, device: Device, cache: BlockCache | None = None
+) -> Rendered:
+    """Decode and crop on the current stream. This waits for a GPU once, unless a tile has to be decoded on the CPU."""
+    read = CompressedWindows.read(windows, device, cache) if isinstance(windows, Windows) else windows
+    windows, request, slots = read.windows, read.request, read.slots
+    decoding = Decoding(request, read.stored, device)
+    decoded, table = decoding.decoded, np.zeros(len(windows.positions), kernels.WINDOW)
     _fill_crop_table(windows.parameters, windows.spec_of, windows.positions, table)
-    crop = kernels.crop if device.kernels else cpu_crop.crop
-    cropped = crop(
-        decoded.pixels, kernels.CropTable.of(table, decoded.starts[slots], size, filter, _transforms(windows))
-    )
+    crop_table = kernels.CropTable.of(table, decoded.starts[slots], size, filter, _transforms(windows))
 
-    background = cropped.background.cpu().numpy() / size**2
+    def crop() -> tuple[torch.Tensor, Indices, NDArray[np.float64]]:
+        cropped = (kernels.crop if device.kernels else cpu_crop.crop)(decoded.pixels, crop_table)
+        background, focus_sums = Download(cropped.background), Download(cropped.focus_sums)
+        # The last copy is awaited first. By then the stream has finished everything before it.
+        return cropped.images, focus_sums.result().numpy(), background.result().numpy() / size**2
+
+    # The kernels nearly always decode every tile, so the crop does not wait for their statuses.
+    images, focus_sums, background = crop()
+    if decoding.finish():
+        del images  # The second crop can then reuse their memory.
+        images, focus_sums, background = crop()
     damaged = np.zeros(len(table), bool)
     if decoded.damaged.any():
         damaged = np.logical_or.reduceat(decoded.damaged[slots], table["sources"])
     return Rendered(
-        images=cropped.images,
+        images=images,
         background=background,
-        focus=focus_scores(cropped.focus_sums.cpu().numpy(), kernels.focus_samples(table), background > MAX_BACKGROUND),
+        focus=focus_scores(focus_sums, kernels.focus_samples(table), background > MAX_BACKGROUND),
         damaged=damaged,
         source_tiles=np.diff(request.bounds),
         fallback_tiles=np.bincount(request.layer_of[decoded.declined], minlength=len(windows.specs)),

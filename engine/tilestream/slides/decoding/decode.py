@@ -17,7 +17,7 @@ from tilestream_kernels.jpeg2000 import decode_jpeg2000
 from tilestream_kernels.runtime import upload
 
 from ...core.arrays import BoolArray, Indices, Pixels
-from ...core.devices import CPU, Device
+from ...core.devices import CPU, Device, Download
 from ...core.errors import SlideError, one_line
 from ...core.threads import run_in_threads
 from ...storage.block_cache import BlockCache
@@ -49,9 +49,9 @@ class TileRequest:
         return np.searchsorted(self.layer_of, np.arange(len(self.layers) + 1)).tolist()
 
     @cached_property
-    def sides(self) -> Indices:
-        """[tiles, 2] width and height."""
-        return np.array([(layer.level.tile_width, layer.level.tile_height) for layer in self.layers])[self.layer_of]
+    def sizes(self) -> Indices:
+        """The bytes of each tile's pixels."""
+        return np.array([layer.level.tile_bytes for layer in self.layers], np.int64)[self.layer_of]
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,13 @@ def read_stored(request: TileRequest, device: Device, cache: BlockCache | None =
     data.numpy()[ranges.size : -_PADDING] = np.frombuffer(shared, np.uint8)
     read = ranges.read([index.file for index in indexes.values()], data.numpy(), cache)
 
-    facts = np.array([(len(index.tables), index.is_ycbcr) for index in indexes.values()], np.int64).reshape(-1, 2)
-    table = np.empty(len(slots), TILE)
+    rows, tables_start = [], ranges.size
+    for number, index in indexes.items():
+        level, tables_end = request.layers[number].level, tables_start + len(index.tables)
+        rows.append((0, 0, tables_start, tables_end, level.tile_width, level.tile_height, index.is_ycbcr, 0))
+        tables_start = tables_end
+    table = np.array(rows, TILE).take(file_of)
     table["start"], table["end"] = ranges.starts, ranges.starts + counts
-    table["tables_end"] = (ranges.size + np.cumsum(facts[:, 0]))[file_of]
-    table["tables_start"], table["ycbcr"] = table["tables_end"] - facts[file_of, 0], facts[file_of, 1]
-    table["width"], table["height"] = request.sides[slots].T
     if read.errors:
         was_read = ~np.isin(file_of, list(read.errors))
         slots, table = slots[was_read], table[was_read]
@@ -125,44 +126,72 @@ class Decoded:
 
 def decode(request: TileRequest, device: Device, cache: BlockCache | None = None, repair: bool = False) -> Decoded:
     """With `repair`, a damaged tile is drawn from the next finer level."""
-    stored, sizes = read_stored(request, device, cache), 3 * request.sides.prod(axis=1)
-    damaged, declined = np.zeros((2, len(sizes)), bool)
-    decoded = Decoded(
-        device.empty(int(sizes.sum())), np.cumsum(sizes) - sizes, damaged, declined, stored.errors, stored.fetched_bytes
-    )
-    left = np.ones(len(sizes), bool)
-    if device.kernels:
-        left[stored.slots] = declined[stored.slots] = _decode_in_kernels(request, stored, decoded) != Status.DECODED
+    decoding = Decoding(request, read_stored(request, device, cache), device, repair)
+    decoding.finish()
+    return decoding.decoded
 
-    # The CPU decodes in place, or beside the kernels into a buffer of its own.
-    host = CPU.empty(int(sizes[left].sum())) if device.kernels else decoded.pixels
-    host_starts = np.cumsum(np.where(left, sizes, 0)) - sizes
-    _decode_left(request, stored, left, host.numpy(), host_starts, damaged)
-    unfinished = left if device.kernels else damaged | (stored.places <= UNSCANNED)
-    for number, slots in _by_layer(request, left, unfinished):
-        out = _tiles_at(host, host_starts[slots[0]], len(slots), request, number)
-        _finish_layer(request, number, slots, stored.places[slots], out.numpy(), decoded, repair)
+
+class Decoding:
+    """Queues the kernels on the current stream without waiting, so that more work can be queued behind them.
+
+    `decoded` is complete after `finish`, which must be called on the same stream.
+    """
+
+    def __init__(self, request: TileRequest, stored: StoredTiles, device: Device, repair: bool = False) -> None:
+        self._request, self._stored, self._device, self._repair = request, stored, device, repair
+        ends = np.cumsum(request.sizes)
+        damaged, declined = np.zeros((2, len(ends)), bool)
+        pixels = device.empty(int(ends[-1]) if len(ends) else 0)
+        self.decoded = Decoded(pixels, ends - request.sizes, damaged, declined, stored.errors, stored.fetched_bytes)
+        self._statuses = self._launch() if device.kernels else []
+        left = np.ones(len(ends), bool)
         if device.kernels:
-            own = upload(slots - request.bounds[number], device.memory)
-            _layer_pixels(request, number, decoded)[own] = out.to(device.memory)
-    for number in request.overhanging:
-        _whiten_padding(request, number, decoded)
-    return decoded
+            left[stored.slots] = False
+        self._complete_on_cpu(left)
 
+    def finish(self) -> bool:
+        """Wait for the kernels, and decode on the CPU what they could not. Returns whether that changed any pixels."""
+        declined = self.decoded.declined
+        for slots, statuses in self._statuses:
+            declined[slots] = statuses.result().numpy() != Status.DECODED
+        if not declined.any():
+            return False
+        self._complete_on_cpu(declined)
+        return True
 
-def _decode_in_kernels(request: TileRequest, stored: StoredTiles, decoded: Decoded) -> Indices:
-    """One launch for each codec. Returns the status of each tile that was read."""
-    stored.table["pixels"] = decoded.starts[stored.slots]
-    data = stored.data.to(decoded.pixels.device, non_blocking=True)
-    codecs = [layer.index.codec if layer.index else None for layer in request.layers]
-    launched, statuses = [], np.empty(len(stored.slots), np.int64)
-    for codec in _KERNELS.keys() & codecs:
-        own = np.array([each == codec for each in codecs])[request.layer_of[stored.slots]]
-        if own.any():
-            launched.append((own, _KERNELS[codec](stored.data.numpy(), data, stored.table[own], decoded.pixels)))
-    for own, found in launched:
-        statuses[own] = torch.as_tensor(found).cpu().numpy()
-    return statuses
+    def _launch(self) -> list[tuple[Indices, Download]]:
+        """One launch for each codec. Returns its tiles and their statuses."""
+        request, stored, pixels = self._request, self._stored, self.decoded.pixels
+        stored.table["pixels"] = self.decoded.starts[stored.slots]
+        data = stored.data.to(pixels.device, non_blocking=True)
+        codecs = [layer.index.codec if layer.index else None for layer in request.layers]
+        launched, present = [], [codec for codec in _KERNELS if codec in codecs]
+        for codec in present:
+            slots, table = stored.slots, stored.table
+            if len(present) > 1:
+                own = np.array([each == codec for each in codecs])[request.layer_of[slots]]
+                slots, table = slots[own], table[own]
+            if len(slots):
+                statuses = _KERNELS[codec](stored.data.numpy(), data, table, pixels)
+                launched.append((slots, Download(torch.as_tensor(statuses))))
+        return launched
+
+    def _complete_on_cpu(self, left: BoolArray) -> None:
+        """The CPU decodes in place, or beside the kernels into a buffer of its own."""
+        request, stored, device, decoded = self._request, self._stored, self._device, self.decoded
+        if left.any():
+            host = CPU.empty(int(request.sizes[left].sum())) if device.kernels else decoded.pixels
+            host_starts = np.cumsum(np.where(left, request.sizes, 0)) - request.sizes
+            _decode_left(request, stored, left, host.numpy(), host_starts, decoded.damaged)
+            unfinished = left if device.kernels else decoded.damaged | (stored.places <= UNSCANNED)
+            for number, slots in _by_layer(request, left, unfinished):
+                out = _tiles_at(host, host_starts[slots[0]], len(slots), request, number)
+                _finish_layer(request, number, slots, stored.places[slots], out.numpy(), decoded, self._repair)
+                if device.kernels:
+                    own = upload(slots - request.bounds[number], device.memory)
+                    _layer_pixels(request, number, decoded)[own] = out.to(device.memory)
+        for number in request.overhanging:
+            _whiten_padding(request, number, decoded)
 
 
 def _decode_left(
@@ -170,16 +199,17 @@ def _decode_left(
 ) -> None:
     wanted, data = left[stored.slots], stored.data.numpy()
     wanted &= ~_decode_restart_intervals(request, stored, wanted, host, starts)
-    slots, spans = stored.slots[wanted], stored.table[wanted][["start", "end"]].tolist()
+    slots, table = stored.slots[wanted], stored.table[wanted]
+    columns = slots, request.layer_of[slots], request.tiles[slots], starts[slots], table["start"], table["end"]
+    rows, view = np.column_stack(columns).tolist(), data.data
 
     def decode_slice(first: int, stop: int) -> None:
-        for slot, (start, end) in zip(slots[first:stop], spans[first:stop], strict=True):
-            layer = request.layers[request.layer_of[slot]]
-            level, index = layer.level, layer.index
+        for slot, number, tile, at, start, end in rows[first:stop]:
+            level, index = request.layers[number].level, request.layers[number].index
             assert index
-            out = host[starts[slot] : starts[slot] + level.tile_bytes].reshape(level.tile_shape)
+            out = np.ndarray(level.tile_shape, np.uint8, host, at)
             try:
-                place(decode_stored(index, data[start:end].tobytes(), out), out, level, request.tiles[slot])
+                place(decode_stored(index, bytes(view[start:end]), out), out, level, tile)
             except DamagedTileError:
                 damaged[slot] = True
 

@@ -11,7 +11,9 @@ import simplejpeg
 from ...core.arrays import Pixels
 from ..reader import DamagedTileError
 
-_SOI, _EOI = b"\xff\xd8", b"\xff\xd9"
+_SOI, _EOI, _SOS_MARKER = b"\xff\xd8", b"\xff\xd9", b"\xff\xda"
+# The bytes of a scan header's marker and length.
+_SOS_START = 4
 _RST0, _SOS, _DRI, _APP0, _APP14 = 0xD0, 0xDA, 0xDD, 0xE0, 0xEE
 _FRAME_MARKERS = {0xC0, 0xC1, 0xC2, 0xC9, 0xCA}
 _UNSUPPORTED_FRAME_MARKERS = {0xC3, 0xC5, 0xC6, 0xC7, 0xCB, 0xCD, 0xCE, 0xCF}
@@ -138,10 +140,26 @@ def decode_tile(
     """Where `tables` run on to a scan header, `tile` is a bare restart interval, as jpeg.cu describes."""
     if header := _interval_header(tables, level_is_ycbcr, largest):
         return _decode(header + tile + _EOI, out, largest)
+    # Most tiles of a level have the same header, and parsing it holds the GIL.
+    scan = tile.find(_SOS_MARKER) + _SOS_START
+    if header := _usual_header(tile[:scan], tables, level_is_ycbcr, largest):
+        return _decode(header + tile[scan:], out)
     stream = JpegStream.parse(tile, tables)
     if not stream.fits(largest):
         raise DamagedTileError(f"a {stream.shape[1]} x {stream.shape[0]} JPEG is larger than its tile")
     return stream.decode(stream.is_ycbcr(level_is_ycbcr), out if stream.shape == largest else None)
+
+
+@lru_cache(maxsize=64)
+def _usual_header(head: bytes, tables: bytes, level_is_ycbcr: bool, shape: tuple[int, int]) -> bytes | None:
+    """What replaces `head`, if that starts a colour tile of full size and ends with the start of its scan header."""
+    try:
+        stream = JpegStream.parse(head, tables)
+    except DamagedTileError:
+        return None
+    reaches_scan = head[-_SOS_START:].startswith(_SOS_MARKER) and stream.segments[-1] == head[-_SOS_START:]
+    is_usual = reaches_scan and stream.shape == shape and stream.frame[5] == 3
+    return stream.joined(stream.is_ycbcr(level_is_ycbcr)) if is_usual else None
 
 
 def decode_stack(intervals: Sequence[memoryview], tables: bytes, level_is_ycbcr: bool, out: Pixels) -> None:
