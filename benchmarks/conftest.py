@@ -6,8 +6,11 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import timm
 import torch
+from safetensors.torch import save_file
 
+import tilestream as ts
 from benchmarks.environment import REAL_SLIDES, SMALL, WORK
 from benchmarks.gpu_check.results import format_measure
 from benchmarks.real_slides import Layout, SlideBuilder, find_source, write_synthetic_source
@@ -48,6 +51,14 @@ def report_peer(report, library, load, ours, seconds, target=""):
         report(f"times {library}", ours / peer.tiles_per_second, target)
 
 
+def embed_with_resnet50(benchmark, paths, folder, device=GPU):
+    """Time the whole job, with random weights. A rehearsal has a tiny model, few tiles and no worker process."""
+    options = {"encoder": "resnet50", "device": device.replace("cuda", "cuda:0"), "quiet": True}
+    options |= {"encoder": "test_resnet", "workers": 0, "mpp": 2} if SMALL else {}
+    save_file(timm.create_model(options["encoder"]).state_dict(), weights := folder / "random.safetensors")
+    return benchmark.pedantic(ts.embed, (paths, folder / "run"), options | {"weights": weights})
+
+
 def rate_after_first_slide(run):
     """Leaves out loading and compiling, which a night's cohort does not notice."""
     ends = sorted(run.record_path(slide).stat().st_mtime for slide in run.slides.slide_id)
@@ -57,6 +68,18 @@ def rate_after_first_slide(run):
 @pytest.fixture(autouse=True)
 def _no_plans_from_earlier(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def warmed_up(tmp_path_factory, monkeypatch):
+    """A function that tries a stream out, and returns a new one for which no plan is stored."""
+
+    def warm_up(make_stream):
+        next(iter(make_stream()))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        return make_stream()
+
+    return warm_up
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from sklearn.metrics import normalized_mutual_info_score
 from tests.support.runs import feature_run
 
 import tilestream as ts
+from benchmarks.environment import sized
 from benchmarks.lung import SIDE, needs_images, shuffled_images, write_mosaic
 from tilestream.analyses.clusters.pictures import umap_embedding
 from tilestream.analyses.common.clustering.gaussians import ExpectationMaximisation
@@ -58,7 +59,7 @@ def timed(work, *arguments):
 @pytest.mark.parametrize("kind", ["features", "noise"])
 def test_one_pass(benchmark, report, device, kind):
     """Noise has no clusters, so that every row is near most components: the worst case."""
-    count = 50_000 if device == "cpu" else 4_000_000
+    count = sized(device, gpu=4_000_000, cpu=50_000, small=1000)
     matrix = projected(count, device) if kind == "features" else torch.randn(count, 128, device=device)
     em = ExpectationMaximisation(rows := ChunkedMatrix.of(matrix), "full")
     start = em.run(em.start(initial_centroids(rows, K, np.random.default_rng(0))), 2).gaussians

@@ -1,21 +1,20 @@
 """JPEG 2000, DICOM and NDPI through TileStream, beside Aperio JPEG and the other readers. Targets are an H100's."""
 
+from functools import partial
+
 import pytest
-import timm
 import torch
-from safetensors.torch import save_file
 
 import tilestream as ts
-from benchmarks.conftest import cohort, rate_after_first_slide
+from benchmarks.conftest import cohort, embed_with_resnet50, needs_gpu, rate_after_first_slide, report_peer
 from benchmarks.jpeg2000_slide import write_jpeg2000_slide
 from benchmarks.test_pretraining import steady_rate
 from tilestream.demo.dicom import write_large_dicom
 from tilestream.demo.ndpi import write_large_ndpi
-from tilestream.diagnostics.bench.bench import fastest_peer
 from tilestream.diagnostics.bench.workload import Workload
 
 ON_GPU = torch.cuda.is_available()
-TARGETS = {"jpeg2000": "100,000", "dicom": "half of aperio", "ndpi": "half of aperio"}
+TARGETS = {"jpeg2000": "150,000", "dicom": "half of aperio", "ndpi": "half of aperio"}
 
 
 @pytest.fixture(scope="module")
@@ -50,28 +49,23 @@ def copies(slide, folder, count):
 
 
 @pytest.mark.parametrize("format", ["aperio", "jpeg2000", "dicom", "ndpi"])
-def test_format(benchmark, report, request, tmp_path, device, format):
+def test_format(benchmark, report, request, warmed_up, tmp_path, device, format):
     """Whole slides, tissue masks included."""
     on_gpu = device == "cuda"
     paths = copies(request.getfixturevalue(format), tmp_path, 24 if on_gpu else 1)
-    stream = ts.TileStream(paths, device=device)
-    next(iter(stream))
+    stream = warmed_up(partial(ts.TileStream, paths, device=device))
     ours = benchmark.pedantic(lambda: sum(map(len, stream))) / benchmark.stats["median"]
     assert not any(each.declined_tiles or each.status != "done" for each in stream.reports.values())
     report("tiles/s", ours, TARGETS.get(format, "") * on_gpu)
-    at_random = ts.TileStream(paths[:4], sampler=ts.UniformSampler(), batch_size=256, device=device)
+    at_random = ts.TileStream(paths[:4], sampler=ts.UniformSampler(), batch_size=8 if SMALL else 256, device=device)
     report("tiles/s at random", steady_rate(at_random, 1 if on_gpu else 5, 0.5))
     if format == "jpeg2000" or not on_gpu:
         library = "cuCIM" if format in ("aperio", "jpeg2000") else "OpenSlide"
         load = Workload(ts.TileStream(paths[0], device="cpu"))
-        if peer := fastest_peer(library, load, seconds=1 if on_gpu else 4).tiles_per_second:
-            report(f"{library} tiles/s", peer)
-            report(f"times {library}", ours / peer, "25x" if on_gpu else "1x")
+        report_peer(report, library, load, ours, 1 if on_gpu else 4, "25x" if on_gpu else "1x")
 
 
-@pytest.mark.skipif(not ON_GPU, reason="no GPU")
-def test_embed_jpeg2000(benchmark, report, tmp_path, jpeg2000):
-    save_file(timm.create_model("resnet50").state_dict(), weights := tmp_path / "random.safetensors")
-    options = {"weights": weights, "device": "cuda:0", "quiet": True}
-    run = benchmark.pedantic(ts.embed, (cohort(jpeg2000, tmp_path, 5), tmp_path / "run"), options)
+@needs_gpu
+def test_embed_jpeg2000(benchmark, report, real_slides, tmp_path):
+    run = embed_with_resnet50(benchmark, real_slides("jpeg2000", 5), tmp_path)
     report("tiles/s", rate_after_first_slide(run), "18,000")

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -62,18 +63,16 @@ def slide_named(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("slide", "options"), STREAMS, ids=str)
-def test_stream(benchmark, report, slide_named, device, slide, options):
-    stream = ts.TileStream(slide_named(slide), device=device, batch_size=64, **options)
-    next(iter(stream))
+def test_stream(benchmark, report, warmed_up, slide_named, device, slide, options):
+    stream = warmed_up(partial(ts.TileStream, slide_named(slide), device=device, batch_size=64, **options))
     ours = benchmark.pedantic(lambda: sum(map(len, stream))) / benchmark.stats["median"]
     report("tiles/s", ours)
     if "stain" not in options:
         report_peer(report, "OpenSlide", Workload(stream), ours, seconds=0.5)
 
 
-def test_cold_file(benchmark, report, slide_named, device):
-    stream = ts.TileStream(slide_named("usual"), device=device)
-    next(iter(stream))
+def test_cold_file(benchmark, report, warmed_up, slide_named, device):
+    stream = warmed_up(partial(ts.TileStream, slide_named("usual"), device=device))
     with slide_named("usual").open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

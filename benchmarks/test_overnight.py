@@ -9,13 +9,9 @@ import time
 
 import numpy as np
 import psutil
-import pytest
-import timm
-import torch
-from safetensors.torch import save_file
 
 import tilestream as ts
-from benchmarks.conftest import cohort, rate_after_first_slide
+from benchmarks.conftest import cohort, embed_with_resnet50, needs_gpu, rate_after_first_slide
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue, section
 
@@ -43,12 +39,9 @@ def tiny_job(folder, slides, side, out="run"):
     return [sys.executable, "-m", "tilestream", "embed", folder / "slides", *flags]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_slides_of_300_tiles(benchmark, report, tmp_path):
-    save_file(timm.create_model("resnet50").state_dict(), weights := tmp_path / "random.safetensors")
-    paths = cohort(piece_of_tissue(tmp_path, 6200), tmp_path, 1000)
-    options = {"weights": weights, "device": "cuda:0", "quiet": True}
-    run = benchmark.pedantic(ts.embed, (paths, tmp_path / "run"), options)
+@needs_gpu
+def test_small_slides(benchmark, report, real_slides, tmp_path):
+    run = embed_with_resnet50(benchmark, paths := real_slides("small"), tmp_path)
     report("tiles a slide", tiles := run.slides.tiles.mean())
     report("slides/s, the whole job", len(paths) / benchmark.stats["median"], "20")
     report("slides/s after the first", rate_after_first_slide(run) / tiles)

@@ -11,11 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-import timm
-from safetensors.torch import save_file
 
 import tilestream as ts
-from benchmarks.conftest import LAYOUTS, needs_gpu, rate_after_first_slide, report_peer
+from benchmarks.conftest import LAYOUTS, embed_with_resnet50, needs_gpu, rate_after_first_slide, report_peer
 from benchmarks.environment import SMALL, sized
 from benchmarks.peer_embed import PeerEmbedder
 from tilestream.diagnostics.bench.peers import peers
@@ -63,14 +61,12 @@ def test_stream(benchmark, report, real_slides, timed_pass, device, layout):
 
 def test_embed(benchmark, report, real_slides, tmp_path, device):
     """resnet50 from JPEG, in a worker process."""
-    on_gpu, arch = device == "cuda", "test_vit" if SMALL else "resnet50"
-    paths = real_slides("20x", 5) if on_gpu else real_slides("small", 2 if SMALL else 4)
-    save_file(timm.create_model(arch).state_dict(), weights := tmp_path / "random.safetensors")
-    options = {"weights": weights, "device": device.replace("cuda", "cuda:0"), "quiet": True}
-    run = benchmark.pedantic(ts.embed, (paths, tmp_path / "run", arch), options | ({"workers": 0} if SMALL else {}))
+    on_gpu = device == "cuda"
+    paths = real_slides("20x", 5) if on_gpu else real_slides("small", 4)
+    run = embed_with_resnet50(benchmark, paths, tmp_path, device)
     report("tiles/s", ours := rate_after_first_slide(run), "25,000" * on_gpu)
     report("seconds to start and end", benchmark.stats["median"] - run.slides.tiles.sum() / ours)
-    peer_loop = PeerEmbedder(paths[0], run.coords(paths[0].stem)[: 8 if SMALL else 8192], device, arch)
+    peer_loop = PeerEmbedder(paths[0], run.coords(paths[0].stem)[: 2 if SMALL else 8192], device)
     report("OpenSlide + timm tiles/s", peer := tiles_per_second(lambda _: peer_loop(), seconds=0))
     report("times OpenSlide + timm", ours / peer, "2x" * on_gpu)
 

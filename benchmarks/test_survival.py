@@ -9,6 +9,8 @@ from scipy.stats import t as student
 from tests.support.command import tilestream
 from tests.support.survival import disjoint_folds, planted_cohort, with_proportions
 
+from benchmarks.conftest import GPU, needs_gpu
+from benchmarks.environment import SMALL
 from tilestream.analyses.survival import cluster_model
 from tilestream.analyses.survival.cluster_model import hazard_ratios
 from tilestream.analyses.survival.cox import fit_cox, fit_fold, predictions_of
@@ -43,11 +45,11 @@ def test_the_cox_part(tmp_path, report, monkeypatch):
     report("seconds", seconds - sum(clustering), "under 20 on two cores")
 
 
-def test_a_million_tiles(tmp_path, report, device):
-    if device == "cpu":
-        pytest.skip("a target for a GPU")
-    cohort = planted_cohort(tmp_path, 700, slides=2, tiles=715, width=1536, kinds=50, effect=20)
-    report("seconds", timed_survival(cohort, "--device", device), "under 120 on an H100")
+@needs_gpu
+def test_a_million_tiles(tmp_path, report):
+    patients, tiles, width, kinds = (60, 20, 16, 4) if SMALL else (700, 715, 1536, 50)
+    cohort = planted_cohort(tmp_path, patients, slides=2, tiles=tiles, width=width, kinds=kinds, effect=20)
+    report("seconds", timed_survival(cohort, "--k", kinds, "--device", GPU), "under 120 on an H100")
 
 
 @pytest.mark.parametrize("effect", [0, 0.3, 0.8])

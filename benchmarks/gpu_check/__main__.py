@@ -27,7 +27,7 @@ def parse_arguments():
     add("steps", nargs="*", help="Run only these steps, from their start and with no limit of their own.")
     add("--slides", type=Path, help="A folder with real Aperio slides. The default is ../shared/data.")
     add("--out", type=Path, help="The JSON file. The default is results.json in the --work folder.")
-    add("--work", type=Path, help="The folder for logs and 25 GB of slides. The default is build/gpu-check.")
+    add("--work", type=Path, help="The folder for logs and 32 GB of slides. The default is build/gpu-check.")
     add("--minutes", type=float, default=7.75, help="Stop after this time. The default is 7.75.")
     add("--jobs", type=int, default=max(1, CORES - 1), help="The number of test steps that run at the same time.")
     add("--rehearse", action="store_true", help="Run the start of each step on the CPU, with small inputs.")
