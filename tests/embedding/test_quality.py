@@ -33,16 +33,16 @@ def half_blurred(pixels):
     return np.hstack([pixels[:, :middle], cv2.GaussianBlur(pixels[:, middle:], (0, 0), 4)])
 
 
-def write_faulty_cohort(folder, tissue):
-    """Four clean slides, and one each that is half blurred, folded and 75% faded, at 1 µm/px."""
+def write_faulty_cohort(folder, tissue, mpp):
+    """Four clean slides, and one each that is half blurred, folded and 75% faded."""
     tissue = tissue.clip(0, BACKGROUND)
     folded = tissue.copy()
-    folded[700:900] = tissue[700:900] * (tissue[900:1100] / BACKGROUND)
+    folded[700:950] = tissue[700:950] * (tissue[950:1200] / BACKGROUND)
     faded = cv2.LUT(tissue, (BACKGROUND * (np.arange(256) / BACKGROUND) ** 0.25).astype(np.uint8))
     sections = {f"clean-{turns}": np.rot90(tissue, turns) for turns in range(4)}
     for name, pixels in (sections | {"blurred": half_blurred(tissue), "folded": folded, "faded": faded}).items():
         padded = np.pad(pixels, ((256, 256), (256, 256), (0, 0)), constant_values=BACKGROUND)
-        write_slide(folder / f"{name}.svs", padded, 1.0)
+        write_slide(folder / f"{name}.svs", padded, mpp)
     return folder
 
 
@@ -63,11 +63,11 @@ def run(tmp_path_factory, slides):
 @pytest.mark.parametrize("source", ["synthetic", "real"])
 def test_blurred_folded_and_faded_slides_are_flagged_alone_and_in_a_cohort(request, tmp_path, source):
     if source == "real":
-        tissue = lung_section(request.getfixturevalue("real_data") / "lung-tiles/lung_aca", 8)
+        tissue, mpp = lung_section(request.getfixturevalue("real_data") / "lung-tiles/lung_aca", 10), 0.5
     else:
-        tissue = generate_tissue(1792, 1792, 1.0)
+        tissue, mpp = generate_tissue(1792, 1792, 1.0), 1.0
     (folder := tmp_path / "slides").mkdir()
-    write_faulty_cohort(folder, tissue)
+    write_faulty_cohort(folder, tissue, mpp)
     cohort = ts.embed(folder, tmp_path / "cohort", **SMALL)
     table = pd.read_csv(cohort.path / "slides.csv", keep_default_na=False).set_index("slide_id")
     assert set(table.index[table["flags"] != ""]) == set(EXPECTED)
@@ -167,6 +167,14 @@ def test_an_old_run_keeps_its_slides_and_retries_the_empty_ones(run, slides, tmp
         old.focus("sharp")
     mixed = tilestream("select", old.path, "--out", tmp_path / "mixed", "--min-focus", 0.3)
     assert mixed.status == 1 and list(ts.open_run(tmp_path / "mixed").slides.status) == ["done", "failed"]
+
+
+def test_an_old_slide_that_stays_empty_is_retried_once_and_keeps_its_digest(tmp_path):
+    blank = write_slide(tmp_path / "blank.svs", np.full((600, 600, 3), 240, np.uint8), 1.0)
+    as_version_0_3_0(old := ts.embed(blank, tmp_path / "run", **SMALL))
+    before = old.slide_digests()
+    assert ["already" in ts.embed(blank, old.path, **SMALL).summary() for _ in range(2)] == [False, True]
+    assert old.slide_digests() == before
 
 
 def test_an_import_has_no_scores(run, tmp_path):

@@ -327,7 +327,8 @@ def test_a_slide_that_version_0_3_0_left_empty_for_halos_xml_is_processed_again(
     empty = {"status": "empty", "tiles": 0, "notes": "1 points or lines ignored"}
     as_version_0_3_0(run, a=empty | {"reason": "a.xml has no polygon to use (it has no classes)"})
     result = embed(folder, "--annotations", outlines)
-    assert "redo   a: version 0.3.0 found no polygon" in result.err and "1 already in the run" in result.out
+    assert "redo   a: version 0.3.0 found no polygon" in result.err
+    assert "redo   b: version 0.3.0 left it empty" in result.err and "1 done, 1 empty" in result.out
     np.testing.assert_array_equal(run.features("a"), features)
 
 

@@ -64,7 +64,7 @@ def estimate_job(sources: list[SlideSource], config: WorkerConfig, workers: Work
         run = prepare_run(spec, stream, config.batch_size)
         estimate, headers = _check_slides(spec, run, states, config.redone, workers.timeout)
         if headers:
-            console.print(f"planning and timing {min(len(headers), _SAMPLED_SLIDES)} slides for {spec.out}")
+            console.print(f"planning and timing {min(len(headers), _SAMPLED_SLIDES)} of the slides for {spec.out}")
             with device.selected():
                 estimate = _measure(estimate, headers, run, devices, is_stream_shared=run.stream_key in stream_keys)
             stream_keys.add(run.stream_key)

@@ -36,7 +36,7 @@ class RunEstimate:
             lines.append(f"  and {len(self.failing) - _SLIDES_SHOWN:,} more")
         if self.pending:
             error = f" (standard error {self.tiles_error:,})" if self.tiles_error else ""
-            lines.append(f"  about {self.tiles:,} tiles{error}, from a sample of {self.sampled_slides} slides")
+            lines.append(f"  about {self.tiles:,} tiles{error}, from planning {self.sampled_slides} of the slides")
         if self.stream_tiles_per_second and self.encoder_tiles_per_second:
             lines.append(
                 f"  on one device, the stream gives {self.stream_tiles_per_second:,.0f} tiles/s "

@@ -14,10 +14,11 @@ from ..analyses.results import result_class
 from ..core.atomic_writes import replace_file
 from ..core.errors import InputError, one_line
 from ..core.settings import as_list
+from ..pretraining.evaluation.result import KIND as EVALUATE, EvaluationResult
 from ..runs.pixels import RunPixels
 from ..runs.results.reader import Result, default_output, print_note, result_folders
 from ..runs.run import Run
-from . import slides as slides_section
+from . import evaluation, slides as slides_section
 from .settings import ReportConfig
 
 _GENERATOR = b'<meta name="generator" content="tilestream">'
@@ -75,7 +76,7 @@ def _result_sections(folders: list[Path]) -> tuple[list[tuple[str, str]], list[s
             result = Result(folder)
             if missing := [name for name in result.facts["files"] if not (folder / name).exists()]:
                 raise InputError(f"{missing[0]} is gone; run `tilestream {result.kind}` again")
-            found.append((list(ANALYSES).index(result.kind), folder, _section(result)))
+            found.append(([EVALUATE, *ANALYSES].index(result.kind), folder, _section(result)))
     titles, rendered = Counter(section.title for *_, section in found), []
     for _, folder, section in sorted(found, key=lambda each: each[:2]):
         if titles[section.title] > 1:
@@ -96,7 +97,10 @@ def _left_out_if_damaged(folder: Path, left_out: list[str]) -> Iterator[None]:
 
 
 def _section(result: Result) -> Section:
-    section = result_class(result.kind)(result.path).section()
+    if result.kind == EVALUATE:
+        section = evaluation.section(EvaluationResult(result.path))
+    else:
+        section = result_class(result.kind)(result.path).section()
     if fault := result.outdated():
         print_note(f"{result.path} is out of date: {fault}")
         blocks: list[Block] = [

@@ -22,7 +22,7 @@ from ..core.errors import InputError, SlideError, one_line
 from ..core.settings import StrPath
 from ..storage.urls import locate
 from .copies import comparable_fingerprints, content_of, find_copies
-from .store import FeatureFingerprint, chunk_path, feature_summary
+from .store import ArrayChecksum, FeatureFingerprint, chunk_path, feature_summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -361,6 +361,8 @@ def digest_of(record: Record) -> str:
     """Return a short hash that changes whenever the slide's stored arrays do."""
     if checksum := record.get("checksum"):
         return checksum
+    if not record["tiles"]:  # An empty slide that is processed again and stays empty has not changed.
+        return ArrayChecksum().hexdigest()
     # Version 0.3.0 stored no checksum. `seconds` differs each time that a slide is embedded.
     facts = [record.get(name) for name in ("seconds", "tiles", "tile_side", "slide_mpp", "selection", "precision")]
     return hashlib.sha256(json.dumps([content_of(record), *facts]).encode()).hexdigest()[:16]
