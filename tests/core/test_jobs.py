@@ -11,7 +11,7 @@ import tilestream as ts
 from tilestream.cli.main import app
 from tilestream.core.arrays import all_finite
 from tilestream.core.jobs import JobConfig, job
-from tilestream.core.settings import StrPath, argument, flags_as_keywords, option, require
+from tilestream.core.settings import StrPath, argument, comma_separated, flags_as_keywords, option, require
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class CountConfig(JobConfig):
     _: KW_ONLY
     min_size: int = option(1, "Skip smaller files, unless --everything is given.")
     everything: bool = option(False, "Skip nothing.")
+    kinds: str | None = comma_separated(None, "Only these, as A,B.")
+    title: str = option("", "A title.")
 
     def validate(self):
         require(self, "min_size", self.min_size > 0, "positive")
@@ -35,6 +37,7 @@ def test_arguments_arrive_as_lists_paths_and_plain_numbers():
     config = count("a.txt", min_size=np.int64(3)).config
     assert (config.files, config.min_size, config.given) == ([Path("a.txt")], 3, {"files", "min_size"})
     assert type(config.min_size) is int
+    assert count("a.txt", kinds=["b", "a"]).config.kinds == "b,a"
 
 
 @pytest.mark.parametrize(
@@ -43,6 +46,7 @@ def test_arguments_arrive_as_lists_paths_and_plain_numbers():
         ({"min_size": 0}, "`min_size` must be positive, not 0"),
         ({"min_size": 1.5}, "`min_size` must be a whole number, not 1.5"),
         ({"everything": "no"}, "`everything` must be true or false, not 'no'"),
+        ({"title": ["a"]}, "`title` takes one value, not ['a']"),
         ({"minsize": 2}, "count has no option 'minsize'; did you mean 'min_size'?"),
     ],
 )

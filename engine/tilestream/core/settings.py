@@ -31,6 +31,11 @@ def option(default: T, help: str) -> T:
     return field(default=default, metadata={"help": help})
 
 
+def comma_separated(default: T, help: str) -> T:
+    """An option that takes several names as one text, A,B. Python callers may also pass a list."""
+    return field(default=default, metadata={"help": help, "is_comma_separated": True})
+
+
 def required_option(help: str) -> Any:
     return field(metadata={"help": help})
 
@@ -108,6 +113,7 @@ class Option:
     is_list: bool
     is_path: bool
     is_positional: bool
+    is_comma_separated: bool
     group: str
     """The name of the settings class that it comes from."""
 
@@ -132,6 +138,10 @@ class Option:
             return self.type(value)
         if isinstance(value, Real):
             value = str(value)
+        if isinstance(value, list | tuple) and not self.is_list:
+            if not self.is_comma_separated:
+                raise InputError(f"{flag(self.name)} takes one value, not {value!r}")
+            return ",".join(map(str, value))
         if self.is_path and isinstance(value, str | os.PathLike) and "://" not in os.fspath(value):
             return Path(value)
         return value
@@ -154,6 +164,7 @@ def options_of(settings: Any) -> dict[str, Option]:
             is_list=any(origin in _LISTS for origin in origins),
             is_path=os.PathLike in origins,
             is_positional=each.metadata.get("is_positional", False),
+            is_comma_separated=each.metadata.get("is_comma_separated", False),
             group=next(groups, settings).__name__,
         )
     return options

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ..cohorts.settings import TableLike
 from ..core.errors import InputError
-from ..core.settings import StrPath, check_choices, option, require
+from ..core.settings import StrPath, check_choices, comma_separated, option, require
 from ..core.user_code import code_identity, is_reference
 from ..slides.settings import COARSEST, FINEST, ReaderName
 
@@ -29,8 +29,8 @@ class RegionSettings:
     annotations: StrPath | None = option(
         None, "A folder of QuPath, ASAP or ImageScope files. Only tiles centred in an annotation are kept."
     )
-    classes: str | None = option(None, "Use only annotations of these classes, given as A,B.")
-    exclude_classes: str | None = option(None, "Cut annotations of these classes out of the others.")
+    classes: str | None = comma_separated(None, "Use only annotations of these classes, given as A,B.")
+    exclude_classes: str | None = comma_separated(None, "Cut annotations of these classes out of the others.")
     keep: TableLike | None = option(None, "The folder from `tilestream filter`, or a table of tiles: slide_id, x, y.")
     frame: Literal["auto", "bounds", "slide"] = option(
         "auto", "The origin of annotation coordinates: the corner of the scanned area, or of the slide."

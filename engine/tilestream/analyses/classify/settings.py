@@ -6,7 +6,16 @@ from typing import Literal
 from ...cohorts.settings import CohortSettings, SplitSettings, Tables
 from ...core.errors import InputError
 from ...core.jobs import JobConfig
-from ...core.settings import StrPath, argument, as_list, check_choices, option, override_default, require
+from ...core.settings import (
+    StrPath,
+    argument,
+    as_list,
+    check_choices,
+    comma_separated,
+    option,
+    override_default,
+    require,
+)
 from ...tiling.settings import RegionSettings
 from ...training.settings import LoopSettings, Precision
 from ..common.settings import DEVICE_HELP, OUT_HELP, SPLITS_HELP, TABLE_HELP
@@ -21,7 +30,9 @@ class FoldSettings(SplitSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifySettings:
-    class_names: str | None = option(None, "The classes in order, as A,B. Of two classes, the second is positive.")
+    class_names: str | None = comma_separated(
+        None, "The classes in order, as A,B. Of two classes, the second is positive."
+    )
     scanner_column: str | None = option(None, "The column that names the scanner, if it is not `scanner`.")
     whole_tissue_too: bool = option(False, "Also train on the whole tissue with the same folds, and compare.")
     model: StrPath | None = option(

@@ -4,7 +4,16 @@ from typing import Literal
 from ...cohorts.settings import CohortSettings, TableLike, Tables
 from ...core.errors import InputError
 from ...core.jobs import JobConfig
-from ...core.settings import StrPath, argument, as_list, check_choices, option, require, required_option
+from ...core.settings import (
+    StrPath,
+    argument,
+    as_list,
+    check_choices,
+    comma_separated,
+    option,
+    require,
+    required_option,
+)
 from ..common.settings import OUT_HELP, RUN_HELP, TABLE_HELP
 
 SampleIds = Literal["auto", "patient", "slide"]
@@ -15,7 +24,9 @@ class ExpressionSettings:
     """The defaults are those of Adachi et al. 2024."""
 
     label: str | None = option(None, "The column of --table to colour by. By default, the one that was classified.")
-    class_names: str | None = option(None, "That column's classes, as A,B,C, if one could be a missing result.")
+    class_names: str | None = comma_separated(
+        None, "That column's classes, as A,B,C, if one could be a missing result."
+    )
     sample_ids: SampleIds = option("auto", "Whether the samples are named by patient ids or by slide ids.")
     estimated: bool = option(False, "Round the counts, because they are estimates from RSEM or Salmon.")
     min_cpm: float = option(0.5, "Keep genes with this many counts per million in --min-samples samples.")

@@ -8,7 +8,7 @@ from typing import Literal
 from ...cohorts.settings import CohortSettings, SlideInputs, SplitSettings, Tables
 from ...core.errors import InputError
 from ...core.jobs import JobConfig
-from ...core.settings import StrPath, argument, as_list, flag, option, require
+from ...core.settings import StrPath, argument, as_list, comma_separated, flag, option, require
 from ...tiling.settings import MAX_SIZE, RegionSettings
 from ..common.clustering.settings import ClusterSettings
 from ..common.settings import DEVICE_HELP, MOVED_SLIDES_HELP, OUT_HELP, SPLITS_HELP, TABLE_HELP
@@ -109,7 +109,7 @@ class SurvivalSplitSettings(SplitSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class BaselineSettings:
-    baselines: str = option(
+    baselines: str = comma_separated(
         "quick",
         f"The baselines to compare with: quick, all, none, or a comma-separated list of {', '.join(BASELINES)}.",
     )

@@ -6,7 +6,7 @@ from typing import Literal
 from ...cohorts.settings import SlideInputs
 from ...core.errors import InputError
 from ...core.jobs import JobConfig
-from ...core.settings import StrPath, argument, check_choices, option, require
+from ...core.settings import StrPath, argument, check_choices, comma_separated, option, require
 from ...training.settings import LoopSettings
 from ..common.nuclei import UNIT_HELP, Unit
 from ..common.settings import MOVED_SLIDES_HELP, OUT_HELP, RUN_HELP
@@ -21,7 +21,9 @@ class TranslateSettings:
     """A setting that is left out takes its value from the preset."""
 
     preset: Preset = option("paper", "Use the networks and settings of Adachi et al. 2024, or small ones for a CPU.")
-    between: str | None = option(None, "The two classes to translate between, as A,B, if the label has more than two.")
+    between: str | None = comma_separated(
+        None, "The two classes to translate between, as A,B, if the label has more than two."
+    )
     epochs: float | None = option(None, "The number of passes over the larger class's tiles. The paper used 50.")
     steps: int | None = option(None, "The total number of steps, instead of --epochs.")
     batch: int | None = option(None, "The number of tiles of each class in a step. The paper used 1.")
