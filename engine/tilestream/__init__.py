@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .embedding.api import embed as embed, tile as tile
     from .encoders.tile_encoder import load_encoder as load_encoder
     from .pretraining.api import pretrain as pretrain
+    from .pretraining.evaluation.api import evaluate as evaluate
     from .reporting.api import report as report
     from .runs.api import export as export, import_features as import_features, select as select
     from .runs.run import Run as Run, open_run as open_run
@@ -61,6 +62,7 @@ _MODULES = {
     "bench": ".diagnostics.api",
     "doctor": ".diagnostics.api",
     "embed": ".embedding.api",
+    "evaluate": ".pretraining.evaluation.api",
     "export": ".runs.api",
     "import_features": ".runs.api",
     "inspect": ".diagnostics.api",

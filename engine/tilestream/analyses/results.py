@@ -5,15 +5,16 @@ from pathlib import Path
 
 from ..core.errors import InputError
 from ..core.settings import StrPath
+from ..pretraining.evaluation.result import KIND as EVALUATE, EvaluationResult
 from ..runs.results.reader import Result
 from .common.result import AnalysisResult
 from .registry import ANALYSES
 
 
-def open_result(path: StrPath) -> AnalysisResult:
-    """Open the folder that an analysis wrote. It is refused if what it was computed from has changed since."""
+def open_result(path: StrPath) -> AnalysisResult | EvaluationResult:
+    """Open the folder that an analysis or `evaluate` wrote. It is refused if its inputs have changed since."""
     kind = Result(Path(path)).kind
-    return result_class(kind)(Path(path), kind)
+    return (EvaluationResult if kind == EVALUATE else result_class(kind))(Path(path), kind)
 
 
 def result_class(kind: str) -> type[AnalysisResult]:

@@ -10,11 +10,14 @@ from ..core.jobs import JobConfig, jobs_among
 from ..core.settings import StrPath, argument, option
 from ..embedding.api import embed, tile
 from ..pretraining.api import pretrain
+from ..pretraining.evaluation.api import evaluate
 from ..reporting.api import report
 from ..runs.api import export, import_features, select
 
 STEP_JOBS = (
-    jobs_among([embed, tile, pretrain, split, select, import_features, export]) | ANALYSES | jobs_among([report])
+    jobs_among([embed, tile, pretrain, evaluate, split, select, import_features, export])
+    | ANALYSES
+    | jobs_among([report])
 )
 
 
