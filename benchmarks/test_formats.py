@@ -7,6 +7,7 @@ import torch
 
 import tilestream as ts
 from benchmarks.conftest import cohort, embed_with_resnet50, needs_gpu, rate_after_first_slide, report_peer
+from benchmarks.environment import SMALL
 from benchmarks.jpeg2000_slide import write_jpeg2000_slide
 from benchmarks.test_pretraining import steady_rate
 from tilestream.demo.dicom import write_large_dicom
