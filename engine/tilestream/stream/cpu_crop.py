@@ -206,5 +206,5 @@ def _count_background(rgb: Pixels, cutoff: NDArray[np.int32]) -> int:
         for pixel in range(len(run) // 3):
             is_bright = (run[3 * pixel] >= red) & (run[3 * pixel + 1] >= green) & (run[3 * pixel + 2] >= blue)
             count = np.uint8(count + np.uint8(is_bright))
-        total += count
+        total += int(count)
     return total
