@@ -1,6 +1,5 @@
 """Lists the labelled images of a folder of classes, or of a table."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,7 +32,7 @@ def list_folder(folder: Path) -> Iterator[Listed]:
             f"{folder} needs a subfolder of images for each of at least two classes, but has {len(classes)}; "
             "sort the images into subfolders, or give --annotations if these are slides"
         )
-    if parts := [entry for entry in classes if entry.name.casefold() in _PARTS_OF_A_SPLIT]:
+    if len(parts := [entry for entry in classes if entry.name.casefold() in _PARTS_OF_A_SPLIT]) > 1:
         raise InputError(
             f"{parts[0]} is a part of a split, and not a class; give that folder itself, or a table of all the images"
         )
@@ -96,7 +95,7 @@ def list_table(source: TableLike, config: EvaluateConfig, notes: list[str]) -> I
         else:
             path = Path(name).expanduser()
             beside_table = table.path.parent / path
-            path = path if os.path.exists(path) and not os.path.exists(beside_table) else beside_table
+            path = path if path.exists() and not beside_table.exists() else beside_table
             yield Tile(name, labels[row], patient, slides[row], sites[row] or barcode.site), path
 
 

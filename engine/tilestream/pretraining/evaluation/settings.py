@@ -43,6 +43,7 @@ class EvaluateConfig(JobConfig, EvaluationSettings, EncoderOptions, CohortSettin
     batch_size: int | None = override_default(EmbedConfig, "batch_size", None)
 
     def validate(self) -> None:
+        require(self, "batch_size", self.batch_size is None or self.batch_size >= 1, "at least 1")
         require(self, "encoder", bool(self.encoders()), "at least one encoder")
         if self.annotations:
             self.refuse("the classes of slides come from their annotations", "label")
@@ -53,5 +54,5 @@ class EvaluateConfig(JobConfig, EvaluationSettings, EncoderOptions, CohortSettin
 
     def encoders(self) -> list[EncoderSettings]:
         """The encoders, as `embed` reads the same options."""
-        options = asdict(self.part(EncoderOptions)) | {"weights": self.weights, "batch_size": self.batch_size}
-        return EmbedConfig([], self.out, self.encoder, **options).encoders()
+        options = asdict(self.part(EncoderOptions))
+        return EmbedConfig([], self.out, self.encoder, weights=self.weights, **options).encoders()
