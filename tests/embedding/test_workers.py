@@ -130,7 +130,7 @@ def test_an_error_on_every_slide_ends_the_job_by_name(embed, six_slides, tmp_pat
 
 def test_a_disk_too_small_for_the_rest_is_foreseen(embed, six_slides, monkeypatch):
     monkeypatch.setattr(tracker, "_SLIDES_FOR_AN_ESTIMATE", 2)
-    monkeypatch.setattr(tracker, "_FEATURE_BYTES", 10**9)
+    monkeypatch.setattr(tracker, "bytes_per_tile", lambda width: width * 10**9)
     monkeypatch.setattr(tracker.shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
     # Four slides are left, of 8 x 7 tiles with three features.
     assert embed(six_slides).err.count("the other slides need about 672.0 GB, and 1.0 GB are free") == 1

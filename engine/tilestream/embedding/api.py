@@ -17,7 +17,7 @@ Keywords = ParamSpec("Keywords")
 
 class _Embed(Protocol[Keywords]):
     @overload
-    def __call__(self, *arguments: Any, dry_run: Literal[True], **keywords: Any) -> DryRun: ...
+    def __call__(self, *arguments: Any, dry_run: Literal[True], **keywords: Any) -> DryRun: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, *arguments: Keywords.args, **keywords: Keywords.kwargs) -> WrittenRun: ...
 
