@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from typing import Any, Literal
 
+from ..tiling.settings import TileSettings
 from .settings import EncoderSettings, Pooling, Preprocessing
 
 
@@ -12,17 +14,25 @@ class NamedEncoder:
     name: str
     aliases: tuple[str, ...] = ()
     hub_id: str
+    """It is empty if the weights are not on Hugging Face."""
+    is_in_dataset: bool = False
+    """Whether the repository is a dataset that holds the weights of several models."""
+    download_hint: str = ""
+    """Where to get the weights if they are not on Hugging Face."""
     weights_file: str = "pytorch_model.bin"
     """The file in the hub's repository. Its safetensors version is preferred if there is one."""
     library: Literal["timm", "transformers"] = "timm"
     architecture: str
     arguments: dict[str, Any] = field(default_factory=dict)
     """The arguments of timm's `create_model`, with layers given by name, or of transformers' configuration."""
+    custom_model: Literal["conch", "conch-v1.5", "keep", "ctranspath"] | None = None
+    """The entry of `CUSTOM_MODELS` that adds layers to timm's model."""
     width: int
     """The number of features with the default `pooling`."""
     pooling: Pooling = "cls"
     tile_size: int = 224
-    """The tile size in pixels, at 0.5 µm/px."""
+    """The tile size in pixels, at `mpp` µm/px."""
+    mpp: float = TileSettings.mpp
     preprocessing: Preprocessing
     precision: Literal["float32", "float16", "bfloat16"] = "float16"
     """The precision that it is usually run in. Only with float16 is the whole model converted to half precision."""
@@ -34,6 +44,7 @@ class NamedEncoder:
 
 _IMAGENET = Preprocessing(224, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _BIOPTIMUS = Preprocessing(224, "bilinear", (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517))
+_CLIP = Preprocessing(448, "bicubic", (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 _KAIKO = Preprocessing(224, "bilinear", (0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 _LUNIT = Preprocessing(224, "bicubic", (0.70322989, 0.53606487, 0.66096631), (0.21716536, 0.26081574, 0.20723464))
 
@@ -50,6 +61,23 @@ RESNET50 = NamedEncoder(
     preprocessing=replace(_IMAGENET, size=None),
     licence="BSD-3-Clause",
     trained_on=("ImageNet",),
+)
+
+_CTRANSPATH = NamedEncoder(
+    name="ctranspath",
+    hub_id="",
+    download_hint="get ctranspath.pth from https://github.com/Xiyue-Wang/TransPath and give it as --weights, "
+    "or use chief-ctranspath, which is the model that Trident calls ctranspath",
+    architecture="swin_tiny_patch4_window7_224",
+    custom_model="ctranspath",
+    width=768,
+    pooling="auto",
+    tile_size=256,
+    mpp=1.0,
+    preprocessing=_IMAGENET,
+    precision="float32",
+    licence="GPL-3.0",
+    trained_on=("TCGA", "PAIP"),
 )
 
 _FOUNDATION_MODELS = (
@@ -83,6 +111,50 @@ _FOUNDATION_MODELS = (
         trained_on=("Mass General Brigham",),
     ),
     NamedEncoder(
+        name="conch",
+        aliases=("conch_v1",),
+        hub_id="MahmoodLab/conch",
+        architecture="vit_base_patch16_224",
+        custom_model="conch",
+        width=512,
+        pooling="auto",
+        tile_size=512,
+        preprocessing=_CLIP,
+        precision="float32",
+        licence=_NO_DERIVATIVES,
+        gated=True,
+        trained_on=("Mass General Brigham", "PubMed Central", "others"),
+    ),
+    NamedEncoder(
+        name="conch-v1.5",
+        aliases=("conch_v15", "conch1_5", "conch1.5"),
+        hub_id="MahmoodLab/conchv1_5",
+        weights_file="pytorch_model_vision.bin",
+        architecture="vit_large_patch16_224",
+        arguments={"init_values": 1.0},
+        custom_model="conch-v1.5",
+        width=768,
+        pooling="auto",
+        tile_size=512,
+        preprocessing=replace(_IMAGENET, size=448),
+        licence=_NO_DERIVATIVES,
+        gated=True,
+        trained_on=("UNI's", "others"),
+    ),
+    NamedEncoder(
+        name="virchow",
+        aliases=("virchow-full",),
+        hub_id="paige-ai/Virchow",
+        architecture="vit_huge_patch14_224",
+        arguments=_SWIGLU | {"mlp_ratio": 5.3375},
+        width=2560,
+        pooling="cls+mean",
+        preprocessing=replace(_IMAGENET, filter="bicubic"),
+        licence="Apache-2.0",
+        gated=True,
+        trained_on=("Memorial Sloan Kettering",),
+    ),
+    NamedEncoder(
         name="virchow2",
         hub_id="paige-ai/Virchow2",
         architecture="vit_huge_patch14_224",
@@ -107,6 +179,19 @@ _FOUNDATION_MODELS = (
         gated=True,
         trained_on=("Providence",),
     ),
+    NamedEncoder(
+        name="gigapath-flash",
+        aliases=("prov-gigapath-flash",),
+        hub_id="prov-gigapath/prov-gigapath-flash",
+        architecture="vit_small_patch16_224",
+        arguments=_SWIGLU | {"mlp_ratio": 2048 / 384},
+        width=384,
+        tile_size=256,
+        preprocessing=replace(_IMAGENET, size=256, filter="bicubic", crop=224),
+        licence="Apache-2.0",
+        gated=True,
+        trained_on=("GigaPath's, by distillation",),
+    ),
     *(
         NamedEncoder(
             name=f"h-optimus-{version}",
@@ -130,6 +215,18 @@ _FOUNDATION_MODELS = (
         licence=_NO_DERIVATIVES,
         gated=True,
         trained_on=("TCGA", "H-optimus-0's, by distillation"),
+    ),
+    NamedEncoder(
+        name="phikon",
+        hub_id="owkin/phikon",
+        library="transformers",
+        architecture="vit",
+        arguments={"layer_norm_eps": 1e-6},
+        width=768,
+        preprocessing=_IMAGENET,
+        precision="float32",
+        licence="Owkin non-commercial",
+        trained_on=("TCGA",),
     ),
     NamedEncoder(
         name="phikon-v2",
@@ -168,6 +265,40 @@ _FOUNDATION_MODELS = (
         licence="Apache-2.0",
         gated=True,
         trained_on=("TCGA",),
+    ),
+    NamedEncoder(
+        name="gpfm",
+        hub_id="majiabo/GPFM",
+        weights_file="GPFM.pth",
+        architecture="vit_large_patch14_dinov2",
+        width=1024,
+        preprocessing=replace(_IMAGENET, filter="bicubic"),
+        licence=_NO_DERIVATIVES,
+        trained_on=("TCGA", "CPTAC", "GTEx", "others"),
+    ),
+    NamedEncoder(
+        name="keep",
+        hub_id="Astaxanthin/KEEP",
+        weights_file="model.safetensors",
+        architecture="vit_large_patch16_224",
+        arguments={"init_values": 1e-5},
+        custom_model="keep",
+        width=768,
+        pooling="auto",
+        tile_size=256,
+        preprocessing=replace(_IMAGENET, filter="bicubic"),
+        licence="MIT",
+        trained_on=("UNI's", "OpenPath", "Quilt-1M"),
+    ),
+    _CTRANSPATH,
+    replace(
+        _CTRANSPATH,
+        name="chief-ctranspath",
+        hub_id="MahmoodLab/hest-bench",
+        is_in_dataset=True,
+        download_hint="",
+        weights_file="fm_v1/ctranspath/CHIEF_CTransPath.pth",
+        licence="AGPL-3.0",
     ),
     *(
         NamedEncoder(
@@ -211,32 +342,45 @@ def find_named(settings: EncoderSettings) -> NamedEncoder | None:
     """Find an encoder by its name, an alias or a foundation model's hub id. Case and hyphens are ignored."""
     if settings.module is not None:
         return None
-    wanted = _normalised(settings.encoder)
+    return _by_spelling().get(_normalised(settings.encoder))
+
+
+def similar_names(name: str) -> list[str]:
+    """Return the names of up to three named encoders that `name` may have been meant for, with the nearest first."""
+    wanted, known = _normalised(name), _by_spelling()
+    spellings = get_close_matches(wanted, known, len(known), cutoff=0.7)
+    spellings += [spelling for spelling in known if len(wanted) >= 3 and spelling.startswith(wanted)]
+    return list(dict.fromkeys(known[spelling].name for spelling in spellings))[:3]
+
+
+def _by_spelling() -> dict[str, NamedEncoder]:
+    known = {}
     for named in NAMED_ENCODERS.values():
-        hub_ids = () if named is RESNET50 else (named.hub_id,)
-        if wanted in map(_normalised, (named.name, *named.aliases, *hub_ids)):
-            return named
-    return None
+        has_own_id = named.hub_id and not named.is_in_dataset and named is not RESNET50
+        for spelling in (named.name, *named.aliases, *([named.hub_id] if has_own_id else [])):
+            known[_normalised(spelling)] = named
+    return known
 
 
 def default_tiles(settings: EncoderSettings) -> dict[str, Any]:
     """Return the `TileSettings` fields that a foundation model is used with. Other encoders set none."""
     named = find_named(settings)
-    return {} if named is None or named is RESNET50 else {"size": named.tile_size}
+    return {} if named is None or named is RESNET50 else {"size": named.tile_size, "mpp": named.mpp}
 
 
-def listing() -> list[dict[str, str | int]]:
+def listing() -> list[dict[str, str | float]]:
     """Return one row for each named encoder, for printing."""
     return [
         {
             "name": named.name,
             "width": named.width,
             "tile": named.tile_size,
-            "pooling": "mean" if named is RESNET50 else named.pooling,
+            "mpp": named.mpp,
+            "pooling": "mean" if named is RESNET50 else "own" if named.pooling == "auto" else named.pooling,
             "gated": "yes" if named.gated else "no",
             "licence": named.licence,
             "trained on": ", ".join(named.trained_on) or "not published",
-            "source": named.hub_id,
+            "source": named.hub_id or "--weights",
         }
         for named in NAMED_ENCODERS.values()
     ]
