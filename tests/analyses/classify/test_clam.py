@@ -11,13 +11,16 @@ from sklearn import metrics as sk
 
 from tests.support.clam import PlainClam, train_plainly
 from tests.support.runs import feature_run
-from tilestream.analyses.classify import clam as clam_module, training as training_module
-from tilestream.analyses.classify.clam import Clam, from_clam_layout, to_clam_layout
+from tilestream.analyses.classify.clam import Clam, balanced_sampler, from_clam_layout, to_clam_layout
 from tilestream.analyses.classify.settings import ClamSettings, ClamTrainingSettings
-from tilestream.analyses.classify.training import BagLoader, ClamFold, ClamTrainer, make_folds
 from tilestream.analyses.common.attention import GatedAttention, dropout
 from tilestream.analyses.common.bags import BagSource
 from tilestream.analyses.common.classification_metrics import performance
+from tilestream.analyses.common.mil import loader, network
+from tilestream.analyses.common.mil.checkpoints import Checkpoints
+from tilestream.analyses.common.mil.folds import each_once, make_folds
+from tilestream.analyses.common.mil.loader import BagLoader
+from tilestream.analyses.common.mil.trainer import MilTrainer
 from tilestream.core.devices import Device
 from tilestream.tiling.settings import RegionSettings
 from tilestream.training.early_stopping import EarlyStopping, train_until_stopped
@@ -41,11 +44,16 @@ def padded(bags):
     return torch.nn.utils.rnn.pad_sequence(bags, batch_first=True, padding_value=9.0), mask
 
 
+def clam_folds(bags, parts, clam, training, seed):
+    classes, sampler = int(bags.targets.max()) + 1, balanced_sampler(bags.targets)
+    return make_folds(bags, parts, lambda _: Clam(bags.width, classes, clam), sampler, training, seed)
+
+
 def bags_on(folder, memory, classes=2):
     rng, labels = np.random.default_rng(0), np.arange(len(SIZES)) % classes
     features = {f"s{n}": 1 + rng.normal(size=(size, 6)) + labels[n] / 4 for n, size in enumerate(SIZES)}
     source = BagSource.of(feature_run(folder, features), RegionSettings(), features)
-    bags = BagLoader(source, list(features), labels, Device(memory, kernels=False))
+    bags = BagLoader(source, [[name] for name in features], labels, Device(memory, kernels=False))
     return bags, [torch.from_numpy(source.features(name)).float() for name in features]
 
 
@@ -73,7 +81,7 @@ def test_loss_of_padded_bags_is_the_plain_one(sizes, classes, settings, weight_s
 
 @pytest.mark.parametrize("kind", ["sb", "mb"])
 def test_large_bags_are_attended_in_parts(kind, monkeypatch):
-    monkeypatch.setattr(clam_module, "_TILES_AT_ONCE_ON_CPU", 16)
+    monkeypatch.setattr(network, "_TILES_AT_ONCE_ON_CPU", 16)
     torch.manual_seed(0)
     plain, bags = PlainClam(5, 3, replace(SMALL, clam=kind)).eval(), [4 * torch.randn(size, 5) for size in (3, 50)]
     logits, scores = from_clam_layout(plain.state_dict()).predict(*padded(bags))
@@ -122,15 +130,15 @@ def test_stacked_folds_take_the_steps_of_a_plain_loop(
     tmp_path, torch_device, monkeypatch, kind, classes, width, length, is_resident
 ):
     if not is_resident:
-        monkeypatch.setattr(training_module, "_RESIDENT_HOST_BYTES", 0)
-        monkeypatch.setattr(training_module, "_RESIDENT_GPU_FRACTION", 0)
+        monkeypatch.setattr(loader, "_RESIDENT_HOST_BYTES", 0)
+        monkeypatch.setattr(loader, "_RESIDENT_GPU_FRACTION", 0)
     bags, loaded = bags_on(tmp_path, torch_device, classes)
     training = ClamTrainingSettings(epochs=12, min_epochs=3, patience=2, learning_rate=5e-3, precision="float32")
     everything = np.arange(len(SIZES))
     parts = [np.split(np.roll(everything, 3 * fold), [cut]) for fold, cut in enumerate((9, 7, 8, 4))]
-    folds = make_folds(bags, parts, replace(SMALL, clam=kind, no_standardise=True), training, seed=1)
+    folds = clam_folds(bags, parts, replace(SMALL, clam=kind, no_standardise=True), training, seed=1)
     references = copy.deepcopy(folds)
-    ClamTrainer(bags, training, width, length).train(folds)
+    MilTrainer(bags, training, width, length).train(folds, Checkpoints(tmp_path / "checkpoints"))
 
     for fold, reference in zip(folds, references, strict=True):
 
@@ -140,7 +148,7 @@ def test_stacked_folds_take_the_steps_of_a_plain_loop(
             return drawn
 
         plain = plain_copy(reference.model)
-        losses = train_plainly(plain, loaded.__getitem__, bags.labels, draw_epoch, reference.val, training)
+        losses = train_plainly(plain, loaded.__getitem__, bags.targets, draw_epoch, reference.val, training)
         assert fold.stopping.losses == pytest.approx(losses, abs=1e-3)
         # The softmax ignores this bias, so Adam moves it by rounding errors alone.
         ours, theirs = (
@@ -153,10 +161,10 @@ def test_stacked_folds_take_the_steps_of_a_plain_loop(
 def test_on_a_gpu_bags_are_padded_alike_and_as_many_folds_are_stacked_as_fit(tmp_path):
     bags, _ = bags_on(tmp_path, torch.device("cpu"))
     bags.counts[4] = 41
-    small, large = (ClamTrainer.for_gpu(bags, ClamTrainingSettings(), SMALL, free) for free in (0, 10**6))
+    small, large = (MilTrainer.for_gpu(bags, ClamTrainingSettings(), SMALL, free) for free in (0, 10**6))
     assert (small.stack_size, small.padded_length, large.padded_length) == (1, 48, 48) and 1 < large.stack_size < 20
     bags.counts[4] = 30_000
-    uneven = ClamTrainer.for_gpu(bags, ClamTrainingSettings(), SMALL, 10**12)
+    uneven = MilTrainer.for_gpu(bags, ClamTrainingSettings(), SMALL, 10**12)
     assert (uneven.stack_size, uneven.padded_length) == (1, 0)
 
 
@@ -173,7 +181,7 @@ def test_a_step_reads_no_value_and_makes_nothing_on_the_host(kind, monkeypatch):
 def test_standardising_sees_training_bags_only_and_folds_into_the_checkpoint(tmp_path, torch_device):
     bags, loaded = bags_on(tmp_path, torch_device)
     parts = [(np.array([2, 3, 4]), np.array([0, 1]))]
-    (fold,) = make_folds(bags, parts, SMALL, ClamTrainingSettings(), 0)
+    (fold,) = clam_folds(bags, parts, SMALL, ClamTrainingSettings(), 0)
     model, weights = fold.model.cpu(), np.concatenate([np.full(size, 1 / size) for size in SIZES[2:5]])
     standardised = ((torch.cat(loaded[2:5]) - model.centre[0]) * model.scale[0]).numpy()
     assert np.average(standardised, 0, weights) == pytest.approx(0, abs=1e-5)
@@ -183,11 +191,9 @@ def test_standardising_sees_training_bags_only_and_folds_into_the_checkpoint(tmp
 
 def test_weighted_sampling_draws_classes_equally_and_the_other_each_bag_once():
     labels, train = np.array([0] * 900 + [1] * 100), np.arange(1000)
-    weighted = ClamFold(None, train, train[:0], labels, ClamTrainingSettings(), 0).pending
+    weighted = balanced_sampler(labels)(train, np.random.default_rng(0))
     assert len(weighted) == 1000 and labels[weighted].mean() == pytest.approx(0.5, abs=0.05)
-    assert sorted(
-        ClamFold(None, train, train[:0], labels, ClamTrainingSettings(no_weighted_sampling=True), 0).pending
-    ) == [*train]
+    assert sorted(each_once(train, np.random.default_rng(0))) == [*train]
 
 
 @pytest.mark.parametrize(

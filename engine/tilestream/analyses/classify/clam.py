@@ -7,69 +7,46 @@ import math
 import pickle
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import nn
 from torch.nn import functional
 
-from ...core.devices import Device
+from ...core.arrays import Indices
 from ...core.errors import InputError, one_line
 from ...core.tensor_files import Tensors, read_tensors
-from ..common.attention import GatedAttention, StackedLinear, dropout
+from ..common.attention import StackedLinear
+from ..common.mil.folds import Sampler
+from ..common.mil.network import AttentionMil
 from .settings import ClamSettings
 
-_TILES_AT_ONCE_ON_CPU, _TILES_AT_ONCE_ON_GPU = 1024, 32_768
 _HARD_HINGE_FROM = math.log(1000)
 _ATTENTION = "attention_net.3.attention_"
 
 
-class Clam(nn.Module):
-    """One model, or a stack of `members` models that each take one bag. Every weight's first axis is the member."""
+class Clam(AttentionMil):
+    """The classification head. Its outputs are the classes' logits."""
+
+    settings: ClamSettings
 
     def __init__(self, width: int, classes: int, settings: ClamSettings, members: int = 1) -> None:
-        super().__init__()
-        self.width, self.classes, self.settings = width, classes, settings
-        self.branches = classes if settings.clam == "mb" else 1
-        hidden = settings.hidden
-        self.project = StackedLinear(width, hidden, members)
-        self.attention = GatedAttention(hidden, settings.attention_hidden, self.branches, settings.dropout, members)
-        self.classifier = StackedLinear(hidden, classes, members, parts=self.branches)
-        self.instance_heads = StackedLinear(hidden, 2 * classes, members, parts=classes)
-        self.centre = nn.Buffer(torch.zeros(members, 1, width))
-        self.scale = nn.Buffer(torch.ones(members, 1, width))
+        super().__init__(width, classes, settings, members, branches=classes if settings.clam == "mb" else 1)
+        self.classes = classes
+        self.instance_heads = StackedLinear(settings.hidden, 2 * classes, members, parts=classes)
+
+    def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="none").mean()
+
+    def predictions(self, outputs: torch.Tensor) -> torch.Tensor:
+        return outputs.double().softmax(dim=1)
 
     def forward(self, bags: torch.Tensor, mask: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-        """The loss of bags [B, N, width] with `mask` [B, N]. It is a sum, so that members' gradients stay separate."""
+        """Training adds the instance loss. Both losses are sums over the bags."""
         tiles = self._project(bags)
         pooled, scores = self.attention(tiles, mask)
-        loss = functional.cross_entropy(self._logits(pooled), labels, reduction="sum")
+        loss = functional.cross_entropy(self._outputs(pooled), labels, reduction="sum")
         if (weight := self.settings.bag_weight) < 1:
             loss = weight * loss + (1 - weight) * self._instance_loss(tiles, scores.detach(), mask, labels)
         return {"loss": loss}
-
-    @torch.no_grad()
-    def predict(self, bags: torch.Tensor, mask: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns logits [B, classes] and raw attention [B, branches, N]. Large bags are processed in chunks."""
-        step = Device.of(bags.device).choose(gpu=_TILES_AT_ONCE_ON_GPU, cpu=_TILES_AT_ONCE_ON_CPU)
-        chunks = []
-        for start in range(0, bags.shape[1], step):
-            span = slice(start, start + step)
-            chunks.append(self.attention(self._project(bags[:, span]), None if mask is None else mask[:, span]))
-        pooled, scores = zip(*chunks, strict=True)
-        weights = torch.stack([each.logsumexp(dim=-1, keepdim=True) for each in scores]).softmax(dim=0)
-        # A chunk that holds only padding has a weight of 0, and its mean is NaN.
-        combined = (weights * torch.stack(pooled)).where(weights != 0, 0).sum(dim=0)
-        return self._logits(combined), torch.cat(scores, dim=-1)
-
-    def _project(self, bags: torch.Tensor) -> torch.Tensor:
-        kind = bags.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-        # This reads the bags once, and rounds the features only after they are standardised.
-        standard = torch.addcmul(-self.centre * self.scale, bags, self.scale, out=torch.empty_like(bags, dtype=dtype))
-        return dropout(self.project(standard).relu(), self.settings.dropout, self.training)
-
-    def _logits(self, pooled: torch.Tensor) -> torch.Tensor:
-        """Each class reads its own attention branch, or the only one."""
-        return self.classifier(pooled).float().expand(-1, self.classes, -1).diagonal(dim1=1, dim2=2)
 
     def _instance_loss(
         self, tiles: torch.Tensor, scores: torch.Tensor, mask: torch.Tensor, labels: torch.Tensor
@@ -97,6 +74,16 @@ class Clam(nn.Module):
         if self.settings.instance_loss == "ce":
             return functional.softplus(margin)
         return torch.where(margin.abs() < _HARD_HINGE_FROM, functional.softplus(1 + margin), (1 + margin).relu())
+
+
+def balanced_sampler(labels: Indices) -> Sampler:
+    """Draws the classes equally often."""
+
+    def draw(train: Indices, rng: np.random.Generator) -> Indices:
+        weights = 1 / np.bincount(labels[train])[labels[train]]
+        return rng.choice(train, len(train), p=weights / weights.sum())
+
+    return draw
 
 
 def read_model(path: Path) -> Clam:
@@ -153,6 +140,6 @@ def _clam_layers(model: Clam) -> dict[str, list[str]]:
         "attention.content": [f"{_ATTENTION}a.0"],
         "attention.gate": [f"{_ATTENTION}b.0"],
         "attention.score": [f"{_ATTENTION}c"],
-        "classifier": [f"classifiers.{each}" for each in classes] if model.branches > 1 else ["classifiers"],
+        "head": [f"classifiers.{each}" for each in classes] if model.branches > 1 else ["classifiers"],
         "instance_heads": [f"instance_classifiers.{each}" for each in classes],
     }

@@ -1,32 +1,30 @@
-"""Metrics of the test patients with bootstrap intervals, and a baseline that checks for confounding."""
+"""Metrics of the test patients with bootstrap intervals, and the two baselines that they are compared with."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 from ...core.arrays import Floats
 from ...core.bootstrap import exact_interval, interval, resampled_counts
 from ..common.classification_metrics import association_p, nan_mean, performance
 from ..common.confounders import Strings, association_note, batch_matrix
-from .result import ClassifyBaseline, ClassifyMetrics
+from .result import ClassifyBaseline, ClassifyMetrics, probability_columns
 
 _METRICS = ("auc", "accuracy", "sensitivity", "specificity", "f1")
 _EXTERNAL_BASELINE_FOLDS = 5
+_MOST_ITERATIONS = 2000
 
 Rounds = dict[str, Floats]
 """For each metric, its value in the cohort itself and then in each bootstrap sample."""
-
-
-def probability_columns(classes: Iterable[str]) -> list[str]:
-    return [f"p_{name}" for name in classes]
 
 
 def with_predicted_class(rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
@@ -149,33 +147,67 @@ def check_confounding(
         return None
     if parts is None:
         parts = _stratified_folds(patients, min(_EXTERNAL_BASELINE_FOLDS, class_sizes.min()))
-    tested = _cross_validate_baseline(patients, batch_matrix(factors, patients.tiles.to_numpy()), parts, classes)
-
-    metrics, rounds = evaluate(tested.assign(slide_id=""), classes, is_external=False)
-    auc_interval, gains = metrics["intervals"]["auc"], model_rounds - rounds
-    low, high = interval(gains[1:])
-    if np.isclose(low, high):
-        # All bootstrap samples gave the same gain, so its interval is derived from those of the two AUCs.
-        smallest_class = tested.drop_duplicates("patient_id").label.value_counts().min()
-        low, high = np.subtract(_interval(model_rounds, smallest_class), auc_interval[::-1])
-    baseline: ClassifyBaseline = {
-        "inputs": [*factors, "tile count"],
-        "auc": rounds[0],
-        "auc_interval": auc_interval,
-        "model_gain": gains[0],
-        "model_gain_interval": [low, high],
-    }
+    # Unlike standardising, this scaling does not magnify the indicator of a rare site.
+    model = make_pipeline(
+        SimpleImputer(keep_empty_features=True), MinMaxScaler(), LogisticRegression(class_weight="balanced")
+    )
+    matrix = batch_matrix(factors, patients.tiles.to_numpy())
+    tested = _cross_validate_baseline(model, patients, matrix, parts, classes)
+    baseline = _score_baseline([*factors, "tile count"], tested, classes, model_rounds)
     notes = []
-    if auc_interval[0] > 0.5:
+    if baseline["auc_interval"][0] > 0.5:
+        low = baseline["model_gain_interval"][0]
         verdict = "does better, but may also use these factors" if low > 0 else "is not clearly better"
         notes.append(
             f"The label may be confounded: without seeing any tissue, a baseline on {', '.join(baseline['inputs'])} "
-            f"reaches an AUC of {rounds[0]:.2f}. The model {verdict}."
+            f"reaches an AUC of {baseline['auc']:.2f}. The model {verdict}."
         )
     labels = patients.label.to_numpy(str)
     p_values = {name: association_p(groups, labels) for name, groups in factors.items()}
     notes += association_note("label", p_values)
     return ConfoundingCheck(baseline, tested, p_values, _class_counts(factors, labels, classes, p_values), notes)
+
+
+def linear_baseline(
+    slides: pd.DataFrame, vectors: Floats, parts: pd.DataFrame, classes: Sequence[str], model_rounds: Floats
+) -> tuple[ClassifyBaseline, pd.DataFrame]:
+    """Returns the metrics and predictions of a logistic regression on the mean of each patient's slide `vectors`."""
+    patients = slides.groupby("patient_id")[["label"]].max()
+    matrix = pd.DataFrame(vectors, dtype=float).groupby(slides.patient_id.to_numpy()).mean().loc[patients.index]
+    model = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=_MOST_ITERATIONS))
+    tested = _cross_validate_baseline(model, patients, matrix.to_numpy(), parts, classes)
+    return _score_baseline(["mean slide vectors"], tested, classes, model_rounds), tested
+
+
+def auc_difference(first: Floats, second: Floats, patients: int) -> tuple[float, list[float]]:
+    """The first AUC minus the second, with its paired interval.
+
+    Both are the rounds of `evaluate`. `patients` is the size of the smallest class.
+    """
+    differences = first - second
+    low, high = interval(differences[1:])
+    if np.isclose(low, high):
+        # All bootstrap samples gave the same difference, so its interval is derived from those of the two AUCs.
+        low, high = np.subtract(_interval(first, patients), _interval(second, patients)[::-1])
+    return differences[0], [low, high]
+
+
+def smallest_class(tested: pd.DataFrame) -> int:
+    return int(tested.drop_duplicates("patient_id").label.value_counts().min())
+
+
+def _score_baseline(
+    inputs: list[str], tested: pd.DataFrame, classes: Sequence[str], model_rounds: Floats
+) -> ClassifyBaseline:
+    metrics, rounds = evaluate(tested.assign(slide_id=""), classes, is_external=False)
+    gain, gain_interval = auc_difference(model_rounds, rounds, smallest_class(tested))
+    return {
+        "inputs": inputs,
+        "auc": rounds[0],
+        "auc_interval": metrics["intervals"]["auc"],
+        "model_gain": gain,
+        "model_gain_interval": gain_interval,
+    }
 
 
 def _stratified_folds(patients: pd.DataFrame, count: int) -> pd.DataFrame:
@@ -188,17 +220,14 @@ def _stratified_folds(patients: pd.DataFrame, count: int) -> pd.DataFrame:
 
 
 def _cross_validate_baseline(
-    patients: pd.DataFrame, matrix: Floats, parts: pd.DataFrame, classes: Sequence[str]
+    pipeline: Pipeline, patients: pd.DataFrame, matrix: Floats, parts: pd.DataFrame, classes: Sequence[str]
 ) -> pd.DataFrame:
-    """Predicts each fold's test patients with a ridge logistic regression that was fitted on its other patients."""
+    """Predicts each fold's test patients with a copy of the `pipeline` that was fitted on its other patients."""
     tested = []
     for fold, rows in parts.groupby("fold"):
         train = patients.index.isin(rows.patient_id[rows.part != "test"])
         test = patients.index.isin(rows.patient_id[rows.part == "test"])
-        # Unlike standardising, this scaling does not magnify the indicator of a rare site.
-        model = make_pipeline(
-            SimpleImputer(keep_empty_features=True), MinMaxScaler(), LogisticRegression(class_weight="balanced")
-        ).fit(matrix[train], patients.label[train].to_numpy(str))
+        model = clone(pipeline).fit(matrix[train], patients.label[train].to_numpy(str))
         probabilities = pd.DataFrame(model.predict_proba(matrix[test]), columns=probability_columns(model.classes_))
         ids = pd.DataFrame({"patient_id": patients.index[test], "fold": fold, "label": patients.label[test].to_numpy()})
         tested.append(ids.join(probabilities.reindex(columns=probability_columns(classes), fill_value=0.0)))

@@ -20,12 +20,13 @@ from ...runs.results.writer import write_result
 from ...runs.run import Run
 from ...runs.signature import UNKNOWN_ENCODER, require_one_tile_size, require_same_features
 from ...tiling.settings import RegionSettings
-from ..common.bags import BagSource, describe_bags
+from ..common.bags import BagSource, describe_bags, exclude_slides_without_bags
 from ..common.cohort import cohort_of
+from ..common.confounders import patient_factors
 from ..common.label_values import parse_class_names
 from ..common.stored_models import find_model, require_same_regions
 from .clam import Clam, read_model
-from .labels import LabelledCohort, exclude_slides_without_bags, labelled_slides, patient_factors
+from .labels import LabelledCohort, labelled_slides
 from .output import predict, write_files
 from .result import ClassifyResult
 from .settings import ClassifyConfig, ClassifySettings
@@ -71,7 +72,8 @@ def predict_run(config: ClassifyConfig) -> ClassifyResult:
     with write_result(out, "classify", *settings, runs=[run], question=question) as draft:
         rows = pd.concat(cohort.slides.assign(fold=fold, part="test") for fold in models)
         predictions = predict(draft, source, rows, models, cohort.classes)
-        metrics = write_files(draft, cohort, source, describe_bags(run, regions), models, predictions, ensemble.path)
+        facts = describe_bags(run, regions)
+        metrics, _ = write_files(draft, cohort, source, facts, models, predictions, ensemble.path)
         draft.json("metrics.json", metrics)
     return ClassifyResult(out)
 

@@ -1,14 +1,11 @@
 """The slides that are classified, with their patients and labels."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import pandas as pd
 
 from ...cohorts.cohort import Cohort
-from ...runs.run import Run
-from ..common.bags import BagSource
-from ..common.confounders import Strings, batch_factors
+from ..common.confounders import Strings
 from ..common.label_values import positive_class, read_classes, with_counts
 
 
@@ -58,15 +55,3 @@ def labelled_slides(cohort: Cohort, column: str | None, classes: list[str] | Non
     if column:
         slides["label"], classes = read_classes(cohort, column, classes)
     return slides.sort_values("slide_id", ignore_index=True), classes or []
-
-
-def patient_factors(cohort: Cohort, run: Run, slides: pd.DataFrame, scanner_column: str | None) -> dict[str, Strings]:
-    return batch_factors(cohort, run, slides.groupby("patient_id").slide_id.agg(list).tolist(), scanner_column)
-
-
-def exclude_slides_without_bags(cohort: Cohort, sources: Sequence[BagSource]) -> None:
-    """A slide that has no bag in one source is excluded from all, so that they can be compared."""
-    faults: dict[str, str] = {}
-    for source in reversed(sources):
-        faults |= source.faults
-    cohort.exclude([faults.get(member.slide_id, "") for member in cohort.members])

@@ -1,38 +1,25 @@
 """Predicts the slides and writes the files of a result, whether its models were trained or given."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
-from safetensors.numpy import save
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from ...cohorts.columns import Member
-from ...core.errors import InputError
-from ...core.prefetch import prefetch
+from ...core.arrays import Floats
 from ...core.tensor_files import write_tensors
-from ...runs.results.version_0_3 import bag_checksum
 from ...runs.results.writer import Draft
-from ...training.early_stopping import EarlyStopping
 from ..common.bags import BagFacts, BagSource
 from ..common.cohort import pretraining_note
 from ..common.figures import chart
+from ..common.mil.output import exclusion_note, predict_slides, slide_table
+from ..common.mil.stored import model_file
 from .clam import Clam, to_clam_layout
-from .evaluation import (
-    by_patient,
-    check_confounding,
-    evaluate,
-    labelled_patients,
-    probability_columns,
-    with_predicted_class,
-)
+from .evaluation import by_patient, check_confounding, evaluate, labelled_patients, with_predicted_class
 from .labels import LabelledCohort
-from .result import ClassifyFacts, ClassifyMetrics, attention_file, model_file
-
-_REASONS_SHOWN = 3
+from .result import ClassifyFacts, ClassifyMetrics, probability_columns
 
 
 def predict(
@@ -40,26 +27,7 @@ def predict(
 ) -> pd.DataFrame:
     """Adds `predicted` and the probabilities to rows with a slide_id and a fold, and stores their attention."""
     rows = rows[["slide_id", "patient_id", "fold", "part", "label"]]
-    rows = rows.sort_values(["slide_id", "fold"], ignore_index=True)
-    memory = next(iter(models.values())).scale.device
-    folds_by_slide, all_logits = rows.groupby("slide_id", sort=False).fold.agg(list), []
-    with closing(prefetch(lambda _, slide_id: source.features(slide_id), folds_by_slide.index, 2)) as bags:
-        for features, (slide_id, folds) in zip(bags, folds_by_slide.items(), strict=True):
-            bag = torch.from_numpy(features).to(memory)[None]
-            outputs = [models[fold].predict(bag) for fold in folds]
-            logits = torch.cat([each for each, _ in outputs])
-            scores = torch.cat([each for _, each in outputs])
-            # CLAM-MB has a branch for the predicted class. CLAM-SB has only branch 0.
-            attention = scores[range(len(folds)), logits.argmax(dim=1) % scores.shape[1]].cpu().numpy()
-            stored = {"kept": source.kept[slide_id], "checksum": np.array([bag_checksum(source.run, slide_id)])}
-            stored |= dict(zip(map(str, folds), attention, strict=True))
-            draft.file(attention_file(slide_id)).write_bytes(save(stored))
-            all_logits.append(logits.cpu())
-    probabilities = torch.cat(all_logits).double().softmax(dim=1).numpy()
-    if not np.isfinite(probabilities).all():
-        raise InputError("a model's predictions are not finite; train it with a lower --learning-rate")
-    rows[probability_columns(classes)] = probabilities
-    return with_predicted_class(rows, classes).sort_values(["fold", "slide_id"], ignore_index=True)
+    return with_predicted_class(predict_slides(draft, source, rows, models, probability_columns(classes)), classes)
 
 
 def write_files(
@@ -70,14 +38,13 @@ def write_files(
     models: dict[int, Clam],
     predictions: pd.DataFrame,
     trained_in: Path | None = None,
-) -> ClassifyMetrics:
-    """The best of the `models` comes first. Returns the metrics, which the caller completes and writes."""
+) -> tuple[ClassifyMetrics, Floats]:
+    """Returns the metrics, which the caller completes and writes, and the AUC's bootstrap rounds.
+
+    The best of the `models` comes first.
+    """
     tested, classes = predictions[predictions.part == "test"], cohort.scored_classes
-    slides = cohort.slides.assign(
-        tiles=cohort.slides.slide_id.map(source.count),
-        fingerprint=[" ".join(sorted(source.fingerprints(slide_id))) for slide_id in cohort.slides.slide_id],
-        notes=cohort.slides.slide_id.map(source.notes),
-    )
+    slides = slide_table(cohort.slides, source)
     metrics, auc_rounds = evaluate(tested, classes, is_external=bool(trained_in))
     metrics["positive_class"] = classes[1] if len(classes) == 2 else None
     if classes != cohort.classes and "confusion" in metrics:
@@ -92,7 +59,7 @@ def write_files(
         if check.p_values:
             draft.table("batches.csv", check.class_counts)
     members = [Member(*each) for each in tested[["slide_id", "patient_id"]].drop_duplicates().to_numpy()]
-    notes += [*cohort.notes, pretraining_note(source.run, members), _exclusion_note(cohort.excluded)]
+    notes += [*cohort.notes, pretraining_note(source.run, members), exclusion_note(cohort.excluded)]
     if without_auc := [str(each["fold"]) for each in metrics["folds"] if pd.isna(each["auc"])]:
         notes.append(f"Folds whose test patients are all of one class have no AUC: {', '.join(without_auc)}.")
 
@@ -123,19 +90,7 @@ def write_files(
     draft.table("patients.csv", by_patient(tested, cohort.classes))
     if tested.label[tested.label != ""].nunique() > 1:
         _draw_roc(draft.file("roc.png"), tested, classes)
-    return metrics
-
-
-def draw_losses(path: Path, histories: Sequence[EarlyStopping]) -> None:
-    with chart(path, 4.4, 4) as figure:
-        axes = figure.subplots()
-        for each in histories:
-            axes.plot(np.arange(len(each.losses)) + 1, each.losses, color="C0", linewidth=0.8, alpha=0.6)
-        epochs, losses = [each.best_epoch for each in histories], [each.best_loss for each in histories]
-        axes.plot(epochs, losses, "o", color="C1", markersize=4, label="The model that was kept")
-        axes.set(xlabel="Epoch", ylabel="Loss on validation slides", ylim=(0, None))
-        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-        figure.legend(loc="outside upper right")
+    return metrics, auc_rounds
 
 
 def _draw_roc(path: Path, tested: pd.DataFrame, classes: Sequence[str]) -> None:
@@ -157,11 +112,3 @@ def _draw_roc(path: Path, tested: pd.DataFrame, classes: Sequence[str]) -> None:
                 axes.plot(false_rates, true_rates, linewidth=2, label=label)
         axes.set(xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         axes.legend(loc="lower right")
-
-
-def _exclusion_note(excluded: pd.DataFrame) -> str:
-    if excluded.empty:
-        return ""
-    commonest = excluded.reason.value_counts().head(_REASONS_SHOWN)
-    reasons = "; ".join(f"{reason} ({count})" for reason, count in commonest.items())
-    return f"Left out: {reasons}. excluded.csv lists all {len(excluded)}."

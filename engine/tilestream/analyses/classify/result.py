@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict, cast
 
-import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
-
 from ...core.arrays import BoolArray
-from ...core.errors import InputError
-from ...runs.results.version_0_3 import bag_checksum
 from ...runs.run import Run
 from ..common.bags import BagFacts
 from ..common.blocks import (
@@ -27,19 +22,16 @@ from ..common.blocks import (
     input_notes,
     with_interval,
 )
-from ..common.result import AnalysisResult
+from ..common.mil.result import TISSUES, ModelResult, describe_model
+from ..common.mil.stored import AttentionScores, FoldModels
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from .clam import Clam
 
-AttentionScores = NDArray[np.float32]
-"""Each tile's attention before the softmax."""
-
 _Metric = Literal["auc", "accuracy", "sensitivity", "specificity", "f1"]
 
-_TISSUES = {"whole": "whole tissue", "annotated": "annotated tissue", "selected": "selected tiles"}
 _FEW_PATIENTS = 10
 
 
@@ -103,10 +95,11 @@ class ClassifyMetrics(TypedDict):
     confusion: NotRequired[list[list[int]]]
     over_folds: NotRequired[dict[str, dict[str, float]]]
     baseline: NotRequired[ClassifyBaseline]
+    linear: NotRequired[ClassifyBaseline]
     batch_p: NotRequired[dict[str, float]]
 
 
-class ClassifyResult(AnalysisResult):
+class ClassifyResult(ModelResult):
     """The models, predictions and metrics that `classify` wrote to the folder `path`."""
 
     @property
@@ -141,23 +134,17 @@ class ClassifyResult(AnalysisResult):
 
     def load_models(self) -> dict[int, Clam]:
         """Each fold's model. The best on validation patients comes first."""
-        from .clam import read_model
+        return cast("dict[int, Clam]", self.fold_models().load())
 
-        return {fold: read_model(self.path / model_file(fold)) for fold in self.info["folds_by_validation"]}
+    def fold_models(self, name: str | None = None) -> FoldModels:
+        self._refuse_model_name(name)
+        info, columns = self.info, probability_columns(self.classes)
+        ranking = info["folds_by_validation"]
+        return FoldModels(self, self._model_name, info["label"], columns, ranking, _read_model, self.classes)
 
     def attention(self, run: Run, slide_id: str) -> tuple[BoolArray, dict[int, AttentionScores]]:
         """Returns which of the run's tiles were in the slide's bag, and their attention in each fold."""
-        file = self.path / attention_file(slide_id)
-        try:
-            stored = load_file(file)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{file} is missing or damaged; run `tilestream classify` again") from error
-        if not (run.record(slide_id) or {}).get("tiles") or bag_checksum(run, slide_id) != stored.pop("checksum")[0]:
-            remedy = "run `tilestream classify` again"
-            if self.info["run"] != str(run.path.resolve()):
-                remedy += f", or give their run, {self.info['run']}"
-            raise InputError(f"{run.path} lacks the tiles of {slide_id} that {self.path} classified; {remedy}")
-        return stored.pop("kept"), {int(fold): scores for fold, scores in stored.items()}
+        return self.fold_models().attention(run, slide_id)
 
     def summary(self) -> str:
         metrics, lines = self.metrics, input_notes(self)
@@ -165,12 +152,14 @@ class ClassifyResult(AnalysisResult):
         headline = self._headline(metrics)
         width = max([12, *(len(name) + 2 for _, name in headline)])
         lines += [f"  {name:{width}}{value}" for value, name in headline]
-        if baseline := metrics.get("baseline"):
+        for title, baseline in _baselines(metrics):
             gain = with_interval(baseline["model_gain"], baseline["model_gain_interval"])
-            lines.append(f"Baseline on {', '.join(baseline['inputs'])}:")
+            lines.append(f"{title}:")
             lines.append(f"  {'AUC':{width}}{with_interval(baseline['auc'], baseline['auc_interval'])}")
             lines.append(f"  {'model gain':{width}}{gain}")
-        lines += [f"{run}, {scale}, {tissue}: AUC {auc}" for run, scale, tissue, auc, *_ in self._comparison_rows()]
+        for run, encoder, scale, tissue, auc, difference, *_ in self._comparison_rows():
+            line = f"{run}, {scale}, {tissue}: AUC {auc} with {encoder}"
+            lines.append(line if difference == "-" else f"{line}, minus the first {difference}")
         lines += [f"note: {note}" for note in self.info["notes"]]
         return "\n".join([*lines, f"wrote {self.path}"])
 
@@ -185,11 +174,11 @@ class ClassifyResult(AnalysisResult):
             caption = "No patient has a label. Each patient's prediction is in patients.csv."
             blocks.append(TableBlock(("Predicted", "Patients"), rows, caption))
         if compared := self._comparison_rows():
-            header = ["Run", "Magnification", "Tissue", "Mean AUC (95% interval)", "SD", "Best fold"]
-            header += ["Mean accuracy", "SD", "Best fold"]
+            header = ["Run", "Encoder", "Magnification", "Tissue", "Mean AUC (95% interval)", "Minus the first"]
+            header += ["SD", "Best fold", "Mean accuracy", "SD", "Best fold"]
             caption = (
-                "All settings have the same patients and folds. Compare their means, since the score of the best fold "
-                "depends heavily on chance."
+                "All settings have the same patients and folds, so the differences are paired. Compare the means, "
+                "since the score of the best fold depends heavily on chance."
             )
             blocks += [Heading("Settings compared"), TableBlock(header, compared, caption)]
         title, method = f"Predicting {self.info['label'] or 'a label'}", Text(self._method(metrics))
@@ -201,7 +190,7 @@ class ClassifyResult(AnalysisResult):
 
     @property
     def _model_name(self) -> str:
-        return describe_model(self.info["clam"], self.info["tissue"], self.info["magnification"])
+        return describe_clam(self.info["clam"], self.info["tissue"], self.info["magnification"])
 
     def _metric_names(self, metrics: ClassifyMetrics) -> dict[_Metric, str]:
         """With two classes, each name says which class the metric refers to."""
@@ -265,18 +254,17 @@ class ClassifyResult(AnalysisResult):
         return TableBlock(header, rows)
 
     def _baseline_blocks(self, metrics: ClassifyMetrics) -> list[Block]:
-        if not (baseline := metrics.get("baseline")):
+        if not (baselines := _baselines(metrics)):
             return []
-        rows = [
-            (self._model_name, with_interval(metrics["auc"], metrics["intervals"]["auc"])),
-            (f"Baseline on {', '.join(baseline['inputs'])}", with_interval(baseline["auc"], baseline["auc_interval"])),
-            ("Model minus baseline", with_interval(baseline["model_gain"], baseline["model_gain_interval"])),
-        ]
+        rows = [(self._model_name, with_interval(metrics["auc"], metrics["intervals"]["auc"]), "-")]
+        for title, each in baselines:
+            gain = with_interval(each["model_gain"], each["model_gain_interval"])
+            rows.append((title, with_interval(each["auc"], each["auc_interval"]), gain))
         caption = (
-            "The baseline is a logistic regression that sees no tissue, and is tested on the same patients. If it is "
+            "All are tested on the same patients. The baseline is a logistic regression that sees no tissue. If it is "
             "better than chance, the model may have learnt where or how the slides were made."
         )
-        blocks: list[Block] = [TableBlock(("Model", "AUC (95% interval)"), rows, caption)]
+        blocks: list[Block] = [TableBlock(("Model", "AUC (95% interval)", "Gain of CLAM over it"), rows, caption)]
         if self._has("batches.csv"):
             counts = self.table("batches.csv", ["group"])
             names = [f"Patients: {name.removeprefix('n_')}" for name in counts.columns[2:-1]]
@@ -287,27 +275,40 @@ class ClassifyResult(AnalysisResult):
     def _comparison_rows(self) -> list[list[object]]:
         if not self._has("comparison.csv"):
             return []
-        rows = []
-        for row in self.table("comparison.csv", ["run"]).itertuples():
-            auc = [with_interval(row.auc_mean, (row.auc_low, row.auc_high)), row.auc_sd, row.auc_best]
-            accuracy = [row.accuracy_mean, row.accuracy_sd, row.accuracy_best]
-            rows.append([row.run, row.magnification, _TISSUES[row.tissue], *auc, *accuracy])
+        rows: list[list[object]] = []
+        # Version 0.3.0 stored neither the encoders nor the differences.
+        for row in self.table("comparison.csv", ["run", "encoder"]).to_dict("records"):
+            difference = "-"
+            if rows and "auc_difference" in row:
+                difference = with_interval(row["auc_difference"], (row["difference_low"], row["difference_high"]))
+            setting = [
+                row["run"],
+                row.get("encoder", "an unrecorded encoder"),
+                row["magnification"],
+                TISSUES[row["tissue"]],
+            ]
+            auc = with_interval(row["auc_mean"], (row["auc_low"], row["auc_high"]))
+            others = [row[name] for name in ("auc_sd", "auc_best", "accuracy_mean", "accuracy_sd", "accuracy_best")]
+            rows.append([*setting, auc, difference, *others])
         return rows
 
-    def _has(self, file: str) -> bool:
-        return file in self.facts["files"]
 
-
-def describe_model(clam: str, tissue: str, magnification: str) -> str:
+def describe_clam(clam: str, tissue: str, magnification: str) -> str:
     """For example "Annot-CLAM-SB on annotated tissue at 20x"."""
     model = "Annot-CLAM" if tissue == "annotated" else "CLAM"
-    text = f"{model}-{clam.upper()} on {_TISSUES[tissue]}"
-    return text if magnification == "unknown" else f"{text} at {magnification}"
+    return describe_model(f"{model}-{clam.upper()}", tissue, magnification)
 
 
-def model_file(fold: int) -> str:
-    return f"models/fold-{fold}.safetensors"
+def probability_columns(classes: Iterable[str]) -> list[str]:
+    return [f"p_{name}" for name in classes]
 
 
-def attention_file(slide_id: str) -> str:
-    return f"attention/{slide_id}.safetensors"
+def _baselines(metrics: ClassifyMetrics) -> list[tuple[str, ClassifyBaseline]]:
+    found = (("Linear model", metrics.get("linear")), ("Baseline", metrics.get("baseline")))
+    return [(f"{name} on {', '.join(each['inputs'])}", each) for name, each in found if each]
+
+
+def _read_model(path: Path) -> Clam:
+    from .clam import read_model
+
+    return read_model(path)

@@ -1,4 +1,3 @@
-import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
@@ -10,14 +9,21 @@ from ...core.settings import (
     StrPath,
     argument,
     as_list,
-    check_choices,
     comma_separated,
     option,
     override_default,
     require,
 )
 from ...tiling.settings import RegionSettings
-from ...training.settings import LoopSettings, Precision
+from ..common.mil.settings import (
+    RUNS_HELP,
+    SCANNER_HELP,
+    SEED_HELP,
+    WHOLE_TISSUE_HELP,
+    MilTrainingSettings,
+    NetworkSettings,
+    require_regions_to_compare,
+)
 from ..common.settings import DEVICE_HELP, OUT_HELP, SPLITS_HELP, TABLE_HELP
 
 
@@ -25,7 +31,7 @@ from ..common.settings import DEVICE_HELP, OUT_HELP, SPLITS_HELP, TABLE_HELP
 class FoldSettings(SplitSettings):
     label: str | None = option(None, "The column to predict. By default, the column named `label`.")
     folds: int = override_default(SplitSettings, "folds", 10)
-    seed: int = option(0, "The seed of the folds, the initial weights and the sampling.")
+    seed: int = option(0, SEED_HELP)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +39,8 @@ class ClassifySettings:
     class_names: str | None = comma_separated(
         None, "The classes in order, as A,B. Of two classes, the second is positive."
     )
-    scanner_column: str | None = option(None, "The column that names the scanner, if it is not `scanner`.")
-    whole_tissue_too: bool = option(False, "Also train on the whole tissue with the same folds, and compare.")
+    scanner_column: str | None = option(None, SCANNER_HELP)
+    whole_tissue_too: bool = option(False, WHOLE_TISSUE_HELP)
     model: StrPath | None = option(
         None, "Predict with this result of classify, or with CLAM's checkpoints, instead of training."
     )
@@ -44,44 +50,23 @@ class ClassifySettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClamTrainingSettings:
-    epochs: int = option(200, "The largest number of epochs.")
-    min_epochs: int = option(52, "Do not stop early before this number of epochs.")
-    patience: int = option(20, "Stop after this many epochs without a lower validation loss.")
-    learning_rate: float = option(2e-4, "Adam's learning rate, which stays constant.")
-    weight_decay: float = option(1e-5, "Adam's weight decay.")
+class ClamTrainingSettings(MilTrainingSettings):
     no_weighted_sampling: bool = option(False, "Use each slide once an epoch, instead of balancing the classes.")
-    precision: Precision = option("auto", "auto means bfloat16 on a GPU, and for large bags on a CPU that supports it.")
-    no_cuda_graph: bool = override_default(LoopSettings, "no_cuda_graph", False)
-
-    def __post_init__(self) -> None:
-        check_choices(self)
-        for name in ("epochs", "patience"):
-            require(self, name, getattr(self, name) >= 1, "at least 1")
-        require(self, "min_epochs", self.min_epochs >= 0, "0 or more")
-        require(self, "learning_rate", 0 < self.learning_rate < math.inf, "above 0")
-        require(self, "weight_decay", 0 <= self.weight_decay < math.inf, "0 or more")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClamSettings:
+class ClamSettings(NetworkSettings):
     """The model and its loss. The defaults are those of Annot-CLAM, except that features are standardised."""
 
     clam: Literal["sb", "mb"] = option("sb", "sb has a single attention branch, and mb has one for each class.")
-    hidden: int = option(512, "The width of the layer that projects each tile's features.")
-    attention_hidden: int = option(256, "The width of the attention network. CLAM's big model has 384.")
-    dropout: float = option(0.25, "The fraction of units that are dropped during training.")
     instances: int = option(8, "How many of the most and the least attended tiles the instance loss uses.")
     instance_loss: Literal["svm", "ce"] = option("svm", "The instance loss: smooth SVM or cross-entropy.")
     bag_weight: float = option(0.7, "The weight of the slide's loss. The instance loss has the rest.")
     subtyping: bool = option(False, "Use top tiles as negatives of other classes. Always on for 3 or more classes.")
-    no_standardise: bool = option(False, "Do not standardise the features. The paper did not either.")
 
     def __post_init__(self) -> None:
-        check_choices(self)
-        for name in ("hidden", "attention_hidden", "instances"):
-            require(self, name, 1 <= getattr(self, name) <= 16_384, "from 1 to 16384")
-        require(self, "dropout", 0 <= self.dropout < 1, "0 or more and below 1")
+        super().__post_init__()
+        require(self, "instances", 1 <= self.instances <= 16_384, "from 1 to 16384")
         require(self, "bag_weight", 0 < self.bag_weight <= 1, "above 0 and at most 1")
 
 
@@ -89,7 +74,7 @@ class ClamSettings:
 class ClassifyConfig(
     JobConfig, ClassifySettings, FoldSettings, ClamSettings, ClamTrainingSettings, RegionSettings, CohortSettings
 ):
-    runs: StrPath | Sequence[StrPath] = argument("The run folder, or several run folders to compare.")
+    runs: StrPath | Sequence[StrPath] = argument(RUNS_HELP)
     _: KW_ONLY
     table: Tables | None = option(None, TABLE_HELP)
     splits: StrPath | None = option(None, SPLITS_HELP)
@@ -112,5 +97,5 @@ class ClassifyConfig(
         self.refuse("there is no --model to check", "model_encoder")
         if not has_table:
             raise InputError("training needs labels; give --table and --label, or --model to predict")
-        if self.whole_tissue_too and not (self.annotations or self.masks or self.keep is not None):
-            raise InputError("--whole-tissue-too compares regions with the whole tissue; give --annotations too")
+        if self.whole_tissue_too:
+            require_regions_to_compare(self)

@@ -1,15 +1,17 @@
 """A bag is the features of one slide's tiles. This chooses which of a run's tiles are in each bag."""
 
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...cohorts.cohort import Cohort
 from ...core.arrays import BoolArray, all_finite
 from ...core.errors import InputError, SlideError, one_line
-from ...runs.run import Run
+from ...runs.run import Run, digest_of
 from ...runs.signature import Signature, region_rule, signature
 from ...tiling.settings import RegionSettings
 
@@ -31,6 +33,8 @@ class BagFacts(TypedDict):
 @dataclass
 class BagSource:
     run: Run
+    view: Run
+    """The run with only the bags' tiles."""
     kept: dict[str, BoolArray]
     """For each slide that has a bag, which of its stored tiles are in it."""
     faults: dict[str, str] = field(default_factory=dict)
@@ -39,7 +43,8 @@ class BagSource:
 
     @classmethod
     def of(cls, run: Run, regions: RegionSettings, slide_ids: Iterable[str]) -> Self:
-        view, source = run.select(**asdict(regions)), cls(run, {})
+        view = run.select(**asdict(regions))
+        source = cls(run, view, {})
         for slide_id in slide_ids:
             try:
                 rows, tiles = view.selection(slide_id)
@@ -68,6 +73,15 @@ class BagSource:
             raise SlideError(f"{slide_id} has features that are not finite; embed it again, or leave it out")
         return features
 
+    def joined_features(self, slide_ids: Sequence[str]) -> NDArray[np.float16]:
+        """The tiles of several slides as one bag."""
+        parts = list(map(self.features, slide_ids))
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def digest(self, slide_id: str) -> str:
+        """A hash that changes whenever the slide's bag does."""
+        return f"{digest_of(self.run.usable_record(slide_id))}-{zlib.crc32(self.kept[slide_id].tobytes())}"
+
     def fingerprints(self, slide_id: str) -> set[str]:
         """The hashes of the slide's file, pixels and features, by which it is recognised under another id."""
         return set(self.run.fingerprints(self.run.usable_record(slide_id)))
@@ -83,3 +97,11 @@ def describe_bags(run: Run, regions: RegionSettings) -> BagFacts:
         "magnification": f"{_MPP_AT_1X / features['mpp']:.3g}x" if features.get("mpp") else "unknown",
         "tissue": "annotated" if "annotations" in rule else tissue,
     }
+
+
+def exclude_slides_without_bags(cohort: Cohort, sources: Sequence[BagSource]) -> None:
+    """A slide that has no bag in one source is excluded from all, so that they can be compared."""
+    faults: dict[str, str] = {}
+    for source in reversed(sources):
+        faults |= source.faults
+    cohort.exclude([faults.get(member.slide_id, "") for member in cohort.members])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ...cohorts.cohort import Cohort
@@ -38,6 +39,11 @@ def batch_factors(
         if len(set(groups)) > 1:
             factors[name] = np.array(groups)
     return factors
+
+
+def patient_factors(cohort: Cohort, run: Run, slides: pd.DataFrame, scanner_column: str | None) -> dict[str, Strings]:
+    """The `batch_factors` of the patients in a table of slides, in the order of their ids."""
+    return batch_factors(cohort, run, slides.groupby("patient_id").slide_id.agg(list).tolist(), scanner_column)
 
 
 def batch_matrix(factors: Mapping[str, Strings], tile_counts: NDArray[np.number]) -> NDArray[np.float64]:

@@ -14,8 +14,8 @@ from PIL import Image, ImageDraw, ImageFont
 from ...core.arrays import Floats, Indices, Pixels
 from ...runs.run import Record
 from ...slides.reader import WHITE
-from ..classify.result import AttentionScores
 from ..common.figures import blend, rasterise_tiles
+from ..common.mil.stored import AttentionScores
 
 _LEAST_WIDTH, _MARGIN, _LINE, _FONT_SIZE, _BAR_WIDTH = 1200, 20, 42, 30, 400
 _PANEL_SIDE = 1000

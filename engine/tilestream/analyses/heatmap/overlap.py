@@ -17,7 +17,8 @@ from ...runs.pixels import RunPixels
 from ...stain.vahadane import StainTarget
 from ...stream.tile_stream import TileStream
 from ...tiling.regions.tile_lists import is_listed
-from ..classify.result import AttentionScores, ClassifyResult
+from ..classify.result import ClassifyResult
+from ..common.mil.stored import AttentionScores
 from .maps import SlideAttention
 from .settings import HeatmapSettings
 

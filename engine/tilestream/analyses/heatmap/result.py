@@ -10,7 +10,7 @@ from ...core.settings import StrPath
 from ...runs.results.reader import Result, default_output
 from ...runs.run import Run
 from ...tiling.settings import RegionSettings
-from ..classify.result import describe_model
+from ..classify.result import describe_clam
 from ..common.bags import describe_bags
 from ..common.blocks import Block, Caution, Collapsed, Heading, Picture, Section, Text
 from ..common.result import AnalysisResult
@@ -74,7 +74,7 @@ class HeatmapResult(AnalysisResult):
             which_class = "They do not show which class a tile supports."
         blocks: list[Block] = [
             Text(
-                f"{describe_model(info['clam'], info['tissue'], info['magnification'])} gives each tile a weight, "
+                f"{describe_clam(info['clam'], info['tissue'], info['magnification'])} gives each tile a weight, "
                 "called attention. Red tiles have the most attention and blue tiles the least. Tiles without colour "
                 "were not used. Each map comes from a model that was not trained on its patient. These are a few of "
                 f"the {len(maps)} maps in {self.path.name}/maps."

@@ -15,9 +15,9 @@ from ...core.parsing import parse_number
 from ...runs.run import Run
 from ..common.confounders import SCANNER_COLUMNS, Strings, batch_factors, batch_matrix, indicators
 from ..common.label_values import known_values
+from ..common.numeric_values import value_by_patient
 from .cox import fit_fold, predictions_of
 from .evaluation import FoldEvaluator, FoldPredictions
-from .outcomes import value_by_patient
 from .patients import PatientSlides
 from .settings import CLINICAL, DAYS_IN, STAGE, TITLES, BaselineSettings
 from .statistics import Outcomes, kaplan_meier, log_rank

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ...core.arrays import BoolArray, Floats
 from ...core.devices import Device
@@ -19,10 +20,12 @@ from ..common.classification_metrics import nan_mean
 from ..common.clustering.model import ClusterAssignment, ClusterModel, TileFeatures, assign, fit_cluster_model
 from ..common.clustering.settings import ClusterSettings
 from ..common.confounders import Strings
+from ..common.stored_models import SavedModel, SlidePrediction, features_to_predict
 from .cox import BaselineHazard, CoxFoldFit, CoxModel, best_alpha, fit_cox, fit_fold
 from .evaluation import FoldEvaluator
 from .patients import PatientSlides
 from .result import StoredCoxModel
+from .settings import CLUSTERS, TITLES
 from .statistics import Outcomes
 
 # A hazard ratio is for this change of a proportion.
@@ -160,6 +163,32 @@ class FinalModel:
             "survival": self.baseline.survival(risks, strata),
         }
         return pd.DataFrame(columns | {f"cluster_{number}": column for number, column in enumerate(proportions.T)})
+
+
+class SavedClusterModel(SavedModel):
+    """The final model, applied to one slide at a time. Its `survival` uses the baseline hazard of all strata."""
+
+    tile_value_name = "risk"
+
+    def __init__(self, result: Result, device: Device) -> None:
+        self._model = model = FinalModel.load(result, device)
+        training = model.clusters.fit["slides"], model.patient_ids, set(model.fingerprints)
+        event = result.facts["settings"]["event"]
+        super().__init__(result, TITLES[CLUSTERS], event, model.clusters.signature, *training)
+
+    def predict(self, run: Run, slide_id: str) -> SlidePrediction:
+        features_to_predict(run, slide_id)  # This refuses a slide that cannot be used.
+        model, tile_risks = self._model, list[Floats]()
+
+        def add_risks(posteriors: torch.Tensor, _: torch.Tensor) -> None:
+            tile_risks.append(model.cox.risks(posteriors.double().cpu().numpy()))
+
+        tiles = TileFeatures(run, [slide_id], model.clusters.device, model.clusters.projection)
+        assignment = assign(tiles, model.clusters.clusters, add_risks)
+        row = model.scores(PatientSlides([slide_id], [[slide_id]]), assignment, np.array([""])).iloc[0]
+        values: dict[str, str | float] = {"prediction": float(row.risk)}
+        values |= {name: float(row[name]) for name in ("risk", "survival", "percentile")}
+        return SlidePrediction(values, np.concatenate(tile_risks).astype(np.float32))
 
 
 def _log_hazard(stored: float | None) -> float:

@@ -22,6 +22,7 @@ from ...tiling.settings import RegionSettings
 from ..common.clustering.model import draw_atlas
 from ..common.cohort import cohort_of, pretrained_on, pretraining_note, splits_of
 from ..common.confounders import association_note
+from ..common.stored_models import write_training_slides
 from .baselines import Covariates, batch_table, possible_baselines, quick_baseline
 from .charts import draw_ratios
 from .cluster_model import ClusterSweep, FinalModel, hazard_ratios, sweep_clusters
@@ -147,6 +148,7 @@ class _SurvivalJob:
         baselines = possible_baselines(config, covariates, self.notes)
         if any(name.endswith("-tiles") for name in baselines):
             baseline_network(self.runs[0], config, torch.zeros(1))  # This refuses a wrong name or weights file early.
+        write_training_slides(draft, self.runs[0], self.patients.slide_ids)
         earlier = {
             f"against-{number}": comparison.evaluate_earlier(SurvivalResult(Path(path), "survival"))
             for number, path in enumerate(as_list(config.against), 1)

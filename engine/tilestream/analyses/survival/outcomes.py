@@ -2,18 +2,15 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from ...cohorts.cohort import Cohort
-from ...cohorts.columns import Member, canonical_value
+from ...cohorts.columns import canonical_value
 from ...core.errors import InputError
 from ..common.label_values import is_doubtful, known_values, patient_counts, reasons_for_missing, with_counts, words_of
+from ..common.numeric_values import value_by_patient
 from .settings import DAYS_IN, OutcomeSettings
-
-T = TypeVar("T", bound=Hashable)
 
 _MIN_PATIENTS, _MIN_EVENTS = 10, 5
 _MAX_YEARS = 120
@@ -120,19 +117,6 @@ def require_enough(
             f"{cohort.place(settings.time, cohort.members)}: the longest time is {longest:g} days, which is before "
             f"the horizon of {horizon_days:g} days; check --time-unit, or lower --horizon-years"
         )
-
-
-def value_by_patient(cohort: Cohort, column: str, values: Sequence[T | None]) -> dict[str, T]:
-    """Turns one value for each member into one for each patient. A patient with two different values is refused."""
-    found = defaultdict[str, dict[T, Member]](dict)
-    for member, value in zip(cohort.members, values, strict=True):
-        if value is not None:
-            found[member.patient_id].setdefault(value, member)
-    for patient, members in found.items():
-        if len(members) > 1:
-            place = cohort.place(column, list(members.values()))
-            raise InputError(f"{place}: {patient} has two different values; keep one")
-    return {patient: next(iter(members)) for patient, members in found.items()}
 
 
 def _days(cohort: Cohort, column: str, settings: OutcomeSettings) -> list[float | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
+from ...core.errors import InputError
 from ...core.terminal import format_table
 from ..common.blocks import (
     Block,
@@ -19,11 +20,15 @@ from ..common.blocks import (
     input_notes,
     with_interval,
 )
-from ..common.result import AnalysisResult
-from .settings import CLUSTERS, STAGE
+from ..common.mil.result import ModelResult
+from ..common.mil.stored import FoldModels
+from .settings import CLUSTERS, STAGE, TITLES
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from ...core.devices import Device
+    from ..common.stored_models import SavedModel
 
 # A value that does not exist is NaN while a result is written, and None when it is read.
 Interval = list[float | None]
@@ -133,6 +138,9 @@ class SurvivalFacts(TypedDict, total=False):
     files: dict[str, int]
     run: str
     region_rule: dict[str, str]
+    signature: dict[str, Any]
+    attention_models: dict[str, list[int]]
+    """The folds of each attention model that was saved. The best on its validation patients comes first."""
     trained_in: str
     table_notes: list[str]
     label_notes: list[str]
@@ -156,7 +164,7 @@ _ABOUT_RATIOS = (
 )
 
 
-class SurvivalResult(AnalysisResult):
+class SurvivalResult(ModelResult):
     """What `survival` returns: models that were fitted and tested, or the scores of a stored model."""
 
     @cached_property
@@ -188,6 +196,24 @@ class SurvivalResult(AnalysisResult):
     def trained_in(self) -> str | None:
         """The folder of the stored model that was applied, or None if this result fitted its own models."""
         return self._facts.get("trained_in")
+
+    def fold_models(self, name: str | None = None) -> FoldModels:
+        from .attention import COLUMNS, NETWORKS
+
+        if not (saved := self._facts.get("attention_models")):
+            raise InputError(
+                f"{self.path} holds no attention model; run `tilestream survival` with --baselines quick,deepsurv-mil"
+            )
+        if (name := name or next(iter(saved))) not in saved:
+            raise InputError(f"{self.path} has no attention model {name!r}; give --model-name {' or '.join(saved)}")
+        event = self._facts["settings"]["event"]
+        return FoldModels(self, TITLES[name], event, list(COLUMNS), saved[name], NETWORKS[name].load, folder=f"{name}/")
+
+    def saved_model(self, device: Device, name: str | None = None) -> SavedModel:
+        """The final cluster model, or the attention model with this `name`."""
+        from .cluster_model import SavedClusterModel
+
+        return SavedClusterModel(self, device) if name in (None, CLUSTERS) else super().saved_model(device, name)
 
     @property
     def _facts(self) -> SurvivalFacts:

@@ -1,0 +1,1 @@
+"""Attention-based multiple-instance learning (MIL), which `classify`, `regress` and `survival` share."""

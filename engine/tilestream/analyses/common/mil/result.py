@@ -1,0 +1,43 @@
+"""What the results of `classify`, `regress` and `survival` have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
+from ....core.errors import InputError
+from ..result import AnalysisResult
+from .stored import FoldModels
+
+if TYPE_CHECKING:
+    from ....core.devices import Device
+    from ..stored_models import SavedModel
+
+TISSUES = {"whole": "whole tissue", "annotated": "annotated tissue", "selected": "selected tiles"}
+
+
+class ModelResult(AnalysisResult):
+    """A result that has saved its models."""
+
+    @abstractmethod
+    def fold_models(self, name: str | None = None) -> FoldModels:
+        """The attention model of each fold. `name` chooses among the attention models of a survival result."""
+
+    def saved_model(self, device: Device, name: str | None = None) -> SavedModel:
+        """The model that predicts new slides."""
+        from .ensemble import AttentionEnsemble
+
+        return AttentionEnsemble(self.fold_models(name), device)
+
+    def _refuse_model_name(self, name: str | None) -> None:
+        if name:
+            raise InputError(f"a result of `{self.kind}` has only one kind of model; leave out --model-name")
+
+    def _has(self, file: str) -> bool:
+        return file in self.facts["files"]
+
+
+def describe_model(model: str, tissue: str, magnification: str) -> str:
+    """For example "CLAM-SB on whole tissue at 20x"."""
+    text = f"{model} on {TISSUES[tissue]}"
+    return text if magnification == "unknown" else f"{text} at {magnification}"
