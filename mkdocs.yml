@@ -49,6 +49,7 @@ nav:
   - Training:
       - training-loop.md
       - pretraining.md
+      - evaluate.md
   - Analyses:
       - cohorts.md
       - classify.md

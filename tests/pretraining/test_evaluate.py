@@ -156,6 +156,16 @@ def test_features_that_only_identify_the_patient_score_at_chance():
         assert leaky[probe] > 0.95
 
 
+def test_intervals_cover_chance_for_shuffled_labels():
+    folds, rng, covered = patients([0, 1] * 10, 4), np.random.default_rng(0), []
+    for _ in range(60):
+        x = torch.from_numpy(rng.normal(size=(20, 8)).repeat(4, axis=0) + rng.normal(size=(80, 8)))
+        found = metrics.Predictions({"knn": probes.knn_predictions(x, folds.labels, folds.folds, 15)}, None)
+        low, high = metrics.measure([found], folds, 0)[0][0]["knn_interval"]
+        covered.append(low < 0.5 < high)
+    assert np.mean(covered) >= 0.9
+
+
 def test_intervals_count_patients_and_differences_are_paired(monkeypatch):
     monkeypatch.setattr(metrics, "_WEIGHTS_AT_ONCE", 30_000)
     folds = patients([0, 1] * 50, 20)
@@ -165,10 +175,11 @@ def test_intervals_count_patients_and_differences_are_paired(monkeypatch):
         return metrics.Predictions({"linear": predicted}, None)
 
     (first, _, perfect), (paired, *_) = metrics.measure([wrong_for(40), wrong_for(32), wrong_for(0)], folds, 0)
+    t_98 = np.array([-1.984, 1.984])
     assert first["linear"] == pytest.approx(0.6)
-    assert first["linear_interval"] == pytest.approx(0.6 + np.array([-1.96, 1.96]) * np.sqrt(0.24 / 100), abs=0.012)
+    assert first["linear_interval"] == pytest.approx(0.6 + t_98 * np.sqrt(2 * 0.6 * 0.4 / 98), abs=0.015)
     assert (paired["encoder"], paired["baseline"], paired["linear"]) == (1, 0, pytest.approx(0.08))
-    assert paired["linear_interval"] == pytest.approx(0.08 + np.array([-1.96, 1.96]) * np.sqrt(0.0736 / 100), abs=0.012)
+    assert paired["linear_interval"] == pytest.approx(0.08 + t_98 * np.sqrt(2 * 0.08 * 0.92 / 98), abs=0.015)
     assert perfect["linear_interval"] == pytest.approx([0.025 ** (1 / 100), 1])
 
 

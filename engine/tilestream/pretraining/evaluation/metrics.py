@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import ndtri, stdtrit
 
 from ...core.arrays import Floats, Indices
 from ...core.bootstrap import ROUNDS, exact_interval, interval, resampled_counts
@@ -88,10 +89,16 @@ def measure(encoders: Sequence[Predictions], folds: Folds, seed: int) -> tuple[l
         values_with(np.ones(groups)),
     )
 
+    widening = _widening(groups, len(np.unique(strata)))
+
+    def widened(value: Floats, samples: Floats, lowest: int) -> list[float]:
+        return np.clip(value + widening * (np.array(interval(samples)) - value), lowest, 1).tolist()
+
     measured: list[Metrics] = [{} for _ in encoders]
     for (number, name), value in values.items():
-        low, high = interval(rounds[number, name])
-        if low == high:  # The bootstrap sees no uncertainty where, for example, every tile is predicted correctly.
+        low, high = widened(value, rounds[number, name], 0)
+        # The bootstrap sees no uncertainty where, for example, every tile is predicted correctly.
+        if high - low < 1e-9:
             low, high = exact_interval(float(value), groups)
         measured[number] |= {name: float(value), f"{name}_interval": [low, high]}
         if name in PROBES:
@@ -102,7 +109,17 @@ def measure(encoders: Sequence[Predictions], folds: Folds, seed: int) -> tuple[l
     for earlier, later in combinations(range(len(encoders)), 2):
         difference: Metrics = {"encoder": later, "baseline": earlier}
         for name in (name for number, name in ratios if number == later):
-            difference[name] = float(values[later, name] - values[earlier, name])
-            difference[f"{name}_interval"] = list(interval(rounds[later, name] - rounds[earlier, name]))
+            value, samples = (each[later, name] - each[earlier, name] for each in (values, rounds))
+            difference |= {name: float(value), f"{name}_interval": widened(value, samples, -1)}
         differences.append(difference)
     return measured, differences
+
+
+def _widening(groups: int, strata: int) -> float:
+    """The factor by which a percentile interval is too narrow.
+
+    The bootstrap resamples each patient as a test patient only. Each is also a training patient of the other folds,
+    which can double the variance. The other factors are those of Student's t interval, and matter for few patients.
+    """
+    freedom = max(1, groups - strata)
+    return float(np.sqrt(2 * groups / freedom) * stdtrit(freedom, 0.975) / ndtri(0.975))
