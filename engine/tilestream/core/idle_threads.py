@@ -9,8 +9,11 @@ import os
 import sys
 import threading
 from functools import cache
+from pathlib import Path
 
 _OPENMP_SETTINGS = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"}
+# The longer spin covers the gap between two operations of a small training step, so it costs an idle machine nothing.
+_SPINS_WHEN_IDLE, _SPINS_WHEN_BUSY = 10_000, 1000
 
 _pytorch_missed_setting = False
 
@@ -20,7 +23,7 @@ def limit_spinning() -> None:
     global _pytorch_missed_setting
     if not _OPENMP_SETTINGS & os.environ.keys():
         # PyTorch, Numba, scikit-learn and faiss use GNU's OpenMP on Linux, and LLVM's or Intel's elsewhere.
-        os.environ.update(GOMP_SPINCOUNT="1000", KMP_BLOCKTIME="1")
+        os.environ.update(GOMP_SPINCOUNT=str(_SPINS_WHEN_BUSY if _is_busy() else _SPINS_WHEN_IDLE), KMP_BLOCKTIME="1")
         _pytorch_missed_setting = sys.platform == "linux" and "torch" in sys.modules
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")  # This means 2**18 processor cycles.
 
@@ -31,10 +34,11 @@ def limit_spinning_in_loaded_pytorch() -> None:
 
     GNU's OpenMP has no function that changes its spin count. But its manual says that the count drops to 100 when
     there are more OpenMP threads than CPUs, so this starts enough extra threads and leaves them asleep.
+    So short a spin could slow an idle machine, which is therefore left as it is.
     """
     import torch
 
-    if not _pytorch_missed_setting or torch.get_num_threads() == 1:
+    if not _pytorch_missed_setting or torch.get_num_threads() == 1 or not _is_busy():
         return
     try:
         openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
@@ -50,3 +54,14 @@ def limit_spinning_in_loaded_pytorch() -> None:
 
     threading.Thread(target=keep_team, name="tilestream-idle-openmp", daemon=True).start()
     started.wait()
+
+
+def _is_busy(load_file: Path = Path("/proc/loadavg")) -> bool:
+    """Whether other processes use a quarter of the CPUs, both now and over the last minute."""
+    try:
+        average, _, _, tasks, _ = load_file.read_text().split()
+    except OSError:
+        return False
+    cpus, others = os.cpu_count() or 1, int(tasks.split("/")[0]) - 1
+    # A job that a scheduler has bound to some of the CPUs usually has them to itself.
+    return len(os.sched_getaffinity(0)) == cpus and min(float(average), others) >= cpus / 4
