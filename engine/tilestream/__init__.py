@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .core.errors import InputError as InputError, SlideError as SlideError
+from .core.idle_threads import limit_spinning as _limit_spinning
 
 if TYPE_CHECKING:
     from .analyses.common.api import split as split
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
     from .studies.api import study as study
 
     __version__: str
+
+_limit_spinning()
 
 # Each name is imported on first use, so that `tilestream --help` does not wait for PyTorch.
 _MODULES = {

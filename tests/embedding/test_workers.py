@@ -22,6 +22,7 @@ import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.files import write_tiff
 from tilestream.core import locks, threads
+from tilestream.core.gpu_support import GpuSurvey
 from tilestream.embedding import tracker
 from tilestream.embedding.settings import WorkerSettings
 from tilestream.embedding.workers import handles, pool
@@ -159,12 +160,12 @@ def test_two_workers_share_the_slides(embed, expected, six_slides, tmp_path, mod
 
 
 @pytest.mark.parametrize(
-    ("device", "each", "expected"), [("auto", 1, "012"), ("cuda", 2, "012012"), ("cuda:1", 2, "11")]
+    ("device", "each", "expected"), [("auto", 1, "013"), ("cuda", 2, "013013"), ("cuda:1", 2, "11")]
 )
 def test_every_gpu_gets_a_worker_and_its_share_of_the_cores(monkeypatch, device, each, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr("tilestream.core.devices.survey_gpus", lambda: GpuSurvey([0, 1, 3], {2: "too old"}))
     workers = pool.WorkerPool(WorkerConfig([], None, device, None), WorkerSettings(workers=each))
-    assert [start.args[0].device for start in workers.members(gpus=3)] == [f"cuda:{n}" for n in expected]
+    assert [start.args[0].device for start in workers.members(gpus=[0, 1, 3])] == [f"cuda:{n}" for n in expected]
     assert workers_on_this_machine(workers.first().args[0]) == len(expected)
 
 

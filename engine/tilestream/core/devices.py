@@ -183,7 +183,8 @@ def _warn_once(message: str) -> None:
 
 
 def gpu_count() -> int:
-    return torch.cuda.device_count()
+    """The number of GPUs that this installation can use."""
+    return len(survey_gpus().usable)
 
 
 def record_stream(*tensors: torch.Tensor) -> None:

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from .errors import InputError, StoppedError, one_line
-from .idle_threads import limit_spinning
 
 _SECONDS_TO_EXIT = 10
 
@@ -24,7 +23,6 @@ def run_as_process(main: Callable[[], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The locale may be unable to show a name or a unit such as µm.
         sys.stdout.reconfigure(errors="backslashreplace")
-    limit_spinning()
     # The garbage collector would visit the libraries' million objects many times as they load, and again at the end.
     gc.set_threshold(10_000)
     atexit.register(gc.freeze)

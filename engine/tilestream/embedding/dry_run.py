@@ -110,7 +110,7 @@ def _measure(
     estimate: RunEstimate, headers: list[_Header], run: PreparedRun, devices: int, is_stream_shared: bool
 ) -> RunEstimate:
     assert run.encoder and run.description
-    stream, device = replace(run.stream, draws_masks=True), run.stream.device
+    stream, device = replace(run.stream, draws_masks=True), run.stream.destination
     # A file's size follows its amount of tissue, so the sample is spread evenly over the sizes.
     ordered = sorted(headers, key=lambda header: header.file_bytes)
     sample = [ordered[row] for row in _spread(len(ordered), _SAMPLED_SLIDES)]

@@ -43,13 +43,13 @@ def make_stream_config(
 
 def prepare_run(spec: RunSpec, stream: StreamConfig, batch_size: int | None) -> PreparedRun:
     """Load the run's encoder, if it has one, and adapt the stream and the batch size to it."""
-    encoder, description, device = None, None, stream.device
+    encoder, description, device = None, None, stream.destination
     if spec.model:
         with device.selected():
             encoder = Encoder(spec.model, device)
             stream = adapt_to_encoder(stream, encoder)
             batch_size = batch_size or encoder.batch_size(stream.settings.size)
-            blank = torch.zeros((1, stream.size, stream.size, 3), dtype=torch.uint8, device=device.memory)
+            blank = torch.zeros((1, stream.size, stream.size, 3), dtype=torch.uint8)
             description = encoder.describe(stream.settings.size) | {"width": encoder(blank, batch_size).shape[1]}
     batch_size = batch_size or max(1, _PIXELS_PER_BATCH_WITHOUT_ENCODER // stream.size**2)
     return PreparedRun(stream, encoder, batch_size, stored_settings(stream) | {"images": spec.images}, description)

@@ -105,6 +105,7 @@ class Encoder:
         If the model can overflow, that function waits for this batch. Submit the next batch before calling it, so
         that the GPU is not idle meanwhile.
         """
+        images = self.device.upload(images)
         model, features = self._model, self._embed(images, pad_to)
         if self._is_comparing and images.any():  # Black images are only used to warm up.
             self._compare_with_reference(images, features)

@@ -256,7 +256,8 @@ class Slide:
         from .decoding.cpu import region_bands
         from .decoding.decode import TileRequest, decode
 
-        target, geometry = resolve_device(device), self.levels[level]
+        destination, geometry = resolve_device(device), self.levels[level]
+        target = destination.for_decoding
         left, top = max(x, 0), max(y, 0)
         right, bottom = min(x + width, geometry.width), min(y + height, geometry.height)
 
@@ -279,7 +280,7 @@ class Slide:
                 joined = pixels.swapaxes(1, 2).reshape(len(tiles) * geometry.tile_height, -1, 3)
                 inside[rows] = joined[band_rows, skip : skip + right - left]
                 damaged.append(request.tiles[decoded.damaged])
-        return region, np.concatenate(damaged)
+        return destination.upload(region), np.concatenate(damaged)
 
     def layer(self, level: int) -> Layer:
         """Return what the decoders need to read a level. This is for the engine's own use."""

@@ -297,13 +297,16 @@ def recolour(images: torch.Tensor, rows: Transforms, device: Device) -> None:
     if device.kernels:
         kernels.recolour(images, rows)
         return
-    pixels = images.numpy().reshape(len(images), -1)
+    on_cpu = images.cpu()  # This is a copy only for a GPU on which our kernels cannot run.
+    pixels = on_cpu.numpy().reshape(len(images), -1)
 
     def recolour_slice(start: int, stop: int) -> None:
         for image in range(start, stop):
             recolour_pixels(pixels[image], rows[image])
 
     run_in_threads(len(images), recolour_slice)
+    if not images.is_cpu:
+        images.copy_(on_cpu)
 
 
 @jit(fastmath=True, error_model="numpy")

@@ -74,6 +74,9 @@ class StreamConfig:
     """The side of the delivered images in pixels. An encoder may need another size than that of the tiles."""
     filter: Filter
     device: Device
+    """Where the tiles are decoded and cropped."""
+    destination: Device
+    """Where the tiles are used. It differs from `device` only for a GPU on which our kernels cannot run."""
     regions: RegionSelector
     detector: TissueDetector
     tiles_of: TilesOf | None = None
@@ -95,7 +98,18 @@ class StreamConfig:
     ) -> "StreamConfig":
         target = stain_target(settings.stain_target)
         regions, detector = RegionSelector(settings), TissueDetector(settings.segmenter)
-        return cls(settings, target, int(size or settings.size), filter, device, regions, detector, tiles_of, min_focus)
+        return cls(
+            settings,
+            target,
+            int(size or settings.size),
+            filter,
+            device.for_decoding,
+            device,
+            regions,
+            detector,
+            tiles_of,
+            min_focus,
+        )
 
 
 @dataclass(frozen=True)

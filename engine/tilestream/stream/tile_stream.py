@@ -195,7 +195,7 @@ class TileStream(IterableDataset[Batch]):
         return self._access
 
     def _grid(self) -> Generator[Batch, None, None]:
-        with closing(self.events()) as events:
+        with closing(self._events()) as events:
             for event in events:
                 if isinstance(event, Batch):
                     yield event
@@ -213,7 +213,14 @@ class TileStream(IterableDataset[Batch]):
             for batch in finished:
                 record_stream(batch.images, *batch.views)
                 self.step += 1
-                yield batch
+                yield self._uploaded(batch)
+
+    def _uploaded(self, batch: Batch) -> Batch:
+        """A GPU on which our kernels cannot run gets the batches that the CPU has made."""
+        if self.config.destination == self.config.device:
+            return batch
+        upload = self.config.destination.upload
+        return replace(batch, images=upload(batch.images), views=[upload(view) for view in batch.views])
 
     def _with_views(self, source: Generator[Batch, None, None], sampler: Sampler) -> Generator[Batch, None, None]:
         views, device = self.views, self.config.device
@@ -239,6 +246,11 @@ class TileStream(IterableDataset[Batch]):
 
     def events(self) -> Generator[Batch | SlideJob, None, None]:
         """Yield the batches and, after each slide's last tile, its job. The caller must report slides that fail."""
+        with closing(self._events()) as events:
+            for event in events:
+                yield self._uploaded(event) if isinstance(event, Batch) else event
+
+    def _events(self) -> Generator[Batch | SlideJob, None, None]:
         self.reports = {}
         with closing(stream_events(self.slides, self.config, self.batch_size, cache=self._cache)) as events:
             for event in events:

@@ -16,6 +16,7 @@ from torch.utils.dlpack import from_dlpack
 
 from ..core.devices import Device
 from ..core.errors import InputError
+from ..core.gpu_support import install_extra
 from ..core.threads import core_count
 
 _GPU_THREADS = 2
@@ -158,7 +159,7 @@ class Views:
         if not views:
             raise InputError("there are no views to make; give some, such as moco_views()")
         if not (find_spec("nvidia") and find_spec("nvidia.dali")):
-            raise InputError("views need DALI, which runs on Linux; install nvidia-dali-cuda130")
+            raise InputError(f"views need DALI, which is not installed; {install_extra()}")
         self.views, self.dtype = list(views), dtype
         self._scale, self._shift = 1 / (255 * np.array(std, float)), -np.array(mean, float) / std
         # A pipeline serves one thread at a time, and only the process that made it.

@@ -59,8 +59,8 @@ class WorkerInfo:
 
     runs: list[tuple[dict[str, Any], dict[str, Any] | None]]
     """The settings and the encoder of each run, as the run records them."""
-    gpus: int
-    """The number of GPUs in the worker's machine, or 0 if the worker is on the CPU."""
+    gpus: list[int]
+    """The numbers of the usable GPUs in the worker's machine. It is empty if the worker is on the CPU."""
     streams: int
 
 

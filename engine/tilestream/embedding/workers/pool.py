@@ -30,9 +30,9 @@ class WorkerPool:
             raise InputError(f"the Ray cluster at {settings.ray} has no worker nodes; start some")
 
     def first(self) -> WorkerFactory:
-        return self._factories(replace(self._config, is_first=True), gpus=0)[0]
+        return self._factories(replace(self._config, is_first=True), gpus=[])[0]
 
-    def members(self, gpus: int) -> list[WorkerFactory]:
+    def members(self, gpus: list[int]) -> list[WorkerFactory]:
         """Return a function for each worker, including the first, that starts or restarts it."""
         return self._factories(self._config, gpus)
 
@@ -40,10 +40,10 @@ class WorkerPool:
         if self._cluster:
             self._cluster.close()
 
-    def _factories(self, config: WorkerConfig, gpus: int) -> list[WorkerFactory]:
+    def _factories(self, config: WorkerConfig, gpus: list[int]) -> list[WorkerFactory]:
         if self._cluster:
             return [partial(RayHandle, config, slot) for slot in self._cluster.slots]
         if not self._workers_per_device:
             return [partial(InProcessHandle, config)]
-        devices = [f"cuda:{index}" for index in range(gpus)] if gpus and config.uses_every_gpu else [config.device]
+        devices = [f"cuda:{index}" for index in gpus] if gpus and config.uses_every_gpu else [config.device]
         return [partial(SubprocessHandle, replace(config, device=each)) for each in devices * self._workers_per_device]

@@ -11,6 +11,7 @@ import torch
 
 from ...core.devices import CPU, Device, gpu_count, resolve_device
 from ...core.errors import InputError
+from ...core.gpu_support import survey_gpus
 from ...runs.writer import RunWriter, cannot_write
 from ..stream_config import PreparedRun, make_stream_config, prepare_run
 from .messages import SlideTask, WorkerConfig, WorkerInfo, WorkerUpdate
@@ -61,7 +62,9 @@ class Worker:
             pipeline = EmbedPipeline(stream, [output for _, output in group], self._add_update, device_lock)
             self._pipelines.append(pipeline)
             self._start_thread(pipeline.run, device)
-        self._add_update(WorkerUpdate(ready=WorkerInfo(runs, device.choose(gpu=gpu_count(), cpu=0), len(groups))))
+        self._add_update(
+            WorkerUpdate(ready=WorkerInfo(runs, survey_gpus().usable if device.is_cuda else [], len(groups)))
+        )
 
     def _open_run(self, run_index: int, run: PreparedRun) -> PipelineOutput:
         config, out = self._config, self._config.runs[run_index].out

@@ -195,6 +195,10 @@ class CucimReader(TiffReader):
             from cucim import CuImage
 
             self._image = CuImage(str(file.path))
+        except ModuleNotFoundError as error:
+            from ....core.gpu_support import install_extra
+
+            raise SlideError(f"cuCIM is not installed; use --reader auto or, {install_extra()}") from error
         except (ImportError, RuntimeError, ValueError) as error:
             raise SlideError(f"cuCIM cannot open it ({one_line(error)}); use --reader auto") from error
         resolutions = self._image.resolutions
