@@ -12,13 +12,13 @@ from ..core.arrays import Indices
 from ..core.devices import Device, record_stream
 from ..core.errors import SlideError
 from ..slides.slide import Slide
-from ..stain.vahadane import StainTarget
+from ..stain.vahadane import StainFits, StainTarget
 from ..stream.batches import Batch
 from ..stream.samplers import Sampler, TwoLevelSampler
 from ..stream.slide_report import SlideReport
 from ..stream.tile_stream import TileStream
 from ..tiling.settings import Stain
-from .pixels import RunPixels
+from .pixels import RunPixels, stain_fit_of
 from .run import Run
 from .tile_lists import check_extent
 
@@ -68,6 +68,12 @@ class TileFeed:
         own = self._id_in_run[slide_id]
         side = self._run.usable_record(own)["tile_side"]
         return f"{side} {hashlib.sha256(self._coords[own].tobytes()).hexdigest()}"
+
+    def stain_fit(self, slide_id: str) -> StainFits | None:
+        """The fit that the run stored, unless it was made on other colours than this feed reads."""
+        if self._appearance.icc != bool(self._run.info["settings"].get("icc")):
+            return None
+        return stain_fit_of(self._run.usable_record(self._id_in_run[slide_id]))
 
     def epochs(self, tiles_per_slide: int, batch_size: int, seed: int) -> "SampledBatches":
         """Each epoch draws new tiles. A batch is spread evenly over as many slides as it can be."""

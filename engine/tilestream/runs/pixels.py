@@ -118,15 +118,16 @@ class RunPixels:
         settings, background = self.run.info["settings"], background_colour_of(record).repeat(len(images), axis=0)
         if settings.get("stain") == "vahadane-per-tile":
             normalise_each(images, background, StainTarget(**settings["stain_target"]), CPU)
-        elif record["stains"]:
-            stains, peaks, flags = (
-                np.array([record[name]] * len(images)) for name in ("stains", "stain_peaks", "stain_flag")
-            )
-            recolour(
-                images,
-                transforms(StainFits(stains, peaks, background, flags), StainTarget(**settings["stain_target"])),
-                CPU,
-            )
+        elif fit := stain_fit_of(record):
+            recolour(images, transforms(fit, StainTarget(**settings["stain_target"])).repeat(len(images), axis=0), CPU)
+
+
+def stain_fit_of(record: Record) -> StainFits | None:
+    """Return the stain fit that a run stored for a slide, if it has one."""
+    if not record["stains"]:
+        return None
+    stains, peaks, flags = (np.array([record[name]]) for name in ("stains", "stain_peaks", "stain_flag"))
+    return StainFits(stains, peaks, background_colour_of(record), flags)
 
 
 def background_colour_of(record: Record) -> Floats:

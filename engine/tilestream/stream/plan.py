@@ -122,13 +122,13 @@ class SlidePlan:
     transform: Transforms | None = None
 
     @cached_property
-    def cutting(self) -> CropSpec:
+    def crop_spec(self) -> CropSpec:
         geometry = self.selection.geometry
         step = focus_step(self.slide.require_mpp() * geometry.downsample)
         return CropSpec(self.slide.layer(geometry.level), geometry.span, self.background_cutoff, self.transform, step)
 
     def windows(self, rows: slice | Indices) -> tuple[CropSpec, Indices]:
-        return self.cutting, to_level(self.selection.coords[rows], self.selection.geometry.downsample)
+        return self.crop_spec, to_level(self.selection.coords[rows], self.selection.geometry.downsample)
 
 
 @dataclass

@@ -139,7 +139,7 @@ def _flatten(job: SlideJob, config: StreamConfig) -> tuple[dict[str, Any], Array
     plan, report = job.plan, job.report
     # A batch keeps its shape only if background is known before decoding, so the mask alone decides.
     selection = plan.selection.subset(plan.selection.covered >= 1 - config.settings.background_limit)
-    geometry, layer = selection.geometry, plan.cutting.layer
+    geometry, layer = selection.geometry, plan.crop_spec.layer
     positions = to_level(selection.coords, geometry.downsample)
     is_solid = selection.covered >= min(0.5, 4 * (1 - config.settings.background_limit))
     arrays: Arrays = {
@@ -153,7 +153,7 @@ def _flatten(job: SlideJob, config: StreamConfig) -> tuple[dict[str, Any], Array
         "level": asdict(layer.level),
         "cutoff": plan.background_cutoff,
         "background": plan.background[0].tolist(),
-        "focus_step": plan.cutting.focus_step,
+        "focus_step": plan.crop_spec.focus_step,
         "decoders": {kind: plan.slide.decoder(geometry.level, kind == "gpu") for kind in ("cpu", "gpu")},
     }
     if plan.transform is not None:

@@ -185,7 +185,7 @@ def render(
         focus=focus_scores(focus_sums, kernels.focus_samples(table), background > MAX_BACKGROUND),
         damaged=damaged,
         source_tiles=np.diff(request.bounds),
-        fallback_tiles=np.bincount(request.layer_of[decoded.declined], minlength=len(windows.specs)),
+        fallback_tiles=np.bincount(request.layer_of[decoded.fell_back], minlength=len(windows.specs)),
         errors=decoded.errors,
         fetched_bytes=decoded.fetched_bytes,
     )

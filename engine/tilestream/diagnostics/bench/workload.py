@@ -41,7 +41,7 @@ class Workload:
         self.plan_seconds = (time.perf_counter() - started) / len(self.plans)
         self.tiles = sum(job.planned_tiles for job in jobs)
         self.decoders = sorted({job.report.decoder for job in jobs if job.planned_tiles})
-        self.is_indexed = all(plan.cutting.layer.index for plan in self.plans)
+        self.is_indexed = all(plan.crop_spec.layer.index for plan in self.plans)
 
     def portions(self, tiles: int) -> Iterator[SlidePlan]:
         """Yield plans with `tiles` tiles in total, taking the same fraction of each slide."""

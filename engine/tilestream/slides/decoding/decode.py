@@ -117,7 +117,7 @@ class Decoded:
     """The tiles as interleaved RGB, one after another. Unscanned and damaged ones are white."""
     starts: Indices
     damaged: BoolArray
-    declined: BoolArray
+    fell_back: BoolArray
     """The tiles that fell back from the kernels to the CPU."""
     errors: dict[int, str]
     """Why a layer could not be read. Its pixels may be anything, and it spoils no other."""
@@ -140,9 +140,9 @@ class Decoding:
     def __init__(self, request: TileRequest, stored: StoredTiles, device: Device, repair: bool = False) -> None:
         self._request, self._stored, self._device, self._repair = request, stored, device, repair
         ends = np.cumsum(request.sizes)
-        damaged, declined = np.zeros((2, len(ends)), bool)
+        damaged, fell_back = np.zeros((2, len(ends)), bool)
         pixels = device.empty(int(ends[-1]) if len(ends) else 0)
-        self.decoded = Decoded(pixels, ends - request.sizes, damaged, declined, stored.errors, stored.fetched_bytes)
+        self.decoded = Decoded(pixels, ends - request.sizes, damaged, fell_back, stored.errors, stored.fetched_bytes)
         self._statuses = self._launch() if device.kernels else []
         left = np.ones(len(ends), bool)
         if device.kernels:
@@ -151,12 +151,12 @@ class Decoding:
 
     def finish(self) -> bool:
         """Wait for the kernels, and decode on the CPU what they could not. Returns whether that changed any pixels."""
-        declined = self.decoded.declined
+        fell_back = self.decoded.fell_back
         for slots, statuses in self._statuses:
-            declined[slots] = statuses.result().numpy() != Status.DECODED
-        if not declined.any():
+            fell_back[slots] = statuses.result().numpy() != Status.DECODED
+        if not fell_back.any():
             return False
-        self._complete_on_cpu(declined)
+        self._complete_on_cpu(fell_back)
         return True
 
     def _launch(self) -> list[tuple[Indices, Download]]:
