@@ -46,6 +46,7 @@ nav:
       - quality.md
       - embed.md
       - encoders.md
+      - slide-vectors.md
   - Training:
       - training-loop.md
       - pretraining.md

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 import timm
 import torch
 from safetensors.torch import save_file
@@ -17,6 +18,7 @@ from tilestream.core.devices import resolve_device
 from tilestream.diagnostics.bench.workload import tiles_per_second
 from tilestream.encoders.encoder import Encoder
 from tilestream.encoders.settings import EncoderSettings
+from tilestream.encoders.sources import load_model
 
 pytestmark = needs_gpu
 
@@ -24,6 +26,8 @@ NAME, ARCH = ("test_vit", "test_vit") if SMALL else ("uni", "vit_large_patch16_2
 TARGETS = {"float32": "", "auto": ""} if SMALL else {"float16": "4,600", "fp8": "6,000"}
 DEVICE = GPU.replace("cuda", "cuda:0")
 TILES = ("--mpp", "2") if SMALL else ()
+# CTransPath shares its architecture with CHIEF's, and only the smallest model is rehearsed.
+NEWER_MODELS = ["conch-v1.5", "conch", "virchow", "chief-ctranspath", "phikon", "gpfm", "keep", "gigapath-flash"]
 CARD_BYTES = 15 << 30  # A T4 has this much of its 16 GB.
 
 
@@ -77,6 +81,29 @@ def test_vit_large(benchmark, report, real_slides, tmp_path):
         report(f"{precision} times OpenSlide + timm", ours / peer)
     half, fp8 = (torch.from_numpy(run.features(first)).float() for run in runs)
     report("cosine between them, %", 100 * torch.cosine_similarity(half, fp8).mean().item(), "99")
+
+
+@pytest.mark.parametrize("name", NEWER_MODELS[-1:] if SMALL else NEWER_MODELS)
+def test_from_slides_at_the_rate_of_the_encoder(benchmark, report, real_slides, tmp_path, monkeypatch, name):
+    """The weights are random, so the job runs in this process, where they can be replaced."""
+    monkeypatch.setattr("tilestream.encoders.encoder.load_model", random_model)
+    # The faster a model is, the more slides it needs for a steady rate.
+    slides = real_slides("20x", 2 if SMALL else 3 if name in ("virchow", "gpfm", "keep", "conch-v1.5") else 8)
+    options = {"device": DEVICE, "workers": 0, "quiet": True} | ({"mpp": 4} if SMALL else {})
+    run = benchmark.pedantic(ts.embed, (slides, tmp_path / "run", name), options)
+    encoder = Encoder(EncoderSettings(name), resolve_device(DEVICE))
+    report("tiles/s", ours := rate_after_first_slide(run))
+    report("fraction of the encoder alone", ours / rate_alone(encoder, slides[0]), "0.9")
+
+
+def random_model(settings, checkpoint, pretrained):
+    torch.manual_seed(0)
+    with torch.device(GPU):
+        loaded = load_model(settings, checkpoint, pretrained=False)
+    for key, weight in loaded.model.named_parameters():
+        if key.endswith("gamma"):
+            weight.data.fill_(0.1)
+    return loaded
 
 
 def test_16_gb_card(benchmark, report, real_slides, tmp_path):

@@ -38,6 +38,15 @@ from tilestream.runs.probe import probe_images, same_output, summarise_output
 PUBLISHED = {
     "uni": (303, 1024, 1),
     "uni2-h": (681, 1536, 9),
+    "conch": (87.6, 512, 0),
+    "conch-v1.5": (306.1, 768, 0),
+    "ctranspath": (27.5, 768, 0),
+    "chief-ctranspath": (27.5, 768, 0),
+    "gigapath-flash": (21.7, 384, 1),
+    "gpfm": (303, 1024, 1),
+    "keep": (304.7, 768, 0),
+    "phikon": (85.8, 768, 1),
+    "virchow": (632, 2560, 1),
     "virchow2": (632, 2560, 5),
     "gigapath": (1135, 1536, 1),
     "h-optimus-0": (1135, 1536, 5),
@@ -117,17 +126,22 @@ def test_named_architectures_have_their_published_size(name):
     millions, width, prefix_tokens = PUBLISHED[name]
     with torch.device("meta"):
         network = load_model(EncoderSettings(name), None, pretrained=False)
-        features = network.with_pooling(network.pooling).eval()(torch.empty(2, 3, 224, 224))
+        side = network.preprocessing.crop or network.preprocessing.size
+        features = network.with_pooling(network.pooling).eval()(torch.empty(2, 3, side, side))
     assert sum(weight.numel() for weight in network.model.parameters()) / 1e6 == pytest.approx(millions, rel=0.005)
     assert (features.shape[1], NAMED_ENCODERS[name].width, network.prefix_tokens) == (width, width, prefix_tokens)
-    assert len(transformer_blocks(network.model)) >= 12
+    assert len(transformer_blocks(network.model)) >= (6 if "ctranspath" in name else 12)
 
 
 def test_names_and_default_tiles():
     found = [find_named(EncoderSettings(name)).name for name in ("UNI2-h", "uni_v2", "hoptimus0", "paige-ai/Virchow2")]
     assert found == ["uni2-h", "uni2-h", "h-optimus-0", "virchow2"]
-    sizes = [default_tiles(EncoderSettings(name)) for name in ("UNI", "virchow2", "resnet50", "resnet18")]
-    assert sizes == [{"size": 256}, {"size": 224}, {}, {}]
+    sizes = [default_tiles(EncoderSettings(name)) for name in ("UNI", "virchow2", "CTransPath", "resnet50", "resnet18")]
+    assert sizes == [{"size": 256, "mpp": 0.5}, {"size": 224, "mpp": 0.5}, {"size": 256, "mpp": 1}, {}, {}]
+    assert [find_named(EncoderSettings(name)).name for name in ("conch_v1", "conch_v15", "conch1_5")] == [
+        *("conch", "conch-v1.5", "conch-v1.5")
+    ]
+    assert find_named(EncoderSettings("MahmoodLab/hest-bench")) is find_named(EncoderSettings("")) is None
     assert [row["name"] for row in listing()] == list(NAMED_ENCODERS)
 
 
@@ -173,10 +187,10 @@ def test_a_named_transformers_model_needs_only_its_weights(shrunk, tiles, tmp_pa
     assert encoders[0].describe() == encoders[1].describe()
 
 
-@pytest.mark.parametrize("name", ["uni", "phikon-v2", "test_vit"])
+@pytest.mark.parametrize("name", ["uni", "phikon", "phikon-v2", "test_vit"])
 def test_weights_load_whole_or_not_at_all(shrunk, tmp_path, name):
     whole = (shrunk(name)[0] if name in NAMED_ENCODERS else timm.create_model(name)).state_dict()
-    key = next(key for key in whole if key.endswith("norm1.bias"))
+    key = next(key for key in whole if key.endswith(("norm1.bias", "layernorm_before.bias")))
     for damaged, message in [
         ({other: value for other, value in whole.items() if other != key}, "1 missing"),
         (whole | {f"{key}2": torch.ones(1)}, "1 unexpected"),

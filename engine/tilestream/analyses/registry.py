@@ -6,9 +6,11 @@ from ..core.jobs import jobs_among
 # isort: off
 from .tile_filter.api import filter as filter
 from .clusters.api import cluster as cluster
+from .pool.api import pool as pool
 from .search.api import search as search
 from .survival.api import survival as survival
 from .classify.api import classify as classify
+from .regress.api import regress as regress
 from .heatmap.api import heatmap as heatmap
 from .morphometry.api import morphometry as morphometry
 from .translate.api import translate as translate

@@ -349,7 +349,7 @@ def similar_names(name: str) -> list[str]:
     """Return the names of up to three named encoders that `name` may have been meant for, with the nearest first."""
     wanted, known = _normalised(name), _by_spelling()
     spellings = get_close_matches(wanted, known, len(known), cutoff=0.7)
-    spellings += [spelling for spelling in known if len(wanted) >= 3 and spelling.startswith(wanted)]
+    spellings += [_normalised(each) for each in NAMED_ENCODERS if len(wanted) >= 3 and wanted in _normalised(each)]
     return list(dict.fromkeys(known[spelling].name for spelling in spellings))[:3]
 
 

@@ -7,8 +7,9 @@ import hashlib
 import html
 import json
 import os
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,10 +20,13 @@ from numpy.typing import NDArray
 from ..core.arrays import Indices
 from ..core.atomic_writes import ignore_missing_file
 from ..core.errors import InputError, SlideError, one_line
-from ..core.settings import StrPath
+from ..core.settings import StrPath, as_list
+from ..core.user_code import is_reference, load_function
 from ..storage.urls import locate
 from .copies import comparable_fingerprints, content_of, find_copies
+from .slide_vectors import MEAN, PoolFunction, as_frame, pool_all
 from .store import ArrayChecksum, FeatureFingerprint, chunk_path, feature_summary
+from .stored_vectors import find_stored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,6 +101,34 @@ class Run:
     def focus(self, slide_id: str) -> NDArray[np.float32]:
         """[N] each tile's focus score from 0 to 1, in the order of `coords`. It is NaN for a blank tile."""
         return self._stored_focus(slide_id)[self.selection(slide_id)[0] if self._is_view else slice(None)]
+
+    def slide_features(
+        self, method: StrPath | PoolFunction = MEAN, slide_ids: Sequence[str] | None = None
+    ) -> pd.DataFrame:
+        """One float32 vector for each slide that has tiles, or for each of `slide_ids`, indexed by `slide_id`.
+
+        `mean`, a function and FILE.py:FUNCTION are computed now. The vectors of a slide encoder such as `titan`, or
+        those in a result folder, are read from what `pool` stored. They are refused if the tiles have changed.
+        """
+        method = method if callable(method) else os.fspath(method)
+        with_tiles = (
+            record["slide_id"]
+            for record in self.records()
+            if record["status"] == "done" and self.count_tiles(record["slide_id"])
+        )
+        wanted = list(with_tiles) if slide_ids is None else as_list(slide_ids)
+        if callable(method) or is_reference(method):
+            return as_frame(wanted, pool_all(self, wanted, method if callable(method) else load_function(method)))
+        if method.casefold() == MEAN:
+            return as_frame(wanted, pool_all(self, wanted, None))
+        stored = find_stored(self, method)
+        vectors = as_frame(stored.slide_ids, stored.vectors)
+        if missing := [slide_id for slide_id in wanted if slide_id not in vectors.index]:
+            fault = f"{len(missing):,} of the slides, such as {missing[0]}, have no stored {stored.method} vector"
+            if slide_ids is not None:
+                raise InputError(f"{fault}; run `tilestream pool` again")
+            warnings.warn(f"{fault}, and are left out", stacklevel=2)
+        return vectors.loc[[slide_id for slide_id in wanted if slide_id in vectors.index]]
 
     def count_tiles(self, slide_id: str) -> int:
         """The number of rows of `coords`. Unless this is a view, only the slide's record is read."""

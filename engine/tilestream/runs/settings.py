@@ -49,4 +49,15 @@ class ExportConfig(JobConfig, RegionSettings):
     out: StrPath = required_option("The folder to write.")
     _: KW_ONLY
     format: Tool = required_option("The tool whose layout to write.")
+    method: str | None = option(
+        None, "Write slide vectors instead of tiles: mean, FILE.py:FUNCTION, or a method or folder of `pool`."
+    )
+    by_patient: bool = option(False, "With --method, write the patients' vectors that `pool --by-patient` stored.")
     overwrite: bool = option(False, "Replace files that exist and differ.")
+
+    def validate(self) -> None:
+        if self.method is None:
+            self.refuse("only slide vectors, from --method, are written by patient", "by_patient")
+        else:
+            require(self, "format", self.format != "clam", "trident or stamp for slide vectors")
+            require(self, "format", self.format == "stamp" or not self.by_patient, "stamp for --by-patient")

@@ -25,7 +25,7 @@ Vectors = NDArray[np.float32]
 PoolFunction = Callable[[NDArray[np.float32], Indices, float], Any]
 """Takes a slide's features [N, width], coordinates [N, 2] and tile spacing, and returns its vector."""
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES, _MOST_BLOCK_ROWS = 1 << 19, 256
 _FEWEST_READERS, _MOST_READERS = 4, 16
 _NOT_FINITE = "has features that are not finite; embed or import it again"
 
@@ -132,26 +132,24 @@ def _require_tiles(run: FeatureSource, slide_id: str) -> int:
 
 
 def _mean(run: FeatureSource, slide_id: str) -> Vectors:
-    """Read the features in blocks that stay in the CPU's cache while they are converted and added."""
-    import torch  # It converts float16 many times faster than NumPy does.
+    """Read the features in blocks that stay in the CPU's cache while they are checked and added."""
+    from .half_sums import column_sums  # This imports Numba, which is slow.
 
     width, stored, count = run.encoder["width"], run.usable_record(slide_id)["tiles"], _require_tiles(run, slide_id)
     selected = run.selection(slide_id)[0] if count < stored else None
-    block = np.empty((max(1, _BLOCK_BYTES // (2 * width)), width), "<f2")
-    halves, floats, total = torch.from_numpy(block), torch.empty(block.shape), np.zeros(width)
+    block_rows = min(max(1, _BLOCK_BYTES // (2 * width)), _MOST_BLOCK_ROWS)
+    block, total = np.empty((block_rows, width), "<f2"), np.zeros(width)
     with chunk_path(run.store_path(slide_id), "features").open("rb") as file:
-        for start in range(0, stored, len(block)):
-            rows = min(len(block), stored - start)
-            if file.readinto(block[:rows].data) != block[:rows].nbytes:
+        for start in range(0, stored, block_rows):
+            rows = block[: stored - start]
+            if file.readinto(rows.data) != rows.nbytes:
                 raise SlideError(f"{slide_id} changed while it was being read; try again when `embed` has ended")
-            values = floats[:rows].copy_(halves[:rows])
             if selected is not None:
-                first, last = np.searchsorted(selected, (start, start + rows))
-                values = values[selected[first:last] - start]
-            with np.errstate(invalid="ignore"):
-                total += values.sum(0).numpy()
-    if not np.isfinite(total).all():
-        raise SlideError(f"{slide_id} {_NOT_FINITE}")
+                first, last = np.searchsorted(selected, (start, start + block_rows))
+                rows = rows[selected[first:last] - start]
+            if not all_finite(rows):
+                raise SlideError(f"{slide_id} {_NOT_FINITE}")
+            total += column_sums(rows)
     return (total / count).astype(np.float32)
 
 

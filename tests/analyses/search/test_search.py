@@ -101,3 +101,24 @@ def test_faiss_gpu_is_used_up_to_its_largest_k(run, tmp_path, monkeypatch, count
     found = ts.search(run, "004", 0, 0, count=count, out=tmp_path / "gpu").nearest
     assert found.equals(expected) and len(found) == count
     assert set(calls) == ({"resources"} if uses_gpu else set())
+
+
+@pytest.mark.parametrize("other_patients", [False, True])
+def test_similar_slides(run, table, tmp_path, other_patients):
+    flags = ("--other-patients",) if other_patients else ()
+    done = tilestream("search", run.path, "004", "--count", 5, "--table", table, "--out", tmp_path, *flags)
+    means = {name: run.features(name).mean(0, dtype=np.float64) for name in three_kinds()[0]}
+    others = means.keys() - ({"004", "005"} if other_patients else {"004"})
+    cosines = {name: cosine_similarity([means[name]], [means["004"]])[0, 0] for name in others}
+    result, expected = ts.open_result(tmp_path), sorted(others, key=cosines.get, reverse=True)[:5]
+    assert done.status == 0 and f"of {len(others)} slides" in done.out
+    assert result.nearest.slide_id.tolist() == expected
+    assert result.nearest.cosine.tolist() == pytest.approx([cosines[name] for name in expected], abs=2e-6)
+    assert expected[0] in result.section().to_html()
+
+
+def test_a_search_is_for_a_tile_or_for_a_slide(run):
+    with pytest.raises(ts.InputError, match="both x and y"):
+        ts.search(run, "004", 300)
+    with pytest.raises(ts.InputError, match="leave out `method`"):
+        ts.search(run, "004", 300, 10, method="mean")

@@ -1,1 +1,1 @@
-"""`search` finds the tiles that are most similar to a given tile."""
+"""`search` finds the tiles or slides that are most similar to a given one."""

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @job(SearchConfig)
 def search(config: SearchConfig) -> SearchResult:
-    """Find the tiles that are most similar to a given tile."""
+    """Find the tiles that are most similar to a given tile, or without X and Y, the most similar slides."""
     from .job import run
 
     return run(config)

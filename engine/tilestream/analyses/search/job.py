@@ -1,10 +1,11 @@
-"""Finds the tiles whose features have the highest cosine similarity to a given tile's, in one exact pass."""
+"""Finds the tiles or slides whose features have the highest cosine similarity to a given one's, in one exact pass."""
 
 from dataclasses import asdict
 from pathlib import Path
 
 import faiss
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 
@@ -13,6 +14,7 @@ from ...cohorts.settings import CohortSettings
 from ...core.arrays import Indices
 from ...core.errors import InputError
 from ...core.prefetch import prefetch
+from ...core.user_code import code_identity, is_reference
 from ...runs.pixels import RunPixels
 from ...runs.results.reader import default_output
 from ...runs.results.writer import Draft, write_result
@@ -29,7 +31,7 @@ from ..common.run_tiles import (
     read_available_tiles,
     tile_table,
 )
-from .result import QueryTile, SearchFacts, SearchResult
+from .result import Query, SearchFacts, SearchResult
 from .settings import SearchConfig, SearchSettings
 
 _MAX_SHOWN, _SHEET_COLUMNS, _TILE_SIZE = 40, 5, 192
@@ -39,33 +41,44 @@ _VALUES_PER_CHUNK = 1 << 22
 def run(config: SearchConfig) -> SearchResult:
     cohort, regions, whole_run = config.part(CohortSettings), config.part(RegionSettings), open_run(config.run)
     selected = whole_run.select(**asdict(regions))
-    pixels, slides = RunPixels(selected, config.slides), UsableSlides(selected, config.table, cohort)
+    slides = UsableSlides(selected, config.table, cohort)
 
-    # The query may lie outside the cohort and the regions that are searched.
+    # The query may lie outside the cohort, and a tile may also lie outside the regions that are searched.
     slide_id = _find_slide(whole_run, config.slide)
-    row, corner = _find_tile(whole_run, slide_id, config.x, config.y)
-    features = finite_features(whole_run, slide_id, 1, slice(row, row + 1))
-    query = QueryTile(slide_id=slide_id, x=int(corner[0]), y=int(corner[1]))
+    query, point = Query(slide_id=slide_id), None if config.x is None or config.y is None else (config.x, config.y)
+    question: dict[str, object] = {"tables": config.table, "query": query}
+    if point:
+        row, corner = _find_tile(whole_run, slide_id, *point)
+        query["x"], query["y"] = corner.tolist()
+    else:
+        question["method"] = code_identity(config.method) if is_reference(config.method) else config.method
 
     searched, patient = slides.slide_ids, slides.patient_of(slide_id)
-    if config.other_patients:
+    if config.other_patients or not point:
         searched = [each for each in searched if each != slide_id]
-        if patient:
-            searched = [each for each in searched if slides.patient_of(each) != patient]
+    if config.other_patients and patient:
+        searched = [each for each in searched if slides.patient_of(each) != patient]
     tiles = TileNumbering(selected, searched)
 
     out = Path(config.out or default_output(selected.path, "search"))
-    settings, question = (config.part(SearchSettings), cohort, regions), {"tables": config.table, "query": query}
+    settings = config.part(SearchSettings), cohort, regions
     with write_result(out, "search", *settings, runs=[selected], question=question) as draft:
         draft.used_slides([slide_id, *searched])
-        cosines, indices = _nearest(tiles, features, config.count + 1)
-        table = tile_table(*tiles.locate(indices), cosine=cosines.astype(np.float64).round(6))
-        is_query = (table.slide_id == slide_id) & (table.x == query["x"]) & (table.y == query["y"])
-        table = table[~is_query].head(config.count)
+        if point:
+            features = finite_features(whole_run, slide_id, 1, slice(row, row + 1))
+            table = _nearest_tiles(tiles, features, query, config.count)
+        else:
+            table = _nearest_slides(selected, config.method, slide_id, searched).head(config.count)
+            table.insert(1, "patient_id", [slides.patient_of(each) for each in table.slide_id])
+            draft.facts |= {"slides": len(searched), "method": question["method"]}
         if table.empty:
-            raise InputError(f"{selected.path} has no other tile to search; check the options that narrow the search")
+            kind = "tile" if point else "slide"
+            raise InputError(f"{selected.path} has no other {kind} to search; check the options that narrow the search")
         draft.table("nearest.csv", table)
-        notes = _draw(draft, pixels, [slide_id, *table.slide_id], np.vstack([corner, table[["x", "y"]]]))
+        notes = []
+        if point:
+            corners = np.vstack([corner, table[["x", "y"]]])
+            notes = _draw(draft, RunPixels(selected, config.slides), [slide_id, *table.slide_id], corners)
         if config.other_patients and not patient:
             notes.append(f"The patient of {slide_id} is unknown, so only that slide is left out; give --table.")
         draft.facts |= SearchFacts(
@@ -101,6 +114,20 @@ def _find_tile(run: Run, slide_id: str, x: int, y: int) -> tuple[int, Indices]:
     distances[~offsets[covering].any(axis=1)] = -1
     row = int(covering[distances.argmin()])
     return row, coords[row]
+
+
+def _nearest_slides(run: Run, method: str, slide_id: str, searched: list[str]) -> pd.DataFrame:
+    vectors = run.slide_features(method, [slide_id, *searched]).to_numpy(np.float64)
+    units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=np.finfo(np.float64).tiny)
+    table = pd.DataFrame({"slide_id": searched, "cosine": units[1:] @ units[0]})
+    return table.sort_values("cosine", ascending=False, kind="stable").round(6)
+
+
+def _nearest_tiles(tiles: TileNumbering, features: NDArray[np.float16], query: Query, count: int) -> pd.DataFrame:
+    cosines, indices = _nearest(tiles, features, count + 1)
+    table = tile_table(*tiles.locate(indices), cosine=cosines.astype(np.float64).round(6))
+    is_query = (table.slide_id == query["slide_id"]) & (table.x == query["x"]) & (table.y == query["y"])
+    return table[~is_query].head(count)
 
 
 def _nearest(tiles: TileNumbering, query: NDArray[np.float16], count: int) -> tuple[NDArray[np.float32], Indices]:

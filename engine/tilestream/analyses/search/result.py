@@ -11,33 +11,37 @@ from ..common.result import AnalysisResult
 _ROWS_IN_SUMMARY, _ROWS_IN_REPORT = 50, 100
 
 
-class QueryTile(TypedDict):
+class Query(TypedDict):
+    """A slide, or with `x` and `y` a tile."""
+
     slide_id: str
-    x: int
-    y: int
+    x: NotRequired[int]
+    y: NotRequired[int]
 
 
 class SearchFacts(TypedDict):
     """What `search` adds to the manifest."""
 
-    query: QueryTile
+    query: Query
     tiles: int
+    slides: NotRequired[int]
+    method: NotRequired[str]
     failed_slides: int
     notes: list[str]
     cohort_notes: NotRequired[list[str]]
 
 
 class SearchResult(AnalysisResult):
-    """The tiles that are most similar to one tile."""
+    """The tiles that are most similar to one tile, or the slides that are most similar to one slide."""
 
     @property
-    def query(self) -> QueryTile:
-        """The slide and the top left of the tile that was searched for."""
+    def query(self) -> Query:
+        """The `slide_id` that was searched for, and for a tile the `x` and `y` of its top left."""
         return self._facts["query"]
 
     @property
     def nearest(self) -> pd.DataFrame:
-        """The `slide_id`, `x`, `y` and `cosine` of the similar tiles, starting with the most similar."""
+        """The `slide_id` and `cosine` of each match, with a tile's `x` and `y` or a slide's `patient_id`, in order."""
         return self.table("nearest.csv")
 
     @property
@@ -51,15 +55,30 @@ class SearchResult(AnalysisResult):
 
     def summary(self) -> str:
         facts, nearest = self._facts, self.nearest
+        searched = f"{facts['slides']:,} slides" if "slides" in facts else f"{facts['tiles']:,} tiles"
         lines = [
             format_table(nearest.head(_ROWS_IN_SUMMARY).round(4).to_dict("records")),
             *facts.get("cohort_notes", []),
             *(f"note: {note}" for note in facts["notes"]),
-            f"the nearest {len(nearest):,} of {facts['tiles']:,} tiles; see {self.path}",
+            f"the nearest {len(nearest):,} of {searched}; see {self.path}",
         ]
         return "\n".join(lines)
 
     def section(self) -> Section:
+        return self._tile_section() if "x" in self.query else self._slide_section()
+
+    def _slide_section(self) -> Section:
+        facts, rows = self._facts, list(self.nearest.head(_ROWS_IN_REPORT).itertuples(index=False))
+        text = (
+            f"Of {facts['slides']:,} slides, these have the vectors most similar to that of {self.query['slide_id']}. "
+            f"The vectors were pooled by {facts['method']}."
+        )
+        table = TableBlock(
+            ["Slide", "Patient", "Similarity (1 is identical)"], [(*row[:2], f"{row[2]:.4f}") for row in rows]
+        )
+        return Section("Similar slides", [Text(text), *map(Caution, facts["notes"]), table])
+
+    def _tile_section(self) -> Section:
         query = f"{self.query['slide_id']} at x={self.query['x']}, y={self.query['y']}"
         blocks: list[Block] = [
             Text(f"Of {self._facts['tiles']:,} tiles, these have the features most similar to the tile of {query}.")

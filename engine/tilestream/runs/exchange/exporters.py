@@ -34,6 +34,11 @@ class _ToolNames:
 _TOOL_NAMES = {
     "uni": _ToolNames(1024, {"cls": "uni_v1"}, {"cls": "uni"}),
     "uni2-h": _ToolNames(1536, {"cls": "uni_v2"}, {"cls": "uni2"}),
+    "conch": _ToolNames(512, {"auto": "conch_v1"}, {"auto": "conch"}),
+    "conch-v1.5": _ToolNames(768, {"auto": "conch_v15"}, {"auto": "conch1_5"}),
+    "chief-ctranspath": _ToolNames(768, {"auto": "ctranspath"}, {"auto": "chief-ctranspath"}),
+    "ctranspath": _ToolNames(768, {"auto": "ctranspath-original"}, {"auto": "ctranspath"}),
+    "virchow": _ToolNames(1280, {"cls+mean": "virchow"}, {"cls": "virchow", "cls+mean": "virchow-full"}),
     "virchow2": _ToolNames(1280, {"cls+mean": "virchow2", "cls": "virchow2-cls"}, {"cls": "virchow2"}),
     "h-optimus-0": _ToolNames(1536, {"cls": "hoptimus0"}, {"cls": "h-optimus-0"}),
     "h-optimus-1": _ToolNames(1536, {"cls": "hoptimus1"}, {"cls": "h-optimus-1"}),
@@ -41,10 +46,15 @@ _TOOL_NAMES = {
     "phikon-v2": _ToolNames(1024, {"cls": "phikon_v2"}, {"cls": "phikon-v2"}),
     "midnight": _ToolNames(1536, {"cls": "midnight12k", "cls+mean": "midnight12k"}, {"cls": "midnight"}),
 }
-# An imported run has the name that its tool used.
-_OUR_NAMES = {
-    name: ours for ours, names in _TOOL_NAMES.items() for name in (ours, *names.trident.values(), *names.stamp.values())
-}
+_FROM_TRIDENT = {name: ours for ours, names in _TOOL_NAMES.items() for name in names.trident.values()}
+_FROM_STAMP = {name: ours for ours, names in _TOOL_NAMES.items() for name in names.stamp.values()}
+_OUR_NAMES = _FROM_TRIDENT | _FROM_STAMP | {ours: ours for ours in _TOOL_NAMES}
+
+
+def our_encoder_name(name: str, settings: dict[str, Any]) -> str:
+    """An imported run has the name that its tool used. Trident's `ctranspath` is not the model that STAMP calls so."""
+    known = _OUR_NAMES | (_FROM_TRIDENT if settings.get("imported") == "trident" else {})
+    return known.get(name.casefold(), name)
 
 
 @dataclass(frozen=True)
@@ -67,12 +77,14 @@ class Bag:
         """Return the tool's name for these features. A pooling that the name does not stand for is appended."""
         if self.features is None:
             return self.encoder
-        name, pooling = _OUR_NAMES.get(self.encoder.casefold(), self.encoder), self.pooling or "cls"
+        name, pooling = our_encoder_name(self.encoder, self.settings), self.pooling or "cls"
         by_pooling = {"cls": name, "auto": name}
         if known := _TOOL_NAMES.get(name):
             by_pooling = known.trident if tool == "trident" else known.stamp
             if self.pooling is None and self.features.shape[1] == 2 * known.token_width:
                 pooling = "cls+mean"
+            elif self.pooling is None and "auto" in by_pooling:
+                pooling = "auto"
         return by_pooling.get(pooling, f"{name}-{pooling.replace('+', '-')}")
 
     def extra_attribute(self, names: tuple[str, ...] = _EXTRA_FIELDS) -> dict[str, str]:
@@ -87,7 +99,8 @@ Files = dict[str, bytes]
 """The content of each file, by its path within the output folder."""
 
 
-def trident(bag: Bag) -> Files:
+def _trident_grid(bag: Bag) -> tuple[str, dict[str, Any]]:
+    """Return Trident's folder for these tiles, and the attributes of their coordinates."""
     record, name = require_level0(bag.record), bag.record["slide_id"]
     overlap, side = round(bag.size * bag.settings.get("overlap", 0)), round(record["tile_side"])
     magnification = trident_magnification(record["slide_mpp"]) or 10 / record["slide_mpp"]
@@ -103,6 +116,11 @@ def trident(bag: Bag) -> Files:
         "name": name,
         "savetodir": folder,
     } | {f"level0_{side}": record[side] for side in ("width", "height") if record[side]}
+    return folder, attributes
+
+
+def trident(bag: Bag) -> Files:
+    (folder, attributes), name = _trident_grid(bag), bag.record["slide_id"]
     files = {f"{folder}/patches/{name}_patches.h5": _hdf5(bag.extra_attribute(), coords=(bag.coords, attributes))}
     if bag.features is not None:
         encoder = bag.encoder_name("trident")
@@ -148,6 +166,23 @@ def stamp(bag: Bag) -> Files:
             attributes, coords=(microns, {}), feats=(bag.features, {})
         )
     }
+
+
+def trident_vector(bag: Bag, method: str, vector: NDArray[np.float32]) -> Files:
+    (folder, attributes), name, encoder = _trident_grid(bag), bag.record["slide_id"], bag.encoder_name("trident")
+    if method == "mean":
+        method = f"mean-{encoder}"
+    elif method == "feather" and encoder != "conch_v15":
+        method = f"feather_{encoder}"
+    features = vector, {"name": name, "savetodir": folder, "encoder": method}
+    content = _hdf5({}, coords=(bag.coords, attributes), features=features)
+    return {f"{folder}/slide_features_{_folder_name(method)}/{name}.h5": content}
+
+
+def stamp_vector(name: str, kind: Literal["slide", "patient"], method: str, vector: NDArray[np.float32]) -> Files:
+    attributes = {"stamp_version": _STAMP_VERSION, "encoder": method, "precision": "torch.float32", "feat_type": kind}
+    folder = f"{_folder_name(method)}-{'pat' if kind == 'patient' else kind}"
+    return {f"{folder}/{name}.h5": _hdf5(attributes, feats=(vector, {}))}
 
 
 LAYOUTS: dict[str, Callable[[Bag], Files]] = {"trident": trident, "clam": clam, "stamp": stamp}

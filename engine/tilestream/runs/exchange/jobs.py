@@ -15,6 +15,7 @@ from ...cohorts.slide_list import SlideSource, list_slides
 from ...core.arrays import Arrays
 from ...core.atomic_writes import replace_file, to_json
 from ...core.errors import InputError, SlideError
+from ...core.user_code import is_reference, load_function
 from ...slides.fingerprint import Fingerprint
 from ...slides.slide import MPP_FROM_OPTION
 from ...stream.slide_report import SlideReport
@@ -24,9 +25,11 @@ from ..progress import ExportResult, JobCounts, JobProgress, WrittenRun
 from ..run import NO_LEVEL0, Record, Run, join_notes, missing_focus
 from ..settings import ExportConfig, ImportConfig, SelectConfig
 from ..signature import UNKNOWN_ENCODER
+from ..slide_vectors import MEAN, Vectors, pool_all
+from ..stored_vectors import find_stored
 from ..tile_lists import check_extent
 from ..writer import RunWriter, id_conflict_message
-from .exporters import LAYOUTS, Bag
+from .exporters import LAYOUTS, Bag, Files, stamp_vector, trident_vector
 from .importers import ToolFolder, ToolTiles, read_features, read_tiles
 
 
@@ -141,23 +144,72 @@ def export(config: ExportConfig) -> ExportResult:
     if tool == "stamp" and not encoder:
         raise InputError(f"{path} holds no features, and STAMP has no file for tiles alone; run `tilestream embed`")
 
+    if config.method and config.by_patient:
+        return _export_patients(run, config.method, out, config.overwrite)
+    to_files = _vector_layout(run, config.method, tool) if config.method else LAYOUTS[tool]
+
     def export_slide(report: SlideReport) -> None:
         arrays = _selected(run, report)
         record = run.usable_record(report.slide_id) | {"seen_by_filter": run.seen_by_filter(report.slide_id)}
         name, pooling = (encoder["name"], encoder.get("pooling")) if encoder else ("", None)
         bag = Bag(record, run.info["settings"], name, arrays["coords"], arrays.get("features"), pooling)
-        files = {out / name: data for name, data in LAYOUTS[tool](bag).items()}
-        for file, data in files.items():
-            if not config.overwrite and file.exists() and file.read_bytes() != data:
-                raise SlideError(f"{file} exists and differs; choose another --out, or give --overwrite")
-        for file, data in files.items():
-            if report.tiles:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                replace_file(file, data)
-            else:  # Otherwise a model would be trained on the tiles of an earlier export.
-                file.unlink(missing_ok=True)
+        _write_files(out, to_files(bag), config.overwrite, is_empty=not report.tiles)
 
     return ExportResult(out, _for_each([record["slide_id"] for record in run.records()], export_slide))
+
+
+def _vector_layout(run: Run, method: str, tool: str) -> Callable[[Bag], Files]:
+    """Return a function that gives the file with a slide's vector."""
+    width = run.encoder["width"]  # This refuses a run without features.
+    function = load_function(method) if is_reference(method) else None
+    stored = None if function or method.casefold() == MEAN else find_stored(run, method)
+    vectors = dict(zip(stored.slide_ids, stored.vectors, strict=True)) if stored else {}
+    name = _exported_name(stored.method if stored else method if function else MEAN)
+
+    def to_files(bag: Bag) -> Files:
+        slide_id = bag.record["slide_id"]
+        vector: Vectors | None
+        if not len(bag.coords):
+            vector = np.zeros(width, np.float32)  # The file is only named, so that an earlier one can be removed.
+        else:
+            vector = vectors.get(slide_id) if stored else pool_all(run, [slide_id], function)[0]
+        if vector is None:
+            raise SlideError(f"it has no stored {name} vector; run `tilestream pool` again")
+        return trident_vector(bag, name, vector) if tool == "trident" else stamp_vector(slide_id, "slide", name, vector)
+
+    return to_files
+
+
+def _export_patients(run: Run, method: str, out: Path, overwrite: bool) -> ExportResult:
+    stored = find_stored(run, method, by_patient=True)
+    vectors = dict(zip(stored.patient_ids, stored.patient_vectors, strict=True))
+
+    def export_patient(report: SlideReport) -> None:
+        patient = report.slide_id
+        if "/" in patient or "\0" in patient:
+            raise SlideError("this patient's id cannot be the name of a file; change it in the table")
+        _write_files(out, stamp_vector(patient, "patient", _exported_name(stored.method), vectors[patient]), overwrite)
+        report.reason = "one vector"
+
+    return ExportResult(out, _for_each(vectors, export_patient))
+
+
+def _exported_name(method: str) -> str:
+    """A function's vectors are named after it, without its file or the digest of its code."""
+    return method.rpartition(":")[2].partition("@")[0]
+
+
+def _write_files(out: Path, contents: Files, overwrite: bool, is_empty: bool = False) -> None:
+    files = {out / name: data for name, data in contents.items()}
+    for file, data in files.items():
+        if not overwrite and file.exists() and file.read_bytes() != data:
+            raise SlideError(f"{file} exists and differs; choose another --out, or give --overwrite")
+    for file, data in files.items():
+        if is_empty:  # Otherwise a model would be trained on the tiles of an earlier export.
+            file.unlink(missing_ok=True)
+        else:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(file, data)
 
 
 def _for_each(

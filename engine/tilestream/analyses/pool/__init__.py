@@ -1,0 +1,1 @@
+"""`pool` makes one vector for each slide from the features of its tiles."""
