@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import spearmanr
+from tests.support.survival import NEURAL, baseline_scores
 
 import tilestream as ts
-from tilestream.analyses.survival.neural import LabelledPatients, NeuralFold, neural_scores
-from tilestream.analyses.survival.settings import BASELINES, QUICK, NeuralSettings
+from tilestream.analyses.survival.neural import LabelledPatients, NeuralFold
+from tilestream.analyses.survival.settings import NeuralSettings
 from tilestream.core.devices import resolve_device
 from tilestream.demo.cohort import write_cohort
 from tilestream.runs.pixels import RunPixels
@@ -32,8 +33,8 @@ def patients(table):
     )
 
 
-@pytest.mark.parametrize("name", BASELINES[len(QUICK) :])
-def test_planted_risk(cohort, name, device, report, benchmark):
+@pytest.mark.parametrize("name", NEURAL)
+def test_planted_risk(cohort, name, device, report, benchmark, tmp_path):
     (pixels, table), correlations, seconds = cohort, [], []
 
     def five_splits():
@@ -41,7 +42,8 @@ def test_planted_risk(cohort, name, device, report, benchmark):
             is_test, started = np.arange(60) % 5 == fold, time.perf_counter()
             test, (val, train) = table[is_test], (table[~is_test][rows] for rows in (slice(6), slice(6, None)))
             parts = patients(train), patients(val), patients(test).slides
-            risk, _ = neural_scores(name, NeuralFold(pixels, *parts, 4, SMALL, resolve_device(device), fold))
+            inputs = NeuralFold(pixels, *parts, 4, SMALL, resolve_device(device), fold)
+            risk, _ = baseline_scores(name, inputs, tmp_path, annotations=pixels.run.path.with_name("annotations"))
             seconds.append(time.perf_counter() - started)
             correlations.append(spearmanr(risk, test.planted_necrosis)[0])
 

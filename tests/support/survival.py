@@ -6,8 +6,14 @@ import numpy as np
 import pandas as pd
 
 from tests.support.runs import feature_run
-from tilestream.analyses.survival.evaluation import FoldMasks
+from tilestream.analyses.common.bags import BagSource
+from tilestream.analyses.common.fold_masks import FoldMasks
+from tilestream.analyses.common.mil.checkpoints import Checkpoints
+from tilestream.analyses.survival.attention import AttentionPredictions, train_attention
+from tilestream.analyses.survival.neural import neural_scores
 from tilestream.analyses.survival.statistics import Outcomes
+from tilestream.runs.run import Run
+from tilestream.tiling.settings import RegionSettings
 
 
 def outcomes_of(rng, log_hazards, median_days=1500):
@@ -28,6 +34,21 @@ def disjoint_folds(rng, count, folds=5):
     test = np.arange(count) % folds == np.arange(folds)[:, None]
     val = ~test & (rng.random(test.shape) < 1 / 8)
     return FoldMasks(~test & ~val, val, test)
+
+
+NEURAL = ("deepsurv-tiles", "nnsurv-tiles", "deepsurv-mil", "nnsurv-mil")
+
+
+def baseline_scores(name, fold, folder, **regions):
+    """The risks and survival of a `NeuralFold`'s test patients. `folder` takes the checkpoints."""
+    if name.endswith("-tiles"):
+        return neural_scores(name, fold)
+    slides = {slide for patient in (*fold.train.slides, *fold.val.slides, *fold.test) for slide in patient}
+    source = BagSource.of(Run(fold.pixels.run.path), RegionSettings(**regions), slides)
+    inputs = fold.train, fold.val, fold.horizon_bin, fold.settings, fold.device, fold.seed
+    return AttentionPredictions.of(
+        train_attention(name, source, *inputs, Checkpoints(folder)), source, fold.test
+    ).values.T
 
 
 def planted_cohort(

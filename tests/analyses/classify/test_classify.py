@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import tilestream as ts
@@ -47,6 +48,21 @@ def test_metrics_are_those_of_held_out_patients(trained):
     assert "Left out: empty in the run (1)" in trained.out
     page = trained.result.section().to_html()
     assert "&lt;b&gt;+" in page and "<b>+" not in page and f"{metrics['auc']:.2f}" in page
+
+
+def test_the_linear_model_is_scikit_learns_on_the_other_patients_mean_vectors(trained):
+    run, rows = ts.open_run(trained.run), trained.result.slide_predictions.query("fold == 0")
+    means = np.array([run.features(each).astype(float).mean(axis=0) for each in rows.slide_id])
+    is_test = (rows.part == "test").to_numpy()
+    scaled = (means - means[~is_test].mean(axis=0)) / means[~is_test].std(axis=0)
+    reference = LogisticRegression(class_weight="balanced").fit(scaled[~is_test], rows.label[~is_test] == "<b>+")
+    ours = trained.result.table("linear.csv").query("fold == 0")["p_<b>+"].to_numpy()
+    assert ours == pytest.approx(reference.predict_proba(scaled[is_test])[:, 1], abs=1e-3)
+    metrics = trained.result.metrics
+    assert metrics["linear"]["model_gain"] == pytest.approx(metrics["auc"] - metrics["linear"]["auc"])
+    assert all(
+        "Linear model on mean slide vectors" in text for text in (trained.out, trained.result.section().to_html())
+    )
 
 
 def test_test_patients_have_no_say_in_a_folds_model(trained, tmp_path):
@@ -156,6 +172,10 @@ def test_settings_are_compared_on_the_same_patients_and_folds(trained, annotated
     succeeds("classify", other, trained.run, "--table", trained.table, *QUICK, "--epochs", 1)
     first, second = (Result(other / "classify" / each) for each in (".", "compared/1-run-whole"))
     assert first.json("splits.json") == second.json("splits.json") and second.json("metrics.json")["patients"] == 24
+    rows = first.table("comparison.csv")
+    assert rows.encoder.tolist() == [ts.open_run(other).encoder["name"]] * 2 and np.isnan(rows.auc_difference[0])
+    assert rows.auc_difference[1] == pytest.approx(rows.auc_mean[1] - rows.auc_mean[0])
+    assert rows.difference_low[1] < rows.auc_difference[1] < rows.difference_high[1]
     succeeds("heatmap", trained.run, "--classifier", second.path, "--only", "s05", "--out", tmp_path / "maps")
     assert "or give its run" in refusal("heatmap", other, "--classifier", second.path)
 

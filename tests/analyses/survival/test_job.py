@@ -16,12 +16,13 @@ import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.runs import feature_run
 from tests.support.survival import outcomes_of, planted_cohort
-from tilestream.analyses.survival import cluster_model, neural
+from tilestream.analyses.survival import cluster_model
 from tilestream.analyses.survival.baselines import batch_table
 from tilestream.analyses.survival.patients import PatientSlides
 from tilestream.analyses.survival.result import SurvivalResult
 from tilestream.analyses.survival.statistics import log_rank
 from tilestream.training.loop import DivergedError
+from tilestream.training.stepper import Stepper
 
 QUICK = ("--k", 4, "--method", "kmeans", "--alpha", 0.1, "--baselines", "none")
 
@@ -195,7 +196,8 @@ def test_results_on_the_same_splits_are_compared_in_pairs(cohort, fitted, tmp_pa
     arguments = (cohort.run.path, *cohort.arguments, *QUICK, "--against", fitted.result.path)
     done = survival(*arguments, out=tmp_path / "out")
     earlier = done.metrics["models"]["against-1"]
-    assert earlier["title"] == f"Cluster proportions of {fitted.result.path}, Cox"
+    assert earlier["title"] == f"Cluster proportions of {fitted.result.path} ({cohort.run.encoder['name']}), Cox"
+    assert f"{earlier['title']}: C-index minus clusters (" in done.printed
     assert earlier["c_index_interval"] == pytest.approx(fitted.metrics["c_index_interval"])
     assert earlier["minus_clusters"]["c_index"] == pytest.approx(fitted.metrics["c_index"] - done.metrics["c_index"])
     for other in (("--seed", 1), ("--strata", "sex")):
@@ -238,7 +240,7 @@ def test_every_row_of_the_papers_table_on_slides(synthetic, tmp_path):
     arguments += ("--k", 4, "--alpha", 0.1, "--folds", 2, "--baselines", "all", "--baseline-arch", "test_resnet")
     arguments += ("--baseline-size", 32, "--baseline-tiles", 2, "--baseline-epochs", 1, "--device", "cpu")
     done = survival(synthetic.run.path, *arguments, out=tmp_path / "out")
-    assert len(done.metrics["models"]) == 8 and done.metrics["c_index"] > 0.65
+    assert len(done.metrics["models"]) == 9 and done.metrics["c_index"] > 0.65
     assert (
         done.result.table("predictions.csv").dropna(subset=["risk", "survival"]).groupby("model").size() == 30
     ).all()
@@ -259,10 +261,10 @@ def test_without_slides_the_numbers_still_come(tmp_path):
 @pytest.mark.parametrize("fault", [DivergedError("nan"), torch.OutOfMemoryError()])
 def test_a_failed_baseline_is_left_out_with_a_note(tmp_path, monkeypatch, fault):
     own = planted_cohort(tmp_path, 30)
-    monkeypatch.setattr(neural, "fit", mock.Mock(side_effect=fault))
+    monkeypatch.setattr(Stepper, "__call__", mock.Mock(side_effect=fault))
     arguments = (*QUICK[:6], "--folds", 2, "--baselines", "stage,deepsurv-mil")
     done = survival(own.run.path, *own.arguments, *arguments, out=tmp_path / "out")
-    assert list(done.metrics["models"]) == ["clusters", "stage"]
+    assert list(done.metrics["models"]) == ["clusters", "stage", "batch", "linear"]
     assert "deepsurv-mil is left out" in done.page and "lower --baseline-" in done.printed
 
 

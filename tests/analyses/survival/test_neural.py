@@ -11,19 +11,13 @@ from sksurv.nonparametric import kaplan_meier_estimator
 
 import tilestream as ts
 from tests.support.runs import feature_run
-from tilestream.analyses.survival.neural import (
-    DiscreteHazards,
-    LabelledPatients,
-    NeuralFold,
-    ProportionalHazards,
-    SurvivalTargets,
-    neural_scores,
-)
-from tilestream.analyses.survival.settings import BASELINES, QUICK, NeuralSettings
+from tests.support.survival import NEURAL, baseline_scores
+from tilestream.analyses.survival.hazards import DiscreteHazards, ProportionalHazards, SurvivalTargets
+from tilestream.analyses.survival.neural import LabelledPatients, NeuralFold, neural_scores
+from tilestream.analyses.survival.settings import NeuralSettings
 from tilestream.core.devices import CPU, resolve_device
 from tilestream.runs.pixels import RunPixels
 
-NEURAL = BASELINES[len(QUICK) :]
 SMALL = NeuralSettings(
     baseline_arch="test_resnet", baseline_size=32, baseline_batch=32, baseline_epochs=4, baseline_learning_rate=0.003
 )
@@ -64,7 +58,7 @@ def test_with_nothing_to_go_by_both_give_the_kaplan_meier_curve():
 
 
 @pytest.mark.parametrize("name", NEURAL)
-def test_each_recovers_the_planted_risk(synthetic, name, torch_device):
+def test_each_recovers_the_planted_risk(synthetic, name, torch_device, tmp_path):
     table = pd.read_csv(synthetic.table)
     # Every patient is scored: the necrosis proportion is shown to no model.
     train, val, test = (
@@ -74,7 +68,8 @@ def test_each_recovers_the_planted_risk(synthetic, name, torch_device):
         for part in (table[:24], table[24:], table)
     )
     pixels, device = RunPixels(synthetic.run.select(annotations=synthetic.annotations)), resolve_device(torch_device)
-    risk, survival = neural_scores(name, NeuralFold(pixels, train, val, test.slides, 4, SMALL, device, 0))
+    fold = NeuralFold(pixels, train, val, test.slides, 4, SMALL, device, 0)
+    risk, survival = baseline_scores(name, fold, tmp_path, annotations=synthetic.annotations)
     assert spearmanr(risk, table.planted_necrosis)[0] > 0.6 and spearmanr(risk, survival)[0] < -0.8
     assert 0 <= survival.min() < survival.max() <= 1
 
@@ -91,7 +86,7 @@ def test_a_patients_slides_are_one_bag_and_other_test_patients_have_no_say(tmp_p
     train = LabelledPatients([[str(number)] for number in range(10)], rng.integers(1, 4, 10), np.arange(10) < 6)
     nobody = LabelledPatients([], np.empty(0, int), np.empty(0, bool))
     first, second = (
-        np.array(neural_scores(name, NeuralFold(pixels, train, nobody, test, 9, SMALL, CPU, 0)))
+        baseline_scores(name, NeuralFold(pixels, train, nobody, test, 9, SMALL, CPU, 0), tmp_path / test[0][0])
         for test in ([["10", "11"], ["10"]], [["both"], ["odd"]])
     )
     assert first[:, 0] == pytest.approx(second[:, 0]) and first[0, 0] != first[0, 1]

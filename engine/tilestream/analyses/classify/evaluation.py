@@ -16,7 +16,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from ...core.arrays import Floats
 from ...core.bootstrap import exact_interval, interval, resampled_counts
 from ..common.classification_metrics import association_p, nan_mean, performance
-from ..common.confounders import Strings, association_note, batch_matrix
+from ..common.confounders import Strings, association_note, batch_matrix, confounding_note
 from .result import ClassifyBaseline, ClassifyMetrics, probability_columns
 
 _METRICS = ("auc", "accuracy", "sensitivity", "specificity", "f1")
@@ -156,12 +156,8 @@ def check_confounding(
     baseline = _score_baseline([*factors, "tile count"], tested, classes, model_rounds)
     notes = []
     if baseline["auc_interval"][0] > 0.5:
-        low = baseline["model_gain_interval"][0]
-        verdict = "does better, but may also use these factors" if low > 0 else "is not clearly better"
-        notes.append(
-            f"The label may be confounded: without seeing any tissue, a baseline on {', '.join(baseline['inputs'])} "
-            f"reaches an AUC of {baseline['auc']:.2f}. The model {verdict}."
-        )
+        score, is_better = f"an AUC of {baseline['auc']:.2f}", baseline["model_gain_interval"][0] > 0
+        notes.append(confounding_note("label", baseline["inputs"], score, is_better))
     labels = patients.label.to_numpy(str)
     p_values = {name: association_p(groups, labels) for name, groups in factors.items()}
     notes += association_note("label", p_values)

@@ -56,6 +56,15 @@ def indicators(groups: Strings) -> NDArray[np.float64]:
     return np.where((groups == "")[:, None], np.nan, groups[:, None] == np.unique(groups[groups != ""]))
 
 
+def confounding_note(outcome: str, inputs: Sequence[str], score: str, is_model_better: bool) -> str:
+    """The warning for a baseline on the batch factors that is better than chance."""
+    verdict = "does better, but may also use these factors" if is_model_better else "is not clearly better"
+    return (
+        f"The {outcome} may be confounded: without seeing any tissue, a baseline on {', '.join(inputs)} "
+        f"reaches {score}. The model {verdict}."
+    )
+
+
 def association_note(outcome: str, p_values: Mapping[str, float]) -> list[str]:
     """A sentence that names the factors by which the outcome differs, after Bonferroni's correction."""
     linked = [name for name, p in p_values.items() if p < _SIGNIFICANT / len(p_values)]

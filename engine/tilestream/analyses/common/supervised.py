@@ -21,15 +21,13 @@ from ...training.loop import StepInputs
 from ...training.ranks import Ranks
 from ...training.settings import LoopSettings
 from ...training.stepper import Stepper, adam
-from .attention import GatedAttention
 
 LossFunction = Callable[..., torch.Tensor]
 """It takes the network's outputs, and then the targets."""
 
-_WEIGHT_DECAY = 1e-4
+WEIGHT_DECAY = 1e-4
 _LEARNING_RATE, _FINE_TUNING_LEARNING_RATE = 1e-3, 1e-4
 _COLOUR_JITTER = 0.1
-_BAG_WIDTH, _ATTENTION_WIDTH, _DROPOUT = 128, 64, 0.25
 
 
 class TileNetwork(nn.Module):
@@ -54,26 +52,6 @@ class TileNetwork(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         pixels = _augmented(images) if self.training else images
         return _in_float32(self.head, self.backbone(((pixels - self.mean) / self.std).permute(0, 3, 1, 2)))
-
-
-class BagNetwork(nn.Module):
-    """Pools embeddings [bags, N, width] with gated attention. `examples` give the statistics to standardise them."""
-
-    mean: torch.Tensor
-    std: torch.Tensor
-
-    def __init__(self, examples: torch.Tensor, initial_outputs: torch.Tensor) -> None:
-        super().__init__()
-        std, mean = torch.std_mean(examples.float(), dim=0, correction=0)
-        self.register_buffer("mean", mean)
-        self.register_buffer("std", clamped_std(std))
-        self.embed = nn.Sequential(nn.Linear(len(mean), _BAG_WIDTH), nn.ReLU(), nn.Dropout(_DROPOUT))
-        self.attention = GatedAttention(_BAG_WIDTH, _ATTENTION_WIDTH)
-        self.head = _output_layer(_BAG_WIDTH, initial_outputs)
-
-    def forward(self, bags: torch.Tensor) -> torch.Tensor:
-        pooled, _ = self.attention(self.embed((bags - self.mean) / self.std))
-        return _in_float32(self.head, pooled[:, 0])
 
 
 def clamped_std(std: torch.Tensor) -> torch.Tensor:
@@ -151,7 +129,7 @@ def fit(
 ) -> None:
     """Trains the network, and leaves it on the device with the weights of its best epoch."""
     with device.selected():
-        stepper = Stepper(_NetworkWithLoss(network, loss), adam(_WEIGHT_DECAY), Ranks(0, 1, device), LoopSettings())
+        stepper = Stepper(_NetworkWithLoss(network, loss), adam(WEIGHT_DECAY), Ranks(0, 1, device), LoopSettings())
         train_until_stopped(stepper, epoch, validation_loss, learning_rate, stopping)
 
 

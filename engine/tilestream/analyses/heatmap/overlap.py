@@ -17,8 +17,7 @@ from ...runs.pixels import RunPixels
 from ...stain.vahadane import StainTarget
 from ...stream.tile_stream import TileStream
 from ...tiling.regions.tile_lists import is_listed
-from ..classify.result import ClassifyResult
-from ..common.mil.stored import AttentionScores
+from ..common.mil.stored import AttentionScores, FoldModels
 from .maps import SlideAttention
 from .settings import HeatmapSettings
 
@@ -29,12 +28,10 @@ _REMEDY = "give the run's own --encoder and --weights, or leave out --overlap"
 
 
 class OverlapScorer:
-    def __init__(
-        self, settings: HeatmapSettings, classifier: ClassifyResult, pixels: RunPixels, device: Device
-    ) -> None:
-        self._pixels, self._run, self._classes = pixels, pixels.run, classifier.classes
+    def __init__(self, settings: HeatmapSettings, models: FoldModels, pixels: RunPixels, device: Device) -> None:
+        self._pixels, self._run, self._classes = pixels, pixels.run, models.classes
         self._steps = math.ceil(round(1 / (1 - settings.overlap), 1))
-        self._models = {fold: model.to(device.memory) for fold, model in classifier.load_models().items()}
+        self._models = {fold: model.to(device.memory) for fold, model in models.load().items()}
         self._appearance = TileAppearance.of(self._run, self._run.info["settings"]["size"])
         recorded, weights = self._run.encoder, Path(settings.weights) if settings.weights else None
         wanted = EncoderSettings.from_description(recorded, settings.encoder or recorded["name"], weights)
@@ -49,7 +46,7 @@ class OverlapScorer:
     def scores(self, slide_id: str, attention: SlideAttention) -> tuple[Indices, AttentionScores]:
         """Returns the coordinates and attention of the bag's tiles and of those between them."""
         model = self._models[attention.prediction["fold"]]
-        branch = self._classes.index(attention.prediction["predicted"]) % model.branches
+        branch = self._classes.index(attention.prediction["predicted"]) if model.branches > 1 else 0
         # The bag's first tiles are embedded again, to check that the encoder gives the stored features.
         checked = attention.coords[:_CHECKED_TILES]
         stored = torch.from_numpy(self._run.features(slide_id, attention.rows[:_CHECKED_TILES])).float()

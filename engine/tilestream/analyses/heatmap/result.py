@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict, cast
+from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
 
 from ...core.errors import InputError
 from ...core.settings import StrPath
@@ -27,13 +27,16 @@ TopTileSheet = TypedDict("TopTileSheet", {"class": str, "file": str, "slides": l
 
 
 class HeatmapFacts(TypedDict):
-    """What `heatmap` records in the result's manifest. The first five keys are the classifier's."""
+    """What `heatmap` records in the result's manifest. The first five keys describe the model."""
 
     label: str | None
     classes: list[str]
-    clam: str
+    """It is empty if the model predicts a number."""
+    clam: str | None
     tissue: str
     magnification: str
+    title: NotRequired[str]
+    """The model's name, which version 0.3.0 did not record."""
     folds: list[int]
     """The folds whose test slides gave the held-out top tiles."""
     random_from: str
@@ -52,12 +55,12 @@ class HeatmapResult(AnalysisResult):
     @property
     def maps(self) -> pd.DataFrame:
         """A row for each slide that has a map, with its fold and prediction."""
-        return self.table("maps.csv", ["label", "predicted"]).fillna({"label": ""})
+        return self.table("maps.csv", self._text_columns).fillna({"label": ""})
 
     @property
     def top_tiles(self) -> pd.DataFrame:
         """The tiles with the most attention, and random tiles, with their `role` and coordinates."""
-        return self.table(TOP_TILES, ["label", "predicted"]).fillna({"label": ""})
+        return self.table(TOP_TILES, self._text_columns).fillna({"label": ""})
 
     def summary(self) -> str:
         tiles = ", ".join(f"{count} {role}" for role, count in sorted(self.top_tiles.role.value_counts().items()))
@@ -67,14 +70,17 @@ class HeatmapResult(AnalysisResult):
 
     def section(self) -> Section:
         info, maps = self.info, self.maps
-        is_wrong = (maps.label != "") & (maps.label != maps.predicted)
+        is_wrong = (maps.label != "") & (maps.label != maps.predicted) & bool(info["classes"])
+        title = info.get("title") or describe_clam(str(info["clam"]), info["tissue"], info["magnification"])
         if info["clam"] == "mb":
             which_class = "They show the attention for the predicted class."
-        else:
+        elif info["classes"]:
             which_class = "They do not show which class a tile supports."
+        else:
+            which_class = "They do not show whether a tile raises or lowers the prediction."
         blocks: list[Block] = [
             Text(
-                f"{describe_clam(info['clam'], info['tissue'], info['magnification'])} gives each tile a weight, "
+                f"{title} gives each tile a weight, "
                 "called attention. Red tiles have the most attention and blue tiles the least. Tiles without colour "
                 "were not used. Each map comes from a model that was not trained on its patient. These are a few of "
                 f"the {len(maps)} maps in {self.path.name}/maps."
@@ -90,7 +96,9 @@ class HeatmapResult(AnalysisResult):
             title = f"Slides that were predicted wrongly ({is_wrong.sum()})"
             blocks.append(Collapsed(title, self._pictures(maps[is_wrong])))
         if info["sheets"]:
-            slides = "correctly predicted test slides" if (maps.label != "").all() else "test slides"
+            slides = (
+                "correctly predicted test slides" if info["classes"] and (maps.label != "").all() else "test slides"
+            )
             blocks += [Heading("Top tiles"), Text(f"These tiles have the most attention in {slides} of {self._folds}.")]
         for sheet in info["sheets"]:
             caption = f"{sheet['class']}. The rows show {', '.join(sheet['slides'])}, with the top tile at the left."
@@ -98,12 +106,22 @@ class HeatmapResult(AnalysisResult):
         return Section("Where the model looked", blocks)
 
     @property
+    def _text_columns(self) -> list[str]:
+        return ["label", "predicted"] if self.info["classes"] else ["label"]
+
+    @property
     def _folds(self) -> str:
         folds = self.info["folds"]
         return f"{'folds' if len(folds) > 1 else 'fold'} {', '.join(map(str, folds))}"
 
     def _pictures(self, maps: pd.DataFrame) -> list[Block]:
-        shown = maps.groupby("predicted").head(_MAPS_PER_CLASS).head(_MOST_MAPS).sort_values("predicted", kind="stable")
+        if self.info["classes"]:
+            shown = maps.groupby("predicted").head(_MAPS_PER_CLASS).head(_MOST_MAPS)
+            shown = shown.sort_values("predicted", kind="stable")
+        else:
+            ordered = maps.sort_values("predicted", ignore_index=True)
+            shown = ordered.drop(ordered.index[_MAPS_PER_CLASS:-_MAPS_PER_CLASS])
+            shown = shown.assign(predicted=shown.predicted.map("{:.4g}".format))
         return [
             Picture(self.path / f"maps/{row.slide_id}.jpg", f"{row.slide_id}: predicted {row.predicted}", _MAP_WIDTH)
             for row in shown.itertuples()
@@ -117,6 +135,10 @@ def open_heatmaps(run: Run, folder: StrPath | None) -> HeatmapResult:
     one whose classifier has since been replaced by that of another question.
     """
     heatmaps = HeatmapResult(Path(folder or default_output(run.path, "heatmap")), "heatmap", run=run)
+    if not heatmaps.info["classes"]:
+        raise InputError(
+            f"{heatmaps.path} shows a model that has no classes; run `tilestream heatmap` on a result of `classify`"
+        )
     if not folder and heatmaps.source_was_set_aside("classify"):
         raise InputError(
             f"`classify` was redone after `heatmap` for another question; run `tilestream heatmap` again, or give "

@@ -9,7 +9,10 @@ from ..common.settings import DEVICE_HELP, MOVED_SLIDES_HELP, OUT_HELP, RUN_HELP
 
 @dataclass(frozen=True, kw_only=True)
 class HeatmapSettings:
-    classifier: StrPath | None = option(None, "A result of classify on this run. By default, RUN/classify.")
+    classifier: StrPath | None = option(
+        None, "A result of classify, regress or survival. By default, the first of these that the run holds."
+    )
+    model_name: str | None = option(None, "For a result of survival that has both: deepsurv-mil or nnsurv-mil.")
     top: int = option(5, "How many top tiles, and how many random tiles, to take from each slide.")
     best: int | None = option(
         None, "How many of the best folds give top tiles. By default 3, but at most half of the folds."
@@ -35,4 +38,4 @@ class HeatmapConfig(JobConfig, HeatmapSettings, RegionSettings):
     out: StrPath | None = option(None, OUT_HELP)
     slides: SlideInputs | None = option(None, MOVED_SLIDES_HELP)
     device: str = option("auto", DEVICE_HELP)
-    reads = ("classify",)
+    reads = ("classify", "regress", "survival")

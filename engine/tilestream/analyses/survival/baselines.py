@@ -1,4 +1,4 @@
-"""The baselines that use no pixels: stage, clinical columns, and how the slides were made."""
+"""The baselines that use no pixels: stage, clinical columns, mean slide vectors, and how the slides were made."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,9 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+from sklearn.decomposition import PCA
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from ...cohorts.cohort import Cohort
 from ...core.arrays import Floats
@@ -38,6 +41,7 @@ _ROMAN = {"1": "I", "2": "II", "3": "III", "4": "IV"}
 _SEXES = {"f": "female", "m": "male"}
 _YEARS_PER_AGE_UNIT = 10
 _MIN_EXPECTED_EVENTS = 3
+_MOST_COMPONENTS = 128
 
 
 @dataclass(frozen=True)
@@ -141,6 +145,17 @@ def quick_baseline(
     else:
         columns = batch_matrix(covariates.batches, covariates.tiles)
     return predictions_of([fit_fold(columns, evaluator, fold, alphas) for fold in range(len(evaluator.folds))])
+
+
+def linear_baseline(vectors: Sequence[Floats], evaluator: FoldEvaluator, alphas: Sequence[float]) -> FoldPredictions:
+    """A Cox regression on the principal components of each fold's `vectors` [patients, width]."""
+    fits = []
+    for fold, (own, train) in enumerate(zip(vectors, evaluator.folds.train, strict=True)):
+        pca = PCA(min(_MOST_COMPONENTS, *own[train].shape), svd_solver="full")
+        # With a total variance of 1, the same penalties suit every width.
+        columns = make_pipeline(StandardScaler(), pca).fit(own[train]).transform(own) / np.sqrt(own.shape[1])
+        fits.append(fit_fold(columns, evaluator, fold, alphas))
+    return predictions_of(fits)
 
 
 def _stage_baseline(stages: Strings, evaluator: FoldEvaluator) -> FoldPredictions:

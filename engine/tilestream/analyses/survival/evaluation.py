@@ -18,22 +18,11 @@ from ...core.errors import InputError
 from ...runs.results.writer import Draft
 from ..common.classification_metrics import nan_mean
 from ..common.confounders import Strings
+from ..common.fold_masks import FoldMasks, variance_factor
 from .charts import CurvePanel, draw_curves, draw_models
 from .result import LogRankMetrics, MetricSummary, ModelMetrics, SurvivalMetrics, SurvivalResult
-from .settings import CLUSTERS, STAGE, CoxSettings
+from .settings import ATTENTION, BATCH, CLUSTERS, LINEAR, STAGE, CoxSettings
 from .statistics import Outcomes, brier_terms, concordance, log_rank
-
-
-@dataclass(frozen=True)
-class FoldMasks:
-    """[folds, patients] whether a patient is in each part of each fold."""
-
-    train: BoolArray
-    val: BoolArray
-    test: BoolArray
-
-    def __len__(self) -> int:
-        return len(self.test)
 
 
 @dataclass(frozen=True)
@@ -128,26 +117,6 @@ class FoldEvaluator:
         )
 
 
-def variance_factor(risks: Floats, folds: FoldMasks) -> float:
-    """The factor, from 1 to 2, by which a bootstrap of fixed predictions understates a cross-validated variance.
-
-    Each of two patients in different folds trains the model that tests the other, so the folds' errors are
-    correlated. The factor grows with the fraction of such pairs, and with the fraction of the risks that is noise.
-    """
-    train, test = folds.train.astype(float), folds.test.astype(float)
-    train_overlap, tested_and_trained = train @ train.T, test @ train.T
-    mutual_pairs = (tested_and_trained * tested_and_trained.T).sum()
-    if len(folds) < 2 or not mutual_pairs:
-        return 1.0
-    mutual_fraction = mutual_pairs / (test @ test.T * train_overlap).sum()
-    # Models of pure noise correlate as much as their training sets overlap. Models of pure signal correlate fully.
-    pairs, sizes = np.triu_indices(len(folds), 1), np.sqrt(train_overlap.diagonal())
-    with np.errstate(invalid="ignore", divide="ignore"):
-        overlap = (train_overlap / np.outer(sizes, sizes))[pairs].mean()
-        noise_fraction = (1 - np.atleast_2d(np.corrcoef(risks))[pairs].mean()) / (1 - overlap)
-    return float(1 + mutual_fraction * np.clip(np.nan_to_num(noise_fraction, nan=1), 0, 1))
-
-
 def risk_halves(risks: Floats, outcomes: Outcomes, folds: FoldMasks) -> BoolArray:
     """[folds, patients] whether a test patient's risk is above the median of their fold and stratum."""
     is_high = np.zeros(risks.shape, bool)
@@ -214,7 +183,7 @@ class ModelComparison:
             )
         predictions = FoldPredictions.empty(self.folds)
         predictions.risks[self.folds.test], predictions.survival[self.folds.test] = rows.risk, rows.survival
-        title = f"Cluster proportions of {result.path}, Cox"
+        title = f"Cluster proportions of {result.path} ({result.encoders}), Cox"
         return self.evaluate(title, predictions, metrics["models"][CLUSTERS]["variance_factor"])
 
     def write(
@@ -289,6 +258,10 @@ def _model_metrics(name: str, models: dict[str, EvaluatedModel]) -> ModelMetrics
     scores.add_to(metrics)
     if STAGE in models and name != STAGE:
         metrics["minus_stage"] = scores.minus(models[STAGE].scores).summary(is_difference=True)
+    if name in ATTENTION and LINEAR in models:
+        metrics["minus_linear"] = scores.minus(models[LINEAR].scores).summary(is_difference=True)
+    if name in ATTENTION and BATCH in models:
+        metrics["minus_batch"] = scores.minus(models[BATCH].scores).summary(is_difference=True)
     if name != CLUSTERS:
         metrics["minus_clusters"] = scores.minus(models[CLUSTERS].scores).summary(is_difference=True)
     return metrics

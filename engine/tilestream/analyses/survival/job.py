@@ -8,6 +8,7 @@ import torch
 
 from ...cohorts.settings import CohortSettings
 from ...cohorts.split_files import encode_splits
+from ...core.arrays import BoolArray, Floats
 from ...core.atomic_writes import write_synced
 from ...core.devices import resolve_device
 from ...core.errors import InputError, one_line
@@ -17,13 +18,17 @@ from ...runs.progress import plain_console
 from ...runs.results.reader import default_output
 from ...runs.results.writer import Draft, write_result
 from ...runs.run import Run
-from ...runs.signature import region_rule, require_one_tile_size
+from ...runs.signature import require_one_tile_size
+from ...runs.slide_vectors import mean_vectors
 from ...tiling.settings import RegionSettings
+from ..common.bags import BagSource, describe_bags
 from ..common.clustering.model import draw_atlas
 from ..common.cohort import cohort_of, pretrained_on, pretraining_note, splits_of
 from ..common.confounders import association_note
+from ..common.mil.checkpoints import Checkpoints, checkpoints_for
 from ..common.stored_models import write_training_slides
-from .baselines import Covariates, batch_table, possible_baselines, quick_baseline
+from .attention import AttentionPredictions, TestedModel, train_attention, write_attention_models
+from .baselines import Covariates, batch_table, linear_baseline, possible_baselines, quick_baseline
 from .charts import draw_ratios
 from .cluster_model import ClusterSweep, FinalModel, hazard_ratios, sweep_clusters
 from .cox import predictions_of
@@ -42,8 +47,10 @@ from .result import (
 )
 from .scoring import score_run
 from .settings import (
+    ATTENTION,
     BATCH,
     CLUSTERS,
+    LINEAR,
     QUICK,
     STAGE,
     TITLES,
@@ -55,6 +62,7 @@ from .settings import (
     SurvivalConfig,
     SurvivalSplitSettings,
 )
+from .statistics import concordance
 
 _FEW_EVENTS_PER_SPLIT = 5
 _STORED_SETTINGS = (
@@ -78,16 +86,17 @@ def run(config: SurvivalConfig) -> SurvivalResult:
         return SurvivalResult(out)
     job = _SurvivalJob(config, runs)
     question = {"tables": as_list(config.table), "splits": config.splits, "against": as_list(config.against)}
-    with write_result(out, "survival", *map(config.part, _STORED_SETTINGS), runs=runs, question=question) as draft:
+    with (
+        checkpoints_for(out) as checkpoints,
+        write_result(out, "survival", *map(config.part, _STORED_SETTINGS), runs=runs, question=question) as draft,
+    ):
         draft.used_slides(job.patients.slide_ids)
         facts: SurvivalFacts = {
-            "run": str(runs[0].path.resolve()),
-            "region_rule": region_rule(runs[0], regions),
             "table_notes": job.cohort.notes,
             "label_notes": [describe_events(job.cohort, config, job.outcome_of)],
         }
-        draft.facts.update(facts)
-        job.write(draft)
+        draft.facts.update(describe_bags(runs[0], regions), **facts)
+        job.write(draft, checkpoints)
     return SurvivalResult(out)
 
 
@@ -142,13 +151,12 @@ class _SurvivalJob:
                 f"split {lacking[0]} has no validation patients; add some, or give one --alpha, --k and --method"
             )
 
-    def write(self, draft: Draft) -> None:
+    def write(self, draft: Draft, checkpoints: Checkpoints) -> None:
         config, comparison = self.config, self.comparison
         covariates = Covariates.read(self.cohort, self.patients, self.runs[0], config)
         baselines = possible_baselines(config, covariates, self.notes)
         if any(name.endswith("-tiles") for name in baselines):
             baseline_network(self.runs[0], config, torch.zeros(1))  # This refuses a wrong name or weights file early.
-        write_training_slides(draft, self.runs[0], self.patients.slide_ids)
         earlier = {
             f"against-{number}": comparison.evaluate_earlier(SurvivalResult(Path(path), "survival"))
             for number, path in enumerate(as_list(config.against), 1)
@@ -159,7 +167,8 @@ class _SurvivalJob:
         )
         best_fits = [sweep.fits[sweep.best_in(fold)][fold] for fold in range(len(self.folds))]
         models = {CLUSTERS: comparison.evaluate(TITLES[CLUSTERS], predictions_of(best_fits))}
-        models |= self._baselines(baselines, covariates) | earlier
+        vectors = write_training_slides(draft, self.runs[0], self.patients.slide_ids).astype(float)
+        models |= self._baselines(baselines, covariates, vectors, draft, checkpoints) | earlier
         metrics = comparison.write(draft, models, covariates.stage if STAGE in models else None, self.notes)
         metrics["slides"] = len(self.patients.slide_ids)
         metrics["splits"] = self._split_metrics(sweep, metrics["models"][CLUSTERS]["splits"])
@@ -178,13 +187,19 @@ class _SurvivalJob:
         draft.table("excluded.csv", self.cohort.excluded)
         write_synced(draft.file("splits.json"), encode_splits(self.splits, as_csv=False))
 
-    def _baselines(self, names: list[str], covariates: Covariates) -> dict[str, EvaluatedModel]:
+    def _baselines(
+        self, names: list[str], covariates: Covariates, vectors: Floats, draft: Draft, checkpoints: Checkpoints
+    ) -> dict[str, EvaluatedModel]:
         """A baseline that fails is left out with a note, so that the other results are not lost."""
         models = {}
         for name in names:
             try:
                 if name in QUICK:
                     predictions = quick_baseline(name, covariates, self.evaluator, self.config.alphas)
+                elif name == LINEAR:
+                    predictions = self._linear_baseline(vectors)
+                elif name in ATTENTION:
+                    predictions = self._attention_baseline(name, draft, checkpoints)
                 else:
                     predictions = self._neural_baseline(name)
             except InputError as error:
@@ -195,14 +210,45 @@ class _SurvivalJob:
                 models[name] = self.comparison.evaluate(covariates.title(name), predictions)
         return models
 
+    def _linear_baseline(self, first_vectors: Floats) -> FoldPredictions:
+        """`first_vectors` are the mean slide vectors of the first run."""
+        patients, by_run = self.patients, {self.runs[0].path: first_vectors}
+        for run in self.runs:
+            if run.path not in by_run:
+                by_run[run.path] = mean_vectors(run, patients.slide_ids).astype(float)
+        slides = np.array(list(map(len, patients.slides)))[:, None]
+        vectors = [patients.sum_by_patient(by_run[run.path]) / slides for run in self.runs]
+        return linear_baseline(vectors, self.evaluator, self.config.alphas)
+
+    def _attention_baseline(self, name: str, draft: Draft, checkpoints: Checkpoints) -> FoldPredictions:
+        """The models of the first run are saved. Those of other runs take the features of another encoder."""
+        config, patients, folds = self.config, self.patients, self.folds
+        regions, predictions, saved = config.part(RegionSettings), FoldPredictions.empty(folds), {}
+        paths = dict.fromkeys(run.path for run in self.runs)
+        sources = {path: BagSource.of(Run(path), regions, patients.slide_ids) for path in paths}
+        for fold, (run, val, test) in enumerate(zip(self.runs, folds.val, folds.test, strict=True)):
+            self.log(f"split {fold}: training the baseline {name}")
+            source, parts = sources[run.path], (self._labelled(folds.train[fold]), self._labelled(val))
+            seed = config.seed + fold
+            model = train_attention(name, source, *parts, config.horizon_bin, config, self.device, seed, checkpoints)
+            tested = AttentionPredictions.of(model, source, patients[test].slides)
+            predictions.risks[fold, test], predictions.survival[fold, test] = tested.values.T
+            if run.path == self.runs[0].path:
+                risks = AttentionPredictions.of(model, source, patients[val].slides).values[:, 0]
+                c_index = float(concordance(risks, self.evaluator.outcomes[val]))
+                saved[fold] = TestedModel(model, c_index, patients[test], self.comparison.in_days[test], tested)
+        write_attention_models(draft, name, sources[self.runs[0].path], patients, saved)
+        return predictions
+
+    def _labelled(self, rows: BoolArray) -> LabelledPatients:
+        outcomes = self.evaluator.outcomes
+        return LabelledPatients(self.patients[rows].slides, outcomes.times[rows], outcomes.events[rows])
+
     def _neural_baseline(self, name: str) -> FoldPredictions:
-        config, outcomes, predictions = self.config, self.evaluator.outcomes, FoldPredictions.empty(self.folds)
+        config, predictions = self.config, FoldPredictions.empty(self.folds)
         for fold, test in enumerate(self.folds.test):
             self.log(f"split {fold}: training the baseline {name}")
-            train, val = (
-                LabelledPatients(self.patients[rows].slides, outcomes.times[rows], outcomes.events[rows])
-                for rows in (self.folds.train[fold], self.folds.val[fold])
-            )
+            train, val = self._labelled(self.folds.train[fold]), self._labelled(self.folds.val[fold])
             slides, seed = self.patients[test].slides, config.seed + fold
             inputs = NeuralFold(self.pixels[fold], train, val, slides, config.horizon_bin, config, self.device, seed)
             predictions.risks[fold, test], predictions.survival[fold, test] = neural_scores(name, inputs)

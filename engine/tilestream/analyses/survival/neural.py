@@ -1,16 +1,9 @@
-"""The neural baselines of Zhu et al. (2022): DeepSurv and NN-Surv, each on tiles and on bags of embeddings.
-
-Times are bin numbers from 1. A patient who is censored in a bin has survived it, as in a Kaplan-Meier curve.
-"""
+"""The baselines of Zhu et al. (2022) that learn from the tiles' pixels: DeepSurv and NN-Surv."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from math import ceil
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch.nn import functional
 
 from ...core.arrays import BoolArray, Floats, Indices
 from ...core.devices import Device
@@ -22,7 +15,6 @@ from ...stream.batches import Batch
 from ...training.early_stopping import EarlyStopping
 from ...training.loop import DivergedError, StepInputs
 from ..common.supervised import (
-    BagNetwork,
     TileNetwork,
     default_learning_rate,
     fit,
@@ -30,24 +22,10 @@ from ..common.supervised import (
     tile_network,
     tile_outputs,
 )
+from .hazards import DiscreteHazards, ProportionalHazards, SurvivalTargets
 from .settings import NeuralSettings
 
-# A bin has few events, so its own output is scaled down and learns more slowly than the output that all bins share.
-_BIN_OUTPUT_SCALE = 0.1
-_BAGS_ON_DEVICE = 4
-_MIN_STEPS_PER_EPOCH = 8
-_TILES_FOR_STANDARDISING = 1 << 15
-
-
-class SurvivalTargets(NamedTuple):
-    """Each tensor has one entry for each patient or tile."""
-
-    bins: torch.Tensor
-    events: torch.Tensor
-    weights: torch.Tensor
-
-    def take(self, rows: torch.Tensor) -> "SurvivalTargets":
-        return SurvivalTargets(self.bins[rows], self.events[rows], self.weights[rows])
+DIVERGED = "its training diverged; lower --baseline-learning-rate"
 
 
 @dataclass(frozen=True)
@@ -80,18 +58,17 @@ class NeuralFold:
 
 def neural_scores(name: str, fold: NeuralFold) -> tuple[Floats, Floats]:
     """Trains one baseline. Returns each test patient's risk and their probability of no event up to the horizon."""
-    method, _, source = name.partition("-")
     train, val, settings = fold.train.targets, fold.val.targets, fold.settings
-    head = ProportionalHazards() if method == "deepsurv" else DiscreteHazards(train, fold.horizon_bin)
+    head = ProportionalHazards() if name == "deepsurv-tiles" else DiscreteHazards(train, fold.horizon_bin)
     torch.manual_seed(fold.seed)
-    learner = _TileLearner(fold, head.initial_outputs) if source == "tiles" else _BagLearner(fold, head.initial_outputs)
+    learner = _TileLearner(fold, head.initial_outputs)
 
     def validation_loss() -> float:
         # Without a validation event, the loss would favour any model that predicts none.
         return float(head.loss(learner.val_outputs(), *val)) if val.events.any() else 0.0
 
     stopping = EarlyStopping(settings.baseline_epochs, settings.baseline_patience)
-    rate = settings.baseline_learning_rate or default_learning_rate(source == "tiles" and settings.is_pretrained)
+    rate = settings.baseline_learning_rate or default_learning_rate(settings.is_pretrained)
     on_device = SurvivalTargets(*(column.to(fold.device.memory) for column in train))
     try:
         fit(learner.network, head.loss, lambda: learner.epoch(on_device), validation_loss, rate, stopping, fold.device)
@@ -99,7 +76,7 @@ def neural_scores(name: str, fold: NeuralFold) -> tuple[Floats, Floats]:
     except DivergedError:
         outputs = torch.tensor(torch.nan)
     if not outputs.isfinite().all():
-        raise InputError("its training diverged; lower --baseline-learning-rate")
+        raise InputError(DIVERGED)
     if isinstance(head, DiscreteHazards):
         survival = head.curves(outputs)[:, fold.horizon_bin - 1]
     else:
@@ -113,75 +90,6 @@ def baseline_network(
     arch, weights = settings.baseline_arch, settings.baseline_weights
     appearance = TileAppearance.of(run, settings.baseline_size or input_size(arch, run))
     return tile_network(arch, appearance.size, initial_outputs, settings.is_pretrained, weights), appearance
-
-
-class ProportionalHazards:
-    """DeepSurv (Katzman et al. 2018): one output, trained on Cox's partial likelihood with Efron's ties."""
-
-    initial_outputs = torch.zeros(1)
-
-    def loss(self, outputs: torch.Tensor, *columns: torch.Tensor) -> torch.Tensor:
-        """The mean over the events, or 0 if there is none. `columns` are those of `SurvivalTargets`."""
-        targets = SurvivalTargets(*columns)
-        weights = targets.weights * targets.events
-        return (weights * (_log_risk_set(outputs, targets) - outputs[:, 0])).sum() / weights.sum().clamp(min=1e-9)
-
-    def risk(self, outputs: torch.Tensor) -> torch.Tensor:
-        return outputs[:, 0]
-
-    def survival(
-        self, outputs: torch.Tensor, horizon: int, train_outputs: torch.Tensor, train: SurvivalTargets
-    ) -> torch.Tensor:
-        """The baseline hazard is estimated from the training patients."""
-        is_counted = train.events & (train.bins <= horizon)
-        log_hazard = (train.weights.log() - _log_risk_set(train_outputs, train))[is_counted].logsumexp(0)
-        return (-(log_hazard + outputs[:, 0]).exp()).exp()
-
-
-def _log_risk_set(outputs: torch.Tensor, targets: SurvivalTargets) -> torch.Tensor:
-    """The log of Efron's denominator for each row. The j-th of d tied events sees j / d of each of them removed."""
-    tied = (targets.bins == targets.bins[:, None]) & targets.events
-    removed = tied.tril(-1).sum(1, keepdim=True) / tied.sum(1, keepdim=True).clamp(min=1).to(outputs)
-    weights = ((targets.bins >= targets.bins[:, None]).to(outputs) - tied * removed) * targets.weights
-    return (outputs[:, 0] + weights.log()).logsumexp(1)
-
-
-class DiscreteHazards:
-    """NN-Surv (Gensheimer and Narasimhan 2019): the log odds of an event in each bin, given none before it.
-
-    Each log odds is the sum of the first output, which all bins share, and an output for that bin.
-    """
-
-    def __init__(self, train: SurvivalTargets, horizon: int) -> None:
-        at_risk, events = _by_bin(train, max(horizon, int(train.bins.max())))
-        # Smoothing towards the overall hazard keeps the log odds finite in bins without events or patients.
-        overall = (events.sum() + 0.5) / (at_risk.sum() + 1)
-        hazards = (events.sum(0) + overall) / (at_risk.sum(0) + 1)
-        self.initial_outputs = functional.pad(hazards.logit() / _BIN_OUTPUT_SCALE, (1, 0))
-
-    def loss(self, outputs: torch.Tensor, *columns: torch.Tensor) -> torch.Tensor:
-        targets, logits = SurvivalTargets(*columns), _log_odds(outputs)
-        at_risk, events = _by_bin(targets, logits.shape[1])
-        losses = functional.binary_cross_entropy_with_logits(logits, events.to(logits), reduction="none")
-        return (targets.weights[:, None] * losses * at_risk).sum() / targets.weights.sum()
-
-    def risk(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Minus the expected number of bins without an event."""
-        return -self.curves(outputs).sum(1)
-
-    def curves(self, outputs: torch.Tensor) -> torch.Tensor:
-        """[N, bins] the probability of no event up to the end of each bin."""
-        return functional.logsigmoid(-_log_odds(outputs)).cumsum(1).exp()
-
-
-def _log_odds(outputs: torch.Tensor) -> torch.Tensor:
-    return outputs[:, :1] + _BIN_OUTPUT_SCALE * outputs[:, 1:]
-
-
-def _by_bin(targets: SurvivalTargets, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """[N, count] whether each row is at risk in each bin, and whether its event is in that bin."""
-    bins, last_bin = torch.arange(1, count + 1, device=targets.bins.device), targets.bins[:, None]
-    return bins <= last_bin, (bins == last_bin) & targets.events[:, None]
 
 
 class _PatientTiles:
@@ -232,52 +140,3 @@ class _TileLearner:
         patients, count = tiles.patient_of_slide[outputs.slide], len(tiles.slide_counts)
         totals = torch.zeros(count, outputs.values.shape[1], dtype=torch.float64)
         return totals.index_add(0, patients, outputs.values.double()) / patients.bincount(minlength=count)[:, None]
-
-
-class _BagLearner:
-    """Multiple-instance learning, with attention over the embeddings of all of a patient's slides.
-
-    Training and validation keep a sample of each patient's tiles on the device, and testing uses all tiles.
-    """
-
-    def __init__(self, fold: NeuralFold, initial_outputs: torch.Tensor) -> None:
-        self._fold, self._device = fold, fold.device.memory
-        rng, limit = np.random.default_rng(fold.seed), _BAGS_ON_DEVICE * fold.settings.baseline_bag
-
-        def sampled_bag(slides: list[str]) -> torch.Tensor:
-            bag = self._bag(slides)
-            return bag[rng.choice(len(bag), limit, replace=False)] if len(bag) > limit else bag
-
-        bags = [sampled_bag(slides) for slides in fold.train.slides]
-        self._sizes, self._rows = [len(bag) for bag in bags], torch.cat(bags).to(self._device)
-        self._val = [sampled_bag(slides).to(self._device) for slides in fold.val.slides]
-        self.network = BagNetwork(self._rows[:: 1 + len(self._rows) // _TILES_FOR_STANDARDISING], initial_outputs)
-
-    def epoch(self, targets: SurvivalTargets) -> Iterator[StepInputs]:
-        """Tiles are drawn with replacement, so that every step has the same shape."""
-        settings, count, sizes = self._fold.settings, len(self._sizes), torch.tensor(self._sizes, device=self._device)
-        batch, starts = min(settings.baseline_batch, count), sizes.cumsum(0) - sizes
-        shape = batch, min(settings.baseline_bag, max(self._sizes))
-        for _ in range(max(_MIN_STEPS_PER_EPOCH, ceil(count / batch))):
-            patients = torch.randperm(count, device=self._device)[:batch]
-            tiles = torch.randint(1 << 62, shape, device=self._device) % sizes[patients, None]
-            yield self._rows[starts[patients, None] + tiles], *targets.take(patients)
-
-    def train_outputs(self) -> torch.Tensor:
-        return self._outputs(self._rows.split(self._sizes))
-
-    def val_outputs(self) -> torch.Tensor:
-        return self._outputs(self._val)
-
-    def test_outputs(self) -> torch.Tensor:
-        return self._outputs(self._bag(slides).to(self._device) for slides in self._fold.test)
-
-    @torch.no_grad()
-    def _outputs(self, bags: Iterable[torch.Tensor]) -> torch.Tensor:
-        return torch.cat([self.network(bag[None]) for bag in bags]).cpu()
-
-    def _bag(self, slides: list[str]) -> torch.Tensor:
-        bag = torch.cat([torch.from_numpy(self._fold.pixels.run.features(slide)) for slide in slides])
-        if not bag.isfinite().all():
-            raise InputError(f"{', '.join(slides)} has features that are not finite; embed it again")
-        return bag

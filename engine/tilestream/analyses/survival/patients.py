@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from ...cohorts.cohort import Cohort
 from ...cohorts.columns import Member
 from ...cohorts.ids import normalise_name, read_barcode
-from ...cohorts.splits import PARTS, Split
+from ...cohorts.splits import Split
 from ...core.arrays import BoolArray, Floats
 from ...core.errors import InputError, SlideError, one_line
 from ...runs.run import Run
 from ...runs.signature import region_rule
 from ...tiling.settings import RegionSettings
+from ..common.fold_masks import FoldMasks
 from ..common.label_values import known_values, words_of
-from .evaluation import FoldMasks
 from .outcomes import PatientOutcome
 from .settings import SurvivalConfig
 from .statistics import Outcomes, concordance
@@ -143,8 +143,7 @@ def lost_patients_note(affected: set[str], kept: Iterable[Member]) -> list[str]:
 
 def fold_masks(splits: Sequence[Split], patients: PatientSlides, outcomes: Outcomes) -> FoldMasks:
     """Refuses splits in which a model cannot be fitted or tested."""
-    parts = np.array([[split.part_of_patient(patient) or "" for patient in patients.ids] for split in splits])
-    folds = FoldMasks(*(parts == part for part in PARTS))
+    folds = FoldMasks.of(splits, patients.ids)
     for number, (train, test) in enumerate(zip(folds.train, folds.test, strict=True)):
         events = outcomes.events[train].sum()
         if events < _MIN_TRAINING_EVENTS or not test.any():

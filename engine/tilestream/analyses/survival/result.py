@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from ...core.errors import InputError
@@ -22,12 +23,13 @@ from ..common.blocks import (
 )
 from ..common.mil.result import ModelResult
 from ..common.mil.stored import FoldModels
-from .settings import CLUSTERS, STAGE, TITLES
+from .settings import ATTENTION, CLUSTERS, STAGE, TITLES
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from ...core.devices import Device
+    from ..common.mil.network import AttentionMil
     from ..common.stored_models import SavedModel
 
 # A value that does not exist is NaN while a result is written, and None when it is read.
@@ -52,6 +54,8 @@ class ModelMetrics(MetricSummary):
     splits: list[SplitScores]
     minus_stage: NotRequired[MetricSummary]
     minus_clusters: NotRequired[MetricSummary]
+    minus_linear: NotRequired[MetricSummary]
+    minus_batch: NotRequired[MetricSummary]
 
 
 class CoxSplitMetrics(SplitScores):
@@ -138,7 +142,6 @@ class SurvivalFacts(TypedDict, total=False):
     files: dict[str, int]
     run: str
     region_rule: dict[str, str]
-    signature: dict[str, Any]
     attention_models: dict[str, list[int]]
     """The folds of each attention model that was saved. The best on its validation patients comes first."""
     trained_in: str
@@ -197,9 +200,12 @@ class SurvivalResult(ModelResult):
         """The folder of the stored model that was applied, or None if this result fitted its own models."""
         return self._facts.get("trained_in")
 
-    def fold_models(self, name: str | None = None) -> FoldModels:
-        from .attention import COLUMNS, NETWORKS
+    @property
+    def encoders(self) -> str:
+        """The names of the encoders whose features the models were fitted on."""
+        return ", ".join(dict.fromkeys(split["encoder"] for split in self.metrics["splits"]))
 
+    def fold_models(self, name: str | None = None) -> FoldModels:
         if not (saved := self._facts.get("attention_models")):
             raise InputError(
                 f"{self.path} holds no attention model; run `tilestream survival` with --baselines quick,deepsurv-mil"
@@ -207,7 +213,9 @@ class SurvivalResult(ModelResult):
         if (name := name or next(iter(saved))) not in saved:
             raise InputError(f"{self.path} has no attention model {name!r}; give --model-name {' or '.join(saved)}")
         event = self._facts["settings"]["event"]
-        return FoldModels(self, TITLES[name], event, list(COLUMNS), saved[name], NETWORKS[name].load, folder=f"{name}/")
+        return FoldModels(
+            self, TITLES[name], event, ["risk", "survival"], saved[name], partial(_read_model, name), folder=f"{name}/"
+        )
 
     def saved_model(self, device: Device, name: str | None = None) -> SavedModel:
         """The final cluster model, or the attention model with this `name`."""
@@ -230,6 +238,10 @@ class SurvivalResult(ModelResult):
             )
             header, rows = self._model_table()
             lines.append(format_table([dict(zip(header, row, strict=True)) for row in rows]))
+            for name, model in metrics["models"].items():
+                if name in ATTENTION or name.startswith("against-"):
+                    gains = ", ".join(f"{other} {_c_index(gain)}" for other, gain in self._differences(model))
+                    lines.append(f"{model['title']}: C-index minus {gains}")
             lines += self._conclusion()
             lines.append(f"log-rank p of higher against lower risk: {format_p(metrics['log_rank']['p'])}")
         lines += [f"note: {note}" for note in metrics.get("split_notes", []) + metrics["notes"]]
@@ -286,13 +298,25 @@ class SurvivalResult(ModelResult):
             comparisons.append(f"{_compared_with(gain['c_index_interval'], 0)} stage")
         return [f"The clusters' ranking of patients is {', and '.join(comparisons)}."]
 
+    def _differences(self, model: ModelMetrics) -> list[tuple[str, MetricSummary]]:
+        """The model's paired differences, each with the name of the model that was subtracted."""
+        found = {
+            "stage": model.get("minus_stage"),
+            f"clusters ({self.encoders})": model.get("minus_clusters"),
+            "mean slide vectors": model.get("minus_linear"),
+            "site and scanner": model.get("minus_batch"),
+        }
+        return [(other, gain) for other, gain in found.items() if gain]
+
     def _comparison_blocks(self) -> list[Block]:
         models = self.metrics["models"].values()
         if len(models) == 1:
             return []
-        differences = [(model, "stage", model.get("minus_stage")) for model in models]
-        differences += [(model, "clusters", model.get("minus_clusters")) for model in models]
-        rows = [[model["title"], other, _c_index(gain), _brier(gain)] for model, other, gain in differences if gain]
+        rows = [
+            [model["title"], other, _c_index(gain), _brier(gain)]
+            for model in models
+            for other, gain in self._differences(model)
+        ]
         caption = "Dots are means, lines are 95% intervals, and grey ticks are single splits."
         return [
             TableBlock(*self._model_table(), "Every model was tested on the same patients and splits."),
@@ -369,6 +393,12 @@ class SurvivalResult(ModelResult):
         header = ("Patient", "Tiles", "Percentile among the training patients", f"Event-free at {days:g} days")
         caption = f"The highest risks that the model in {self.trained_in} predicts. scores.csv has every patient."
         return [Heading("Predicted risks"), TableBlock(header, rows, caption)]
+
+
+def _read_model(name: str, path: Path) -> AttentionMil:
+    from .networks import NETWORKS
+
+    return NETWORKS[name].load(path)
 
 
 def _compared_with(interval: Interval, reference: float) -> str:

@@ -18,9 +18,10 @@ from ...runs.run import Run
 from ...runs.signature import require_one_tile_size, require_same_features
 from ...tiling.settings import RegionSettings
 from ..common.cohort import cohort_of, pretraining_note
+from ..common.fold_masks import FoldMasks
 from ..common.stored_models import open_model, require_same_regions
 from .cluster_model import FinalModel, slide_fingerprints
-from .evaluation import FoldMasks, FoldPredictions, ModelComparison
+from .evaluation import FoldPredictions, ModelComparison
 from .outcomes import PatientOutcome, describe_events, read_outcomes, read_strata
 from .patients import (
     PatientSlides,

@@ -16,13 +16,15 @@ from ..common.settings import DEVICE_HELP, MOVED_SLIDES_HELP, OUT_HELP, SPLITS_H
 DAYS_IN = {"days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25}
 ALPHAS = [10 ** (half / 2) for half in range(-8, 5)]
 
-CLUSTERS, STAGE, CLINICAL, BATCH = "clusters", "stage", "clinical", "batch"
+CLUSTERS, STAGE, CLINICAL, BATCH, LINEAR = "clusters", "stage", "clinical", "batch", "linear"
 QUICK = (STAGE, CLINICAL, BATCH)
+ATTENTION = ("deepsurv-mil", "nnsurv-mil")
 TITLES = {
     CLUSTERS: "Cluster proportions, Cox",
     STAGE: "Stage, Kaplan-Meier",
     CLINICAL: "Stage, age and sex, Cox",
     BATCH: "Site, scanner and tile count, Cox",
+    LINEAR: "Mean slide vectors, Cox",
     "deepsurv-tiles": "Tiles, DeepSurv",
     "nnsurv-tiles": "Tiles, NN-Surv",
     "deepsurv-mil": "Attention MIL, DeepSurv",
@@ -131,6 +133,8 @@ class BaselineSettings:
         listed = set(self.listed)
         if "quick" in listed:
             listed.update(QUICK)
+        if listed.intersection(ATTENTION):
+            listed.update((BATCH, LINEAR))  # An attention model is always shown beside these two.
         return [name for name in BASELINES if listed & {name, "all"}]
 
 
