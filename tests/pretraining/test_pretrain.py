@@ -32,7 +32,8 @@ from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue
 from tilestream.encoders.tile_encoder import load_encoder
 from tilestream.pretraining.folder import lock_folder, set_aside
-from tilestream.pretraining.moco import MoCo, mean_cosine
+from tilestream.pretraining.method import mean_cosine
+from tilestream.pretraining.moco import MoCo
 from tilestream.pretraining.monitor import CollapseDetector, MetricsLogger
 from tilestream.pretraining.training_set import training_set
 from tilestream.runs.results.writer import write_result
@@ -424,10 +425,14 @@ def as_version_0_3_0(out):
     state, weights = out / "training.safetensors", out / "model.safetensors"
     progress, encoder = read_facts(state, "training"), read_facts(weights, "encoder")
     del progress["detector"], progress["settings"]["segmenter"], progress["settings"]["min_focus"]
-    del encoder["collapsed"], encoder["mean"], encoder["std"]
+    for name in ("architecture", "earlier_steps", "job_id"):
+        del progress[name]
+    del progress["settings"]["method"], progress["settings"]["init"]
+    encoder = {name: encoder[name] for name in ("arch", "step", "precision", "tiles", "stain_target", "seen")}
     write_tensors(state, load_file(state), {"training": progress | {"tile_counts": "other"}})
     write_tensors(weights, load_file(weights), {"encoder": encoder})
     (out / "training.json").unlink()
+    (out / "config.json").unlink()
 
 
 @pytest.mark.parametrize(("is_old", "has_state"), [(True, True), (True, False), (False, False)])

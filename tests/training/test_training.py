@@ -44,7 +44,7 @@ def stepper_for(model, device="cpu", **settings):
 @pytest.mark.parametrize("queue", [0, 40])
 def test_steps_are_those_of_the_papers_pseudocode(torch_device, queue):
     model, schedule = tiny(queue=queue), CosineSchedule(8, 0.03)
-    query, key = (nn.Sequential(*copy.deepcopy(model.query).children()) for _ in "qk")
+    query, key = (copy.deepcopy(nn.Sequential(model.query.backbone, model.query.head)) for _ in "qk")
     negatives, optimiser = model.queue.clone(), torch.optim.SGD(query.parameters(), 0.03, 0.9, weight_decay=1e-4)
     stepper = stepper_for(model, torch_device, precision="float32")
     for step, (first, second) in enumerate(pairs(8)):

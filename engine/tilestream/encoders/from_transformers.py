@@ -1,6 +1,7 @@
 """Loads vision models of the transformers library. Code in a model's repository is never run."""
 
 import inspect
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from tilestream_kernels.crop import Filter
 from ..core.errors import InputError
 from .catalogue import NamedEncoder
 from .network import LoadedModel
-from .settings import Preprocessing
+from .settings import Pooling, Preprocessing
 from .weights import config_folder, read_weights, require_fit, select_weights
 
 _PILLOW_FILTERS: dict[int, Filter] = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -35,7 +36,17 @@ def load_transformers(
             config = _read_config(name, source)
         model = _create(config, source, weights, pretrained)
         preprocessing = named.preprocessing if named else _read_preprocessing(name, source)
+    return _from_model(name, model, preprocessing)
 
+
+def untrained_transformers(name: str, configuration: dict[str, Any]) -> LoadedModel:
+    from transformers import AutoConfig
+
+    return _from_model(name, _create(AutoConfig.for_model(**configuration), "", None, False), Preprocessing(None))
+
+
+def _from_model(name: str, model: Any, preprocessing: Preprocessing) -> LoadedModel:
+    config = model.config
     if has_text_tower := hasattr(model, "vision_model"):
         model = _VisionTower(model)
     elif model.main_input_name != "pixel_values":
@@ -43,7 +54,9 @@ def load_transformers(
     prefix_tokens = sum(key.rpartition(".")[2] in _CLASS_TOKENS for key, _ in model.named_parameters())
     prefix_tokens += getattr(config, "num_register_tokens", 0)
     pooled = _VisionTower.embed if has_text_tower else _own_pooling
-    return LoadedModel(name, model, preprocessing, prefix_tokens, _tokens, pooled, "auto" if has_text_tower else "cls")
+    pooling: Pooling = "auto" if has_text_tower else "cls"
+    configuration = json.loads(config.to_json_string()) | {"model_type": config.model_type}
+    return LoadedModel(name, model, preprocessing, prefix_tokens, _tokens, pooled, pooling, configuration=configuration)
 
 
 class _VisionTower(torch.nn.Module):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..core.errors import InputError
+from .custom_models import ModelWithHead
 from .settings import EncoderSettings, Pooling, Preprocessing
 
 ModelCall = Callable[[Any, torch.Tensor], torch.Tensor]
@@ -40,11 +41,15 @@ class LoadedModel:
     is_truncated_resnet: bool = False
     origin: dict[str, Any] = field(default_factory=dict)
     """What a run records about where the model comes from."""
+    configuration: dict[str, Any] | None = None
+    """The configuration of a transformers model."""
 
     def choose_pooling(self, settings: EncoderSettings) -> Pooling:
         if self.prefix_tokens:
             choices = settings.pooling, settings.token_pooling
             return next((choice for choice in choices if choice != "auto"), self.pooling)
+        if isinstance(self.model, ModelWithHead) and settings.pooling != "auto":
+            raise InputError(f"{self.name} pools its tokens with layers of its own; leave out --pooling")
         if "cls" in settings.pooling:
             raise InputError(f"{self.name} has no class token; leave out --pooling")
         return "auto"

@@ -33,7 +33,7 @@ def select_weights(tensors: Tensors, fits: Callable[[Tensors], bool]) -> Tensors
     """
     if fits(tensors):
         return tensors
-    flat = dict(_flatten(tensors))
+    flat = dict(flatten(tensors))
     paths = [key.split(".")[:-1] for key in flat]
     prefixes = {".".join(path[:depth]) + "." for path in paths if path for depth in range(1, _DEEPEST_PREFIX + 1)}
     fitting = [prefix for prefix in sorted(prefixes) if fits(strip_prefix(flat, prefix))]
@@ -49,10 +49,10 @@ def has_parameters(model: nn.Module, tensors: Tensors) -> bool:
     return all(name in tensors for name, _ in model.named_parameters())
 
 
-def _flatten(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def flatten(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     for key, value in nested.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         elif torch.is_tensor(value):
             yield f"{prefix}{key}", value
 

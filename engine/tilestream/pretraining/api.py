@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @job(PretrainConfig)
 def pretrain(config: PretrainConfig) -> PretrainResult:
-    """Train an encoder on slides with conditional MoCo. Start it with torchrun to use several GPUs."""
+    """Train an encoder on slides with conditional MoCo or DINOv2. Start it with torchrun to use several GPUs."""
     from .job import run
 
     return run(config)

@@ -22,9 +22,18 @@ from ..runs.results.reader import MANIFEST, Result
 from ..stream.slide_report import SlideReport
 from ..stream.tile_stream import TileStream
 from ..training.stepper import Stepper, strip_prefix
-from .moco import Normalisation
-from .progress import FAULT_FIELDS, OWN_FILES, PROGRESS, STARTED, STATE, TrainingProgress, count_steps, stored_progress
-from .settings import PretrainSettings
+from .method import Method
+from .progress import (
+    FAULT_FIELDS,
+    KEPT,
+    OWN_FILES,
+    PROGRESS,
+    STARTED,
+    STATE,
+    TrainingProgress,
+    count_steps,
+    stored_progress,
+)
 from .training_set import TrainingSet
 
 _LOCK = ".pretrain.lease"
@@ -62,25 +71,22 @@ class CheckpointManager:
         folder: Path,
         stream: TileStream,
         training_set: TrainingSet,
-        method: PretrainSettings,
+        method: Method,
         stepper: Stepper,
         settings: dict[str, Any],
-        normalisation: Normalisation | None,
         console: Console,
     ) -> None:
-        self.folder, self.stepper, self._stream, self._training_set, self._method = (
-            folder,
-            stepper,
-            stream,
-            training_set,
-            method,
-        )
-        self.progress = replace(self._load_progress(settings, console), normalisation=normalisation)
+        self.folder, self.stepper = folder, stepper
+        self._stream, self._training_set, self._method = stream, training_set, method
+        self.progress = self._load_progress(settings, console)
         if self.progress.step and (folder / STATE).exists():
             try:
                 stepper.restore(read_tensors(folder / STATE))
             except RuntimeError as error:
-                raise InputError(f"{folder / STATE} does not fit {method.arch}; check timm's version") from error
+                name = method.initial.architecture.name
+                raise InputError(f"{folder / STATE} does not fit {name}; check timm's version") from error
+        elif method.initial.earlier:
+            self._continue_from(method.initial.earlier, console)
 
     @property
     def failed_slides(self) -> int:
@@ -97,8 +103,38 @@ class CheckpointManager:
             faults |= {slide: max(fault, faults.get(slide, fault), key=_severity) for slide, fault in found.items()}
         self.progress = replace(self.progress, step=step, faults=faults, precision=self.stepper.precision)
         if self.stepper.ranks.is_first:
+            # The kept encoder comes first, because a job that resumes from the state does not repeat this step.
+            every = self._method.config.keep_every
+            if every and (step % every == 0 or step == self.progress.steps):
+                self.save_encoder(self.folder / KEPT / f"step-{step:07}", state)
             write_tensors(self.folder / STATE, state, {"training": asdict(self.progress)})
         self._write_encoder(state)
+
+    def save_encoder(self, folder: Path, state: Tensors) -> None:
+        progress, method, config = self.progress, self._method, self._stream.config
+        architecture = method.initial.architecture
+        normalisation: dict[str, Any] = progress.normalisation or {}
+        checkpoint = EncoderCheckpoint(
+            arch=architecture.name,
+            arguments=architecture.arguments,
+            library=architecture.library,
+            method=method.config.method,
+            init=progress.settings.get("init"),
+            step=progress.step,
+            earlier_steps=progress.earlier_steps,
+            precision=progress.precision,
+            tiles={name: getattr(config.settings, name) for name in TILE_SETTINGS} | {"size": method.config.input_size},
+            stain_target=asdict(config.target),
+            seen=progress.seen,
+            file=folder / WEIGHTS,
+            collapsed=progress.collapsed,
+            **normalisation,
+        )
+        place = ".".join(filter(None, ["model", method.backbone_prefix, architecture.weights_place]))
+        folder.mkdir(parents=True, exist_ok=True)
+        checkpoint.save(strip_prefix(state, f"{place}."))
+        if progress.architecture:  # In a folder from 0.3.0, a config.json would be the user's own.
+            checkpoint.save_configuration()
 
     def restore_encoder(self) -> None:
         """Write a finished job's encoder again, if the job was killed before it wrote every file."""
@@ -112,31 +148,34 @@ class CheckpointManager:
                 read_facts(self.folder / WEIGHTS, "encoder"),
                 json.loads((self.folder / "encoder.json").read_bytes()),
             )
-            return all(each["step"] == self.progress.step for each in copies) and (self.folder / "slides.csv").exists()
+            others = ["slides.csv", "config.json"] if self.progress.architecture else ["slides.csv"]
+            has_others = all((self.folder / name).exists() for name in others)
+            return has_others and all(each["step"] == self.progress.step for each in copies)
         return False
 
     def _write_encoder(self, state: Tensors) -> None:
-        progress, config = self.progress, self._stream.config
-        normalisation: dict[str, Any] = progress.normalisation or {}
+        progress = self.progress
         if self.stepper.ranks.is_first:
             reports = [
                 replace(each, **progress.faults.get(each.slide_id, {})) for each in self._stream.reports.values()
             ]
             _write_slide_table(self.folder, self._training_set, reports)
             replace_file(self.folder / PROGRESS, to_json(asdict(progress)))
-            EncoderCheckpoint(
-                arch=self._method.arch,
-                step=progress.step,
-                precision=progress.precision,
-                tiles={name: getattr(config.settings, name) for name in TILE_SETTINGS},
-                stain_target=asdict(config.target),
-                seen=progress.seen,
-                file=self.folder / WEIGHTS,
-                collapsed=progress.collapsed,
-                **normalisation,
-            ).save(strip_prefix(state, "model.query.backbone."))
+            self.save_encoder(self.folder, state)
         # The other ranks wait here, because torchrun kills all ranks once one has exited with an error.
         self.stepper.ranks.gather(None)
+
+    def _continue_from(self, earlier: EncoderCheckpoint, console: Console) -> None:
+        """Take the heads and both networks from the earlier job's state, wherever they have the same shape."""
+        file, model = earlier.file.with_name(STATE), self.stepper.model
+        has_state = file.is_file() and read_facts(file, "training")["step"] == earlier.step
+        if not (has_state and earlier.method == self._method.config.method):
+            console.print(f"continuing the encoder of {earlier.file.parent}, with new heads")
+            return
+        stored, own = strip_prefix(read_tensors(file), "model."), model.state_dict()
+        fitting = {name: value for name, value in stored.items() if name in own and value.shape == own[name].shape}
+        model.load_state_dict(fitting, strict=False)
+        console.print(f"continuing {earlier.file.parent}, with {len(fitting):,} of its {len(stored):,} tensors")
 
     def _load_progress(self, settings: dict[str, Any], console: Console) -> TrainingProgress:
         config, ranks, counts = self._stream.config, self.stepper.ranks, self._stream.plan().counts
@@ -166,7 +205,17 @@ class CheckpointManager:
             return stored
         slides = {slide for own, _ in found for slide in own}
         steps = count_steps(settings, len(slides))
-        start = stored or TrainingProgress(settings, 0, steps, tile_counts, {"slides": [], "patients": []})
+        initial = self._method.initial
+        start = stored or TrainingProgress(
+            settings,
+            0,
+            steps,
+            tile_counts,
+            initial.earlier.seen if initial.earlier else {"slides": [], "patients": []},
+            normalisation=initial.normalisation,
+            architecture=asdict(initial.architecture),
+            earlier_steps=initial.earlier.earlier_steps + initial.earlier.step if initial.earlier else 0,
+        )
         console.print(f"{counts.sum():,} tiles on {len(usable):,} slides; {start.steps:,} steps")
         if stored:
             change = (

@@ -1,9 +1,10 @@
 """Runs `pretrain`: builds the stream and the model, and trains until the last step or a signal."""
 
+import os
 import time
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing, nullcontext
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,30 +14,30 @@ from rich.console import Console
 from ..core.errors import InputError, SlideError, StoppedError, one_line
 from ..core.threads import core_count, limit_cores
 from ..embedding.stream_config import stored_settings
-from ..encoders.from_timm import create_timm
-from ..encoders.weights import explain_load_errors
+from ..encoders.checkpoint import Architecture
 from ..runs.progress import plain_console
 from ..stream.samplers import Sampler, TwoLevelSampler, UniformSampler
 from ..stream.settings import CacheSettings
 from ..stream.slide_report import SlideReport
 from ..stream.tile_stream import TileStream
-from ..stream.views import Views, moco_views
-from ..training.backbones import compile_blocks, create_backbone
-from ..training.loop import CosineSchedule, StepInputs, StepMetrics, TrainingLoop
+from ..stream.views import Views
+from ..training.loop import StepInputs, StepMetrics, TrainingLoop
 from ..training.ranks import Ranks
-from ..training.settings import LoopSettings
-from ..training.stepper import Stepper, sgd
+from .checkpoint_scores import CheckpointScores
+from .dinov2 import DinoMethod
 from .folder import CheckpointManager, lock_folder
-from .moco import MoCo, Normalisation
-from .monitor import CollapseDetector, FeatureEvaluator, MetricsLogger
-from .progress import TrainingProgress, stored_progress
-from .settings import EPOCHS, PretrainConfig, PretrainingTileSettings, PretrainSettings
+from .initial_weights import initial_model, untrained_model
+from .method import Method
+from .moco import MocoMethod
+from .monitor import CollapseDetector, FeatureEvaluator, MetricsLogger, start_wandb
+from .progress import KEPT, SCORES, TrainingProgress, stored_progress
+from .settings import EPOCHS, DinoSettings, MocoSettings, PretrainConfig, PretrainingTileSettings, PretrainSettings
 from .training_set import TrainingSet, training_set
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOMENTUM = 0.9
+_METHODS: dict[str, type[Method]] = {"moco": MocoMethod, "dinov2": DinoMethod}
 _EVALUATION_STEPS = 500
 _PLANNING_LINE_SECONDS = 10
 _RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
@@ -64,6 +65,18 @@ class PretrainResult:
         return pd.read_csv(self.path / "metrics.csv")
 
     @property
+    def evaluation(self) -> "pd.DataFrame":
+        """evaluation.csv, which `evaluate` gives one row for the initial weights and one for each checkpoint."""
+        import pandas as pd
+
+        return pd.read_csv(self.path / SCORES)
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """The folders of the encoders that `keep_every` kept, in the order of their steps."""
+        return sorted(file.parent for file in (self.path / KEPT).glob("step-*/encoder.json"))
+
+    @property
     def failure(self) -> str:
         return f"{self.failed_slides} slides failed, see {self.path / 'slides.csv'}" if self.failed_slides else ""
 
@@ -77,17 +90,21 @@ class PretrainResult:
 
 def run(config: PretrainConfig) -> PretrainResult:
     out, ranks = Path(config.out), Ranks.of_this_process(config.device)
+    config = config.resolved(ranks.count)
     limit_cores(core_count())
     slides = training_set(config.slides, config.splits, config.split or 0, config.listed_only)
     stream = _create_stream(config, slides, ranks)
     console = plain_console(quiet=not ranks.is_first)
     try:
         with ExitStack() as stack:
-            settings = _fixed_settings(stream, config.part(PretrainSettings), ranks)
-            model, normalisation = _create_model(config, ranks, stored_progress(out, settings))
+            settings = _fixed_settings(stream, config, ranks)
+            method = _create_method(config, ranks, stored_progress(out, settings))
+            stream.views, scores = Views(method.views, dtype=torch.uint8), None
             if ranks.is_first:
+                if config.evaluate is not None:
+                    scores = CheckpointScores(config, ranks.device, console)
                 stack.enter_context(lock_folder(out))
-            if _has_weights_tag(config.arch) and not normalisation:
+            if config.has_weights_tag and not method.initial.normalisation:
                 console.print(
                     f"an earlier version started {out} from random weights, not from those of {config.arch}; "
                     "choose another --out to start from them",
@@ -97,13 +114,16 @@ def run(config: PretrainConfig) -> PretrainResult:
                 console.print(f"split {config.split or 0} leaves out these slides: {slides.summary()}")
             stream.plan(_planning_listener(console, len(stream.slides)))
             stack.enter_context(ranks.joined())
-            stepper = Stepper(model, sgd(_MOMENTUM, config.weight_decay), ranks, config.part(LoopSettings))
-            checkpoints = CheckpointManager(out, stream, slides, config, stepper, settings, normalisation, console)
+            stepper = stack.enter_context(closing(method.stepper()))
+            checkpoints = CheckpointManager(out, stream, slides, method, stepper, settings, console)
             signal = 0
             if checkpoints.progress.step == checkpoints.progress.steps:
                 checkpoints.restore_encoder()
+                if scores:
+                    scores.add(checkpoints)
             else:
-                signal = _train(config, model, checkpoints, _ViewLoader(stream), console)
+                signal = _train(method, checkpoints, _ViewLoader(stream, method), scores, console)
+            ranks.gather(None)  # A rank that ended with an error would make torchrun kill an evaluation.
     except OSError as error:
         raise InputError(f"cannot write {out} ({one_line(error)}); free some space, then run it again") from error
     progress = checkpoints.progress
@@ -120,8 +140,8 @@ def run(config: PretrainConfig) -> PretrainResult:
 class _ViewLoader:
     """Gives the stream's augmented views to the training loop, and retries if the storage fails for a short time."""
 
-    def __init__(self, stream: TileStream) -> None:
-        self._stream, self.access = stream, stream.plan()
+    def __init__(self, stream: TileStream, method: Method) -> None:
+        self._stream, self._method, self.access = stream, method, stream.plan()
         self._console = plain_console(quiet=False)  # Every rank reports the faults that it meets.
         self._slides_in_batch: dict[int, int] = {}
         self._fetched_bytes = 0
@@ -137,30 +157,34 @@ class _ViewLoader:
                             self._console.print(fault, style="yellow")
                         self._slides_in_batch[self._stream.step] = len(set(batch.slide.tolist()))
                         delays = iter(_RETRY_SECONDS)
-                        yield batch.views
+                        yield self._method.inputs(batch.views, self._stream.step)
             except SlideError as error:
                 if (seconds := next(delays, None)) is None:
                     raise
                 self._console.print(f"trying again in {seconds} s: {error}", style="yellow")
                 time.sleep(seconds)
 
-    def metrics(self, step: int) -> StepMetrics:
+    def metrics(self, batch_number: int) -> StepMetrics:
         before, self._fetched_bytes = self._fetched_bytes, self.access.fetched_bytes
-        return {"slides": self._slides_in_batch.pop(step), "fetched_mb": (self._fetched_bytes - before) / 1e6}
+        return {"slides": self._slides_in_batch.pop(batch_number), "fetched_mb": (self._fetched_bytes - before) / 1e6}
 
 
 def _train(
-    config: PretrainConfig, model: MoCo, checkpoints: CheckpointManager, loader: _ViewLoader, console: Console
+    method: Method,
+    checkpoints: CheckpointManager,
+    loader: _ViewLoader,
+    scores: CheckpointScores | None,
+    console: Console,
 ) -> int:
     """Return the signal that stopped the training, or 0."""
-    stepper, first, steps = checkpoints.stepper, checkpoints.progress.step, checkpoints.progress.steps
-    ranks, logger = stepper.ranks, None
-    if ranks.is_first:
-        logger = MetricsLogger(checkpoints.folder, console, first, steps, config.batch * ranks.count)
-    evaluator, collapse = FeatureEvaluator(loader.access, model, stepper), CollapseDetector()
+    config, ranks, stepper, start = method.config, method.ranks, checkpoints.stepper, checkpoints.progress
+    first, steps = start.step, start.steps
+    evaluator = FeatureEvaluator(loader.access, method.encoder, stepper)
+    collapse = CollapseDetector(method.starts_collapsed)
+    logger: MetricsLogger | None = None
 
     def observe(step: int, metrics: StepMetrics) -> None:
-        metrics = metrics | loader.metrics(step)
+        metrics = metrics | loader.metrics(start.earlier_steps + step)
         is_evaluated = step % _EVALUATION_STEPS == 0 or step == steps
         if logger:
             if is_evaluated:
@@ -173,10 +197,30 @@ def _train(
         elif has_collapsed and is_evaluated:
             console.print(f"at step {step:,} the model has collapsed: all tiles get the same output", style="yellow")
 
-    schedule = CosineSchedule(steps, config.learning_rate, ranks.count)
-    loop = TrainingLoop(stepper, schedule, config.seed, checkpoints.save, 60 * config.checkpoint_minutes, observe)
-    with closing(logger) if logger else nullcontext():
-        _, signal = loop.run(loader.views(first), first)
+    def score_checkpoint() -> None:
+        if scores and logger and (new := scores.add(checkpoints)):
+            logger.add_scalars(checkpoints.progress.step, new)
+
+    loop = TrainingLoop(
+        stepper,
+        method.schedule(steps),
+        config.seed,
+        checkpoints.save,
+        60 * config.checkpoint_minutes,
+        observe,
+        save_every=config.keep_every,
+        before_step=lambda step: method.before_step(step, steps),
+        after_save=score_checkpoint,
+    )
+    with ExitStack() as stack:
+        if ranks.is_first:
+            folder, wandb_run = checkpoints.folder, None
+            if config.wandb:
+                wandb_run = stack.enter_context(start_wandb(config.wandb, folder, start.job_id, start.settings))
+            logger = MetricsLogger(folder, console, first, steps, config.batch * ranks.count, method.metrics, wandb_run)
+            stack.callback(logger.close)
+        score_checkpoint()
+        _, signal = loop.run(loader.views(start.earlier_steps + first), first)
     return signal
 
 
@@ -190,7 +234,6 @@ def _create_stream(config: PretrainConfig, slides: TrainingSet, ranks: Ranks) ->
         batch_size=config.batch,
         device=ranks.device,
         min_focus=config.min_focus,
-        views=Views(moco_views(config.size), dtype=torch.uint8),
         cache=config.part(CacheSettings),
         **tiles,
     )
@@ -202,43 +245,28 @@ def _sampler(method: PretrainSettings, ranks: Ranks) -> Sampler:
     return TwoLevelSampler(method.slide_count, **options) if method.slide_count else UniformSampler(**options)
 
 
-def _has_weights_tag(arch: str) -> bool:
-    """timm names pretrained weights as ARCHITECTURE.TAG."""
-    return "." in arch
+def _create_method(config: PretrainConfig, ranks: Ranks, stored: TrainingProgress | None) -> Method:
+    """A job that resumes keeps the architecture and normalisation that it started with, and needs no download."""
+    if stored:
+        architecture = Architecture(**stored.architecture) if stored.architecture else Architecture(config.arch)
+        initial = untrained_model(config, architecture, stored.normalisation)
+    else:
+        initial = initial_model(config)
+    return _METHODS[config.method](config, initial, ranks)
 
 
-def _create_model(
-    config: PretrainConfig, ranks: Ranks, stored: TrainingProgress | None
-) -> tuple[MoCo, Normalisation | None]:
-    """A job that resumes keeps the normalisation that it started with, and needs no download."""
-    queue = 0 if config.slide_count else config.queue
-    if 0 < queue < config.batch * ranks.count:
-        raise InputError(f"--queue {queue} is less than the {config.batch * ranks.count} keys of one step; raise it")
-    torch.manual_seed(config.seed)
-    backbone, width = create_backbone(config.arch, config.size)
-    normalisation = stored.normalisation if stored else None
-    if _has_weights_tag(config.arch) and not stored:
-        with explain_load_errors(config.arch, is_local=False, alternative="leave out the tag to start from scratch"):
-            pretrained = create_timm(config.arch, None, pretrained=True, size=config.size)
-            backbone.load_state_dict(pretrained.state_dict())
-        normalisation = {name: list(pretrained.pretrained_cfg[name]) for name in ("mean", "std")}
-    model = MoCo(backbone, width, config.temperature, config.key_momentum, queue, normalisation)
-    if config.compile:
-        compile_blocks(model.query.backbone)
-        compile_blocks(model.key.backbone)
-    return model, normalisation
-
-
-def _fixed_settings(stream: TileStream, method: PretrainSettings, ranks: Ranks) -> dict[str, Any]:
+def _fixed_settings(stream: TileStream, config: PretrainConfig, ranks: Ranks) -> dict[str, Any]:
     """Return the settings that must stay the same when the job resumes.
 
     The split is covered by the list of slides. The learning rate may change, so that a job can go on after diverging.
     """
-    free = "splits", "split", "listed_only", "learning_rate"
-    fixed = {name: value for name, value in asdict(method).items() if name not in free}
+    free = "splits", "split", "listed_only", "learning_rate", "total_batch", "checkpoint_activations"
+    groups = PretrainSettings, MocoSettings if config.method == "moco" else DinoSettings
+    fixed = {name: value for group in groups for name, value in vars(config.part(group)).items() if name not in free}
     fixed |= {
-        "slides_per_batch": method.slide_count or "random",
-        "epochs": None if method.steps else method.epochs or EPOCHS,
+        "init": os.fspath(config.init) if config.init else None,
+        "slides_per_batch": config.slide_count or "random",
+        "epochs": None if config.steps else config.epochs or EPOCHS,
     }
     return (
         stored_settings(stream.config) | fixed | {"ranks": ranks.count, "slides": [each.id for each in stream.slides]}

@@ -9,16 +9,47 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..core.devices import Device
+from ..core.errors import InputError
+from ..stream.views import moco_views
+from ..training.backbones import compile_blocks
+from ..training.loop import CosineSchedule
+from ..training.ranks import Ranks
+from ..training.settings import LoopSettings
+from ..training.stepper import Stepper, sgd
+from .initial_weights import InitialModel, Normalisation
+from .method import FeatureModel, Method, Normalise, mean_cosine
+from .settings import PretrainConfig
 
 DIMENSIONS = 128
 
-Normalisation = dict[str, list[float]]
-"""The `mean` and `std` of RGB from 0 to 1."""
-
-# This gives rows of zeros a direction, so that they count as equal.
-_TINY = 1e-10
+_SGD_MOMENTUM = 0.9
 # The numbers of batch norm groups for the queries and for the keys.
 _GROUPS_IN_BATCH, _GROUPS_WITH_QUEUE = (1, 2), (4, 4)
+
+
+class MocoMethod(Method):
+    metrics = "loss", "accuracy"
+    backbone_prefix = "query.backbone"
+
+    def __init__(self, config: PretrainConfig, initial: InitialModel, ranks: Ranks) -> None:
+        super().__init__(config, initial, ranks)
+        queue, keys = 0 if config.slide_count else config.queue, config.batch * ranks.count
+        if 0 < queue < keys:
+            raise InputError(f"--queue {queue} is less than the {keys} keys of one step; raise it")
+        model = MoCo(
+            initial.backbone, initial.width, config.temperature, config.key_momentum, queue, initial.normalisation
+        )
+        if config.compile:
+            compile_blocks(model.query.backbone)
+            compile_blocks(model.key.backbone)
+        self.model, self.encoder, self.views = model, model.query, moco_views(config.size)
+
+    def stepper(self) -> Stepper:
+        optimiser = sgd(_SGD_MOMENTUM, self.config.weight_decay)
+        return Stepper(self.model, optimiser, self.ranks, self.config.part(LoopSettings))
+
+    def schedule(self, steps: int) -> CosineSchedule:
+        return CosineSchedule(steps, self.config.learning_rate, self.ranks.count)
 
 
 class MoCo(nn.Module):
@@ -82,29 +113,14 @@ class MoCo(nn.Module):
         self.queued += len(keys)
 
 
-def mean_cosine(rows: torch.Tensor) -> torch.Tensor:
-    """Return the mean over all pairs of different rows, computed from the length of the sum of their unit vectors."""
-    unit = normalize(rows.float() + _TINY)
-    return (unit.sum(dim=0).square().sum() - len(rows)) / (len(rows) * (len(rows) - 1))
-
-
-class _ProjectionEncoder(nn.Module):
+class _ProjectionEncoder(FeatureModel):
     def __init__(self, backbone: nn.Module, width: int, normalisation: Normalisation | None) -> None:
         super().__init__()
         self.backbone, self.head = backbone, nn.Linear(width, DIMENSIONS)
-        self.normalise = _Normalise(**normalisation) if normalisation else nn.Identity()
+        self.normalise = Normalise(normalisation)
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
-        return self.backbone(self.normalise(images / 255).contiguous(memory_format=torch.channels_last))
+        return self.backbone(self.normalise(images))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return normalize(self.head(self.features(images)).float())
-
-
-class _Normalise(nn.Module):
-    def __init__(self, mean: list[float], std: list[float]) -> None:
-        super().__init__()
-        self.mean, self.std = (nn.Buffer(torch.tensor(each).view(3, 1, 1), persistent=False) for each in (mean, std))
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return (images - self.mean) / self.std

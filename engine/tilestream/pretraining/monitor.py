@@ -6,21 +6,22 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 from torch.optim.swa_utils import update_bn
 
 from ..core.atomic_writes import replace_file
-from ..core.errors import SlideError
+from ..core.errors import InputError, SlideError, one_line
 from ..stream.batches import Batch
 from ..stream.random_access import RandomAccess
 from ..stream.samplers import TwoLevelSampler
 from ..training.loop import StepMetrics
 from ..training.stepper import Stepper
-from .moco import MoCo, mean_cosine
+from .method import FeatureModel, mean_cosine
 
-COLUMNS = ("step", "loss", "accuracy", "learning_rate", "seconds", "waiting", "slides", "fetched_mb", "batch_effect")
+_COMMON_COLUMNS = ("learning_rate", "seconds", "waiting", "slides", "fetched_mb", "batch_effect")
 
 _PRINT_SECONDS = 10.0
 _EVALUATED_SLIDES, _TILES_PER_SLIDE, _EVALUATION_BATCH = 16, 16, 32
@@ -35,14 +36,25 @@ _SAME_LOGITS, _DIFFERENT_LOGITS, _STEPS_TO_LEARN = 0.999, 0.99, 500
 
 
 class MetricsLogger:
-    """Writes each step's metrics to metrics.csv, and their means to the terminal and TensorBoard."""
+    """Writes each step's metrics to metrics.csv, and their means to the terminal, TensorBoard and `wandb_run`."""
 
-    def __init__(self, folder: Path, console: Console, first: int, steps: int, tiles_per_step: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        console: Console,
+        first: int,
+        steps: int,
+        tiles_per_step: int,
+        method_metrics: tuple[str, ...],
+        wandb_run: Any = None,
+    ) -> None:
         """Anything that was logged after step `first` is dropped, because those steps will be repeated."""
         from torch.utils.tensorboard import SummaryWriter
 
         path = folder / "metrics.csv"
-        kept = [",".join(COLUMNS) + "\n"]
+        self._method_metrics, self._wandb_run = method_metrics, wandb_run
+        self._columns = method_metrics + _COMMON_COLUMNS
+        kept = [",".join(["step", *self._columns]) + "\n"]
         for row in path.read_text().splitlines(keepends=True) if path.exists() else []:
             step = row.partition(",")[0]
             if row.endswith("\n") and step.isdecimal() and int(step) <= first:
@@ -54,12 +66,18 @@ class MetricsLogger:
         self._sums, self._shown_at = Counter[str](), time.perf_counter()
 
     def add(self, step: int, metrics: StepMetrics) -> None:
-        cells = [f"{metrics[name]:.9g}" if name in metrics else "" for name in COLUMNS[1:]]
+        cells = [f"{metrics[name]:.9g}" if name in metrics else "" for name in self._columns]
         self._table.write(",".join([str(step), *cells]) + "\n")
         self._sums.update(metrics | {"steps": 1})
         is_notable = "batch_effect" in metrics or step in (self._first + 1, self._steps)
         if is_notable or time.perf_counter() - self._shown_at >= _PRINT_SECONDS:
             self._show(step, metrics)
+
+    def add_scalars(self, step: int, scalars: StepMetrics) -> None:
+        for name, value in scalars.items():
+            self._board.add_scalar(name, value, step)
+        if self._wandb_run:
+            self._wandb_run.log(scalars | {"step": step})
 
     def close(self) -> None:
         self._table.close()
@@ -67,15 +85,16 @@ class MetricsLogger:
 
     def _show(self, step: int, latest: StepMetrics) -> None:
         sums, self._sums, self._shown_at = self._sums, Counter(), time.perf_counter()
-        means = {name: sums[name] / sums["steps"] for name in ("loss", "accuracy", "slides")}
+        means = {name: sums[name] / sums["steps"] for name in (*self._method_metrics, "slides")}
         means["tiles_per_second"] = self._tiles_per_step * sums["steps"] / sums["seconds"]
         means["waiting_fraction"] = sums["waiting"] / sums["seconds"]
         means["storage_mb_per_second"] = sums["fetched_mb"] / sums["seconds"]
         means |= {name: latest[name] for name in ("learning_rate", "batch_effect") if name in latest}
-        for name, value in means.items():
-            self._board.add_scalar(name, value, step)
+        self.add_scalars(step, means)
         left = timedelta(seconds=round((self._steps - step) * sums["seconds"] / sums["steps"]))
-        parts = [f"step {step:,}/{self._steps:,}", f"loss {means['loss']:.3f}", f"accuracy {means['accuracy']:.1%}"]
+        parts = [f"step {step:,}/{self._steps:,}", f"loss {means['loss']:.3f}"]
+        if "accuracy" in means:
+            parts.append(f"accuracy {means['accuracy']:.1%}")
         if step > self._first + 1:  # The first step's time is mostly start-up.
             parts += [
                 f"{means['tiles_per_second']:,.0f} tiles/s",
@@ -87,11 +106,33 @@ class MetricsLogger:
         self._console.print("  ".join(parts))
 
 
+def start_wandb(project: str, folder: Path, job_id: str, settings: dict[str, Any]) -> Any:
+    """Start or resume the job's run in Weights & Biases. The ids of the slides are not sent."""
+    try:
+        import wandb
+    except ImportError as error:
+        raise InputError("--wandb needs the wandb package; install tilestream[wandb]") from error
+    config = settings | {"slides": len(settings["slides"])}
+    # The terminal's output and the command line can name slides too.
+    private = wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False)
+    try:
+        run = wandb.init(
+            project=project, dir=folder, id=job_id, name=folder.name, resume="allow", config=config, settings=private
+        )
+    except (wandb.Error, ValueError) as error:
+        raise InputError(
+            f"cannot log to Weights & Biases ({one_line(error)}); run `wandb login`, or set WANDB_MODE=offline"
+        ) from error
+    # wandb's own step cannot go back, as ours does when a job resumes.
+    run.define_metric("*", step_metric="step")
+    return run
+
+
 class FeatureEvaluator:
     """Scores the batch effect and the similarity of the backbone's features, always on the same tiles."""
 
-    def __init__(self, access: RandomAccess, model: MoCo, stepper: Stepper) -> None:
-        self._access, self._encoder, self._stepper = access, model.query, stepper
+    def __init__(self, access: RandomAccess, encoder: FeatureModel, stepper: Stepper) -> None:
+        self._access, self._encoder, self._stepper = access, encoder, stepper
         self._batch: Batch | None = None
 
     def evaluate(self) -> StepMetrics:
@@ -136,7 +177,9 @@ class FeatureEvaluator:
 class CollapseDetector:
     """Detects that a model gives all tiles the same output, from its projections in training or from its features."""
 
-    def __init__(self) -> None:
+    def __init__(self, starts_collapsed: bool = False) -> None:
+        """With `starts_collapsed`, a model has not collapsed before it has told tiles apart or had time to learn."""
+        self._starts_collapsed = starts_collapsed
         self._cosines = deque[float](maxlen=_COLLAPSE_STEPS)
         self._has_told_tiles_apart = False
 
@@ -144,7 +187,10 @@ class CollapseDetector:
         """Return whether the model has collapsed. This is never true in the first few steps."""
         self._cosines.append(metrics["cosine"])
         self._has_told_tiles_apart |= metrics["cosine"] < _DIFFERENT_LOGITS
-        limit = _SAME_LOGITS if self._has_told_tiles_apart or step >= _STEPS_TO_LEARN else _SAME_OUTPUT
+        should_have_learned = self._has_told_tiles_apart or step >= _STEPS_TO_LEARN
+        if self._starts_collapsed and not should_have_learned:
+            return False
+        limit = _SAME_LOGITS if should_have_learned else _SAME_OUTPUT
         has_collapsed = min(self._cosines) > limit or metrics.get("feature_cosine", 0) > _SAME_OUTPUT
         return has_collapsed and step >= _COLLAPSE_STEPS
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ..core.tensor_files import read_facts
 from ..encoders.checkpoint import WEIGHTS
 from ..runs.run import read_json
 from ..tiling.settings import TileSettings
-from .moco import Normalisation
+from .initial_weights import Normalisation
 
 STATE = "training.safetensors"
 PROGRESS = "training.json"
@@ -22,7 +23,9 @@ PROGRESS = "training.json"
 
 FAULT_FIELDS = ("status", "reason", "damaged_tiles")
 
-OWN_FILES = (WEIGHTS, "encoder.json", PROGRESS, "metrics.csv", "slides.csv", "tensorboard")
+KEPT, SCORES = "checkpoints", "evaluation.csv"
+
+OWN_FILES = (WEIGHTS, "encoder.json", "config.json", PROGRESS, "metrics.csv", "slides.csv", "tensorboard", KEPT, SCORES)
 STARTED = ".pretrain.lock"
 """This file stays in a folder once a job has started there. The lock itself exists only while a job runs."""
 
@@ -42,10 +45,15 @@ class TrainingProgress:
     faults: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The `FAULT_FIELDS` of each slide that failed or had damaged tiles in training."""
     normalisation: Normalisation | None = None
-    """The `mean` and `std` of the pretrained weights that the job started from. None after a random start."""
+    """The `mean` and `std` of the pretrained weights that the job started from. None means RGB from 0 to 1."""
     collapsed: bool = False
     detector: str = ""
     """The tissue detector that gave `tile_counts`. Version 0.3.0 did not store it."""
+    architecture: dict[str, Any] | None = None
+    """The fields of the model's `Architecture`. Version 0.3.0 had only the timm model that --arch names."""
+    earlier_steps: int = 0
+    """The number of steps of the jobs that this one continues. Its batches follow theirs."""
+    job_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 def count_steps(settings: dict[str, Any], usable_slides: int) -> int:
@@ -68,8 +76,9 @@ def stored_progress(folder: Path, settings: dict[str, Any]) -> TrainingProgress 
             raise InputError(f"{folder} has no job to resume, but has its own {taken[0]}; choose another --out")
         return None
     # A setting that an older version lacked was off, which is None.
-    was = progress.settings
-    if differences := [_difference(name, was.get(name), now[name]) for name in now if was.get(name) != now[name]]:
+    was = {"method": "moco"} | progress.settings
+    names = now if was["method"] == now["method"] else ["method"]
+    if differences := [_difference(name, was.get(name), now[name]) for name in names if was.get(name) != now[name]]:
         raise InputError(f"{folder} was made with {', '.join(differences)}; use the same, or another --out")
     return progress
 
@@ -94,6 +103,7 @@ def _progress_of_version_0_3(folder: Path, encoder: dict[str, Any], now: dict[st
     tiles = TileSettings(**encoder["tiles"], masks=now["masks"])
     known = {name: value for name, value in encoder["tiles"].items() if name in now}
     known |= {"max_background": tiles.background_limit, "segmenter": None, "min_focus": None}
+    known |= {"method": "moco", "init": None}
     known |= {"arch": encoder["arch"], "stain_target": encoder["stain_target"], "slides": sorted(rows)}
     faults = {
         slide_id: {"status": "failed", "reason": row["reason"], "damaged_tiles": 0}

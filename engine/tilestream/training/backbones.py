@@ -16,16 +16,14 @@ def nearest_name(name: str, others: Collection[str] = ()) -> str | None:
     return next(iter(difflib.get_close_matches(name, [*others, *timm.list_models()], 1)), None)
 
 
-def create_backbone(arch: str, size: int) -> tuple[nn.Module, int]:
-    """Return an untrained model for `size`-pixel tiles, and the width of its features."""
+def create_backbone(arch: str, size: int, arguments: dict[str, Any] | None = None) -> tuple[nn.Module, int]:
+    """Return an untrained model for `size`-pixel tiles, and the width of its features. `arguments` go to timm."""
     import timm
 
     if not timm.is_model(arch) or ("." in arch and arch not in timm.list_pretrained()):
         raise InputError(f"unknown model {arch!r}; use {nearest_name(arch) or 'inception_v4'} or another timm name")
     try:
-        config = timm.get_pretrained_cfg(arch)
-        sized = {"img_size": size} if config and config.fixed_input_size else {}
-        model = timm.create_model(arch, num_classes=0, **sized)
+        model = timm.create_model(arch, num_classes=0, **timm_arguments(arch, size, arguments or {}))
         with torch.no_grad():
             width = model.eval()(torch.zeros(1, 3, size, size)).shape[1]
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
@@ -34,6 +32,15 @@ def create_backbone(arch: str, size: int) -> tuple[nn.Module, int]:
         if _PoolAfterConvolution.fits(module):
             module.__class__ = _PoolAfterConvolution
     return model.train(), width
+
+
+def timm_arguments(arch: str, size: int, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Add the input size to the arguments, if the model is built for one."""
+    import timm
+
+    config = timm.get_pretrained_cfg(arch)
+    is_sized = "img_size" in arguments or (config and config.fixed_input_size)
+    return arguments | ({"img_size": size} if is_sized else {})
 
 
 def channels_last(model: nn.Module) -> nn.Module:

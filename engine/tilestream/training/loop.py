@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -26,6 +27,15 @@ _TIMEOUT_SECONDS, _TIMEOUT_AFTER_SIGNAL = 600, 5
 
 class DivergedError(InputError):
     """The loss or a weight is no longer finite."""
+
+
+class Schedule(Protocol):
+    """Gives the learning rate of each step. Steps are counted from 0."""
+
+    @property
+    def steps(self) -> int: ...
+
+    def __call__(self, step: int) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -48,13 +58,19 @@ class CosineSchedule:
 @dataclass(frozen=True)
 class TrainingLoop:
     stepper: Stepper
-    schedule: CosineSchedule
+    schedule: Schedule
     seed: int
     save: Callable[[int, Tensors], object]
     """It is called on every rank with the number of finished steps and the stepper's state."""
     save_seconds: float
     observe: Callable[[int, StepMetrics], object]
     """It is called after each step with the number of finished steps and the metrics, averaged over the ranks."""
+    save_every: int | None = None
+    """Also save whenever the number of finished steps is a multiple of this."""
+    before_step: Callable[[int], object] = lambda _: None
+    """It is called with the number of finished steps, to set scheduled values other than the learning rate."""
+    after_save: Callable[[], object] = lambda: None
+    """It is called after each save, unless the job must stop."""
 
     def run(self, batches: Iterator[StepInputs], first: int = 0) -> tuple[int, int]:
         """Return the number of finished steps, and the signal that stopped the training early or 0.
@@ -69,6 +85,7 @@ class TrainingLoop:
             for step in range(first, steps):
                 # Seeding each step gives a resumed job the same dropout.
                 torch.manual_seed(np.random.SeedSequence([self.seed, ranks.rank, step]).generate_state(1)[0])
+                self.before_step(step)
                 with DeviceTimer(ranks.device) as timer:
                     outputs = self.stepper(inputs, self.schedule(step))
                 inputs = reader.next() if step + 1 < steps else ()
@@ -81,9 +98,12 @@ class TrainingLoop:
                 if not math.isfinite(metrics["loss"]):
                     raise _diverged(f"the loss is {metrics['loss']} at step {step + 1}")
                 self.observe(step + 1, metrics | {"learning_rate": self.schedule(step)})
-                if must_stop or is_due or step + 1 == steps:
+                is_multiple = self.save_every and (step + 1) % self.save_every == 0
+                if must_stop or is_due or is_multiple or step + 1 == steps:
                     self._save(step + 1)
-                    saved_at = time.perf_counter()
+                    if not must_stop:
+                        self.after_save()
+                    saved_at = ended_at = time.perf_counter()
                 if must_stop and step + 1 < steps:
                     reader.raise_any(ranks, f"; step {step + 1} is saved")
                     return step + 1, caught[0] if caught else signal.SIGTERM

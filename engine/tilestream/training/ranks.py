@@ -56,6 +56,8 @@ class Ranks:
         if self.count == 1:
             yield
             return
+        # PyTorch asks for this if NCCL runs in a CUDA graph. torchrun still ends all ranks when one of them fails.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         backend = self.device.choose(gpu="cpu:gloo,cuda:nccl", cpu="gloo")
         distributed.init_process_group(backend, timeout=_TIMEOUT, rank=self.rank, world_size=self.count)
         yield
@@ -75,3 +77,10 @@ class Ranks:
         if self.count > 1:
             distributed.all_gather_object(gathered, value)
         return gathered
+
+
+def reduce_over_ranks(tensor: torch.Tensor, operation: str = "SUM") -> torch.Tensor:
+    """Replace a tensor by its SUM or MAX over all ranks, and return it. A model may call this inside a step."""
+    if distributed.is_available() and distributed.is_initialized():
+        distributed.all_reduce(tensor, getattr(distributed.ReduceOp, operation))
+    return tensor
