@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .analyses.common.clustering.gaussian_mixture import GaussianMixture as GaussianMixture
     from .analyses.common.nuclei.measure import measure_nuclei as measure_nuclei
     from .analyses.common.nuclei.segment import segment_nuclei as segment_nuclei
+    from .analyses.maps import tile_map as tile_map
     from .analyses.registry import *  # noqa: F403
     from .analyses.results import open_result as open_result
     from .cohorts.cohort import Cohort as Cohort, load_cohort as load_cohort
@@ -85,6 +86,7 @@ _MODULES = {
     "split": ".analyses.common.api",
     "study": ".studies.api",
     "tile": ".embedding.api",
+    "tile_map": ".analyses.maps",
 }
 
 

@@ -12,6 +12,7 @@ from .survival.api import survival as survival
 from .classify.api import classify as classify
 from .regress.api import regress as regress
 from .heatmap.api import heatmap as heatmap
+from .predict.api import predict as predict
 from .morphometry.api import morphometry as morphometry
 from .translate.api import translate as translate
 from .expression.api import expression as expression

@@ -17,7 +17,7 @@ import tilestream as ts
 from tests.support.clam import PlainClam
 from tests.support.classify import QUICK, cohort, refusal, succeeds, train_on_features, train_within_annotations
 from tilestream.analyses.classify.settings import ClamSettings
-from tilestream.analyses.heatmap.maps import colours
+from tilestream.analyses.common.maps.scales import scale_colours
 from tilestream.analyses.heatmap.result import HeatmapResult
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue
@@ -163,7 +163,7 @@ def test_a_marked_tile_is_hottest_where_it_lies_on_a_wide_slide_read_from_a_redu
         return picture[..., 0] - picture[..., 1]
 
     coarse, scale = redness(), 1000 / 2048
-    hottest = 0.65 * np.subtract(*colours(np.array(98.4))[:2].astype(float))
+    hottest = 0.65 * np.subtract(*scale_colours(np.array(0.984))[:2].astype(float))
     for x, y in ((1300, 276), (1516, 492)):
         assert coarse[round(y * scale), round(x * scale)] == pytest.approx(hottest, abs=6)
     top = Result(run.path / "heatmaps").table("top_tiles.csv").iloc[0]

@@ -5,73 +5,46 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tilestream_kernels.caches import with_writable_cache
 
-from ...core.arrays import Indices, Pixels
+from ...core.arrays import Indices
 from ...core.devices import Device
 from ...core.prefetch import prefetch
 from ...runs.pixels import RunPixels
 from ...runs.results.writer import Draft
 from ..common.clustering.matrix import ChunkedMatrix, fit_pca
 from ..common.clustering.model import ClusterAssignment, TileFeatures
-from ..common.figures import blend, chart, palette, save_picture, shorten
+from ..common.figures import chart, palette, save_picture, shorten
+from ..common.maps.legend import draw_legend
+from ..common.maps.scales import Classes
+from ..common.maps.tile_map import TileMap
 from ..common.neighbours import NeighbourSearch
 from ..common.run_tiles import SLIDES_AT_ONCE, tile_table
 
 _MAX_NAMED_SLIDES, _HIGHLIGHTED_SLIDES = 60, 8
-_OPACITY, _TYPICAL_GREY, _LEGEND_COLUMNS = 0.6, 170, 25
+_LEGEND_WIDTH = 1800
 _UMAP_NEIGHBOURS = 15
 
 
 def draw_maps(draft: Draft, pixels: RunPixels, assignment: ClusterAssignment, limit: int) -> list[str]:
     """Returns the ids of the slides that were drawn. A slide whose file cannot be read is drawn on white."""
-    colours, labels = palette(assignment.proportions.shape[1]), assignment.labels_by_slide()
+    classes, labels = Classes(list(map(str, range(assignment.proportions.shape[1])))), assignment.labels_by_slide()
 
     def draw(_: int, number: int) -> str:
         slide_id = assignment.slide_ids[number]
-        save_picture(draft.file(f"maps/{slide_id}.jpg"), _slide_map(pixels, slide_id, colours[labels[number]]))
+        slide_map = TileMap(pixels, slide_id, pixels.run.coords(slide_id), labels[number], classes)
+        save_picture(draft.file(f"maps/{slide_id}.jpg"), slide_map.overlay())
         return slide_id
 
     chosen = np.linspace(0, len(labels) - 1, min(len(labels), limit)).round().astype(int)
     drawn = list(prefetch(draw, chosen.tolist(), SLIDES_AT_ONCE))
     if drawn:
-        _draw_legend(draft, colours)
+        save_picture(draft.file("maps/key.png"), draw_legend(classes, width=_LEGEND_WIDTH))
     return drawn
-
-
-def _slide_map(pixels: RunPixels, slide_id: str, colours: Pixels) -> Pixels:
-    """Overlapping tiles are cut to their middles, because a mix of two colours would look like a third cluster."""
-    run = pixels.run
-    thumbnail, downsample = pixels.backdrop(slide_id)
-    coords, side = run.coords(slide_id), run.usable_record(slide_id)["tile_side"] or 1
-    margin = side * (run.info["settings"].get("overlap") or 0) / 2
-    starts = np.rint((coords + margin) / downsample).astype(int)
-    ends = np.rint((coords + side - margin) / downsample).astype(int)
-    overlay, covered = np.zeros_like(thumbnail), np.zeros(thumbnail.shape[:2], bool)
-    boxes = np.hstack([starts, np.maximum(ends, starts + 1)]).clip(0).tolist()
-    for (left, top, right, bottom), colour in zip(boxes, colours, strict=True):
-        overlay[top:bottom, left:right] = colour
-        covered[top:bottom, left:right] = True
-    # The tissue under the tiles is made grey, because the stain would shift the colours away from the legend's.
-    grey = np.asarray(cv2.cvtColor(thumbnail, cv2.COLOR_RGB2GRAY), np.uint8)[..., None]
-    return np.where(covered[..., None], blend(grey, overlay, covered, _OPACITY), thumbnail)
-
-
-def _draw_legend(draft: Draft, colours: Pixels) -> None:
-    rows, columns = np.divmod(np.arange(len(colours)), _LEGEND_COLUMNS)
-    as_on_maps = (_OPACITY * colours + (1 - _OPACITY) * _TYPICAL_GREY) / 255
-    with chart(draft.file("maps/key.png"), 7.5, 0.1 + 0.3 * (rows[-1] + 1)) as figure:
-        axes = figure.subplots()
-        axes.scatter(columns, rows, 300, as_on_maps, marker="s", linewidths=0)
-        for number, position in enumerate(zip(columns, rows, strict=True)):
-            axes.annotate(str(number), position, size=7, ha="center", va="center")
-        axes.set(xlim=(-0.5, _LEGEND_COLUMNS - 0.5), ylim=(rows[-1] + 0.5, -0.5))
-        axes.set_axis_off()
 
 
 def draw_proportions(draft: Draft, assignment: ClusterAssignment) -> None:

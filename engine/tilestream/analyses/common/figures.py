@@ -92,13 +92,6 @@ def rasterise_tiles(
     return np.stack(means, axis=-1), counts > 0
 
 
-def blend(backdrop: Pixels, colours: NDArray[np.number], covered: BoolArray, opacity: float = 0.55) -> Pixels:
-    """Blends `colours` [H, W, 3] into the `covered` pixels of a slide's thumbnail, which is RGB or grey."""
-    drawn = np.array(cv2.merge([backdrop] * 3) if backdrop.shape[2] == 1 else backdrop, np.uint8)
-    cv2.copyTo(cv2.addWeighted(drawn, 1 - opacity, colours.astype(np.uint8), opacity, 0), covered.view(np.uint8), drawn)
-    return drawn
-
-
 def shorten(name: str, limit: int = 26) -> str:
     """A name that fits beside an axis."""
     return name if len(name) <= limit else name[: limit - 1] + "…"

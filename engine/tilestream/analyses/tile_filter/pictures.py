@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from ...core.arrays import BoolArray, Floats, Pixels
@@ -10,11 +9,13 @@ from ...core.errors import SlideError
 from ...runs.pixels import RunPixels
 from ...runs.results.writer import Draft
 from ...tiling.regions.tile_lists import TileScores
-from ..common.figures import blend, chart, palette, rasterise_tiles, save_picture, tile_sheet
+from ..common.figures import chart, save_picture, tile_sheet
+from ..common.maps.scales import Classes
+from ..common.maps.tile_map import TileMap
 from .metrics import TileMetric
 
-_DROPPED_COLOUR, _KEPT_COLOUR = palette(2)
-_MAPS, _MAP_SIDE = 6, 700
+_CLASSES = Classes(("dropped", "kept"))
+_MAPS = 6
 _EXAMPLE_SLIDES, _EXAMPLE_SIZE, _EXAMPLE_BAR_HEIGHT = 8, 128, 8
 
 
@@ -45,24 +46,13 @@ def draw_slides(
         key=lambda slide: (slide.was_fitted_on, slide.slide_id not in outlined, not slide.rows["keep"].any()),
     )[:_EXAMPLE_SLIDES]
     for number, slide in enumerate(shown[:_MAPS]):
-        save_picture(draft.file(f"maps/{number}.jpg"), _map(pixels, slide, outlined.get(slide.slide_id)))
+        slide_map = TileMap(pixels, slide.slide_id, slide.coords, slide.rows["keep"].astype(int), _CLASSES)
+        save_picture(draft.file(f"maps/{number}.jpg"), slide_map.overlay(outlined.get(slide.slide_id)))
     try:
         save_picture(draft.file("examples.jpg"), _examples(pixels, shown, threshold))
     except SlideError as error:
         notes.append(f"No tiles are shown: {error}.")
     return [slide.slide_id for slide in shown[:_MAPS]]
-
-
-def _map(pixels: RunPixels, slide: TileScores, is_tumour: BoolArray | None) -> Pixels:
-    backdrop, downsample = pixels.backdrop(slide.slide_id)
-    scale = min(1, _MAP_SIDE / max(backdrop.shape))
-    small = np.asarray(cv2.resize(backdrop, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA), np.uint8)
-    values = np.column_stack([slide.rows["keep"], np.zeros(len(slide.rows)) if is_tumour is None else is_tumour])
-    means, covered = rasterise_tiles((len(small), small.shape[1]), downsample / scale, slide.coords, slide.side, values)
-    picture = blend(small, np.where(means[..., :1] >= 0.5, _KEPT_COLOUR, _DROPPED_COLOUR), covered, 0.4)
-    edges = cv2.morphologyEx((means[..., 1] >= 0.5).view(np.uint8), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
-    picture[edges > 0] = 0
-    return picture
 
 
 def _examples(pixels: RunPixels, slides: list[TileScores], threshold: float) -> Pixels:
@@ -72,7 +62,7 @@ def _examples(pixels: RunPixels, slides: list[TileScores], threshold: float) -> 
         scores = slide.rows["score"].astype(float)
         rows = [scores.argmax(), np.abs(scores - threshold).argmin(), scores.argmin()]
         tiles = pixels.tiles([slide.slide_id] * len(rows), slide.coords[rows], _EXAMPLE_SIZE)
-        colours = np.where(slide.rows["keep"][rows, None], _KEPT_COLOUR, _DROPPED_COLOUR)
+        colours = _CLASSES.colours[slide.rows["keep"][rows].astype(int)]
         tiles[:, -_EXAMPLE_BAR_HEIGHT:] = colours[:, None, None]
         columns.append(tiles)
     return tile_sheet(list(np.stack(columns, axis=1)))

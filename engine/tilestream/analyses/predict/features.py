@@ -1,0 +1,156 @@
+"""Embeds new slides with the settings that a model has stored, and verifies that the features are the model's."""
+
+import json
+import shutil
+import zlib
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from ...cohorts.slide_list import SlideSource
+from ...core.errors import InputError
+from ...core.settings import flag
+from ...embedding.job import embed
+from ...embedding.presets import PRESETS
+from ...embedding.settings import EmbedConfig
+from ...encoders.settings import EncoderOptions, EncoderSettings
+from ...runs.run import Run
+from ...runs.signature import UNKNOWN_ENCODER, require_same_features
+from ...tiling.regions.regions import RegionSelector
+from ...tiling.settings import RegionSettings
+from ..common.stored_models import SavedModel, describe_region_rule
+from .settings import EmbeddingSettings, PredictConfig
+
+_REGION_FILES = ("annotations", "masks", "keep")
+_TILE_OPTIONS = ("size", "mpp", "stain", "icc", "overlap", "max_background", "scale", "min_focus")
+_ENCODER_PREFIX = "encoder "
+
+
+class ModelFeatures:
+    """How the tiles of new slides are embedded and chosen for one model."""
+
+    def __init__(self, config: PredictConfig, model: SavedModel) -> None:
+        self._config, self._model = config, model
+        self._trained_with: dict[str, Any] = model.run_info["settings"] if model.run_info else {}
+        self.notes: list[str] = []
+        """The ways in which the new slides may be treated differently from the training slides."""
+        self._check_region_files()
+        while_embedding, self.regions = self._regions()
+        stored = self._encoder_options() | self._tile_options() | vars(while_embedding)
+        self._options = stored | {each.name: getattr(config, each.name) for each in fields(EmbeddingSettings)}
+        self._options["encoder"] = self._encoder()
+
+        # Models that need the same features share a run. It lies beside the result, which is replaced as a whole.
+        needed = [model.signature, stored | while_embedding.stored(), config.segmenter is None]
+        out, digest = Path(config.out).resolve(), zlib.crc32(json.dumps(needed, sort_keys=True).encode())
+        self._folder = out.with_name(f"{out.name}.features-{digest:08x}")
+
+    def embed(self, sources: list[SlideSource]) -> Run:
+        """Slides that an earlier command has embedded are not embedded again."""
+        workers = int(len(sources) > 1) if self._config.workers is None else self._config.workers
+        # A new run starts with one slide, so that a wrong encoder is refused before it has taken hours.
+        parts = [sources] if self._folder.exists() and not self._config.redo else [sources[:1], sources[1:]]
+        for part in filter(None, parts):
+            self._embed(part, workers)
+            self._verify()
+        run = Run(self._folder)
+        self._model.require_applicable(run, self.regions)
+        return run
+
+    def _embed(self, sources: list[SlideSource], workers: int) -> None:
+        options = self._options | {"device": self._config.device, "batch_size": self._config.batch_size}
+        config = EmbedConfig(sources, self._folder, workers=workers, **options)
+        object.__setattr__(config, "given", frozenset(options))
+        try:
+            embed(config)
+        except InputError as error:
+            raise InputError(
+                f"{error}. The model needs the encoder {self._model.signature['encoder']}; "
+                "if that came from files, give them as --encoder or --weights"
+            ) from error
+
+    def _verify(self) -> None:
+        try:
+            require_same_features(self._model.signature, Run(self._folder))
+        except InputError as error:
+            shutil.rmtree(self._folder)  # These features would block the next attempt, and no result uses them.
+            cause = str(error).rpartition(";")[0].replace(str(self._folder), "this embedding")
+            flags = "--stain-target" if "stain_target" in cause else "--encoder and --weights"
+            raise InputError(f"{cause}; give the {flags} with which the training slides were embedded") from error
+
+    def _encoder(self) -> Any:
+        name, tool = self._model.signature["encoder"], self._trained_with.get("imported")
+        if name == UNKNOWN_ENCODER:
+            raise InputError(
+                "the model was trained on imported features whose encoder is unknown; "
+                "import them again with --encoder NAME, and train the model again"
+            )
+        if f"{_ENCODER_PREFIX}weights_sha256" not in self._model.signature:
+            made_by = f"{tool or 'another tool'} computed the training features with {name}"
+            if self._config.encoder is None:
+                raise InputError(f"{made_by}, and its weights cannot be verified; give --encoder to accept that")
+            self.notes.append(f"Only the encoder's name and width were verified, because {made_by}.")
+        if self._config.encoder is not None:
+            return self._config.encoder
+        if name.endswith(" from pretrain"):
+            raise InputError(f"the model's encoder is a {name}; give the folder that `pretrain` wrote as --encoder")
+        return name
+
+    def _encoder_options(self) -> dict[str, Any]:
+        described = {
+            key.removeprefix(_ENCODER_PREFIX): value
+            for key, value in self._model.signature.items()
+            if key.startswith(_ENCODER_PREFIX)
+        }
+        settings = asdict(EncoderSettings.from_description(described, "", None))
+        tool = self._trained_with.get("imported")
+        preset = {"preset": tool if tool in PRESETS and tool != "clam" else None}
+        return {each.name: settings[each.name] for each in fields(EncoderOptions)} | preset
+
+    def _tile_options(self) -> dict[str, Any]:
+        trained_with, config = self._trained_with, self._config
+        stored = trained_with | self._model.signature
+        options = {name: stored[name] for name in _TILE_OPTIONS if stored.get(name) is not None}
+        if "mpp" not in options:
+            raise InputError(
+                "the pixel size of the model's tiles is unknown; "
+                "import its features again with --slides or --slide-mpp, and train the model again"
+            )
+        if options.get("scale") == "level-0":
+            del options["scale"]  # A new slide's level 0 may have another pixel size.
+        if not trained_with:
+            self.notes.append("The training run is gone, so the overlap and the background limit are the defaults.")
+        replaced = [name for name in ("masks", "segmenter") if trained_with.get(name) and not getattr(config, name)]
+        replaced += [name for name in ("coords_from", "imported") if trained_with.get(name)]
+        if replaced and not config.masks:
+            options.pop("max_background", None)
+            how = "another tool" if replaced[0] == "imported" else flag(replaced[0])
+            self.notes.append(f"The training tiles were chosen with {how}, and these by the default tissue detector.")
+        return options
+
+    def _check_region_files(self) -> None:
+        rule = self._model.region_rule
+        for name in _REGION_FILES:
+            is_given = getattr(self._config, name) is not None
+            trained_on = f"the model was trained on {describe_region_rule(rule)}"
+            if name in rule and not is_given:
+                raise InputError(f"{trained_on}; give {flag(name)} for the new slides too")
+            if is_given and name not in rule and name != "masks":  # A mask may also correct the tissue's outline.
+                raise InputError(f"{trained_on}; leave out {flag(name)}")
+
+    def _regions(self) -> tuple[RegionSettings, RegionSettings]:
+        """The regions that apply during and after embedding. A stain is fitted only on the tiles that are embedded."""
+        rule, before = self._model.region_rule, self._trained_with
+        after = {name: value for name, value in self._model.result.facts["settings"].items() if name in rule}
+        files = {name: getattr(self._config, name) for name in _REGION_FILES}
+        during = {name: file for name, file in files.items() if before.get(name) or name not in rule}
+        later = {name: file for name, file in files.items() if name in rule and (after.get(name) or name not in during)}
+        for name in ("classes", "exclude_classes"):
+            during[name] = before.get(name)
+            later[name] = after.get(name) or (None if before.get(name) else rule.get(name))
+        during["frame"] = before.get("frame", "auto")
+        later["frame"] = self._model.result.facts["settings"].get("frame", "auto")
+        both = RegionSettings(**during), RegionSettings(**later)
+        for each in both:
+            RegionSelector(each)  # This refuses a missing folder before any slide is embedded.
+        return both

@@ -1,0 +1,164 @@
+"""Predicts each slide, flags those whose prediction needs a second look, and writes the result."""
+
+from contextlib import closing
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...cohorts.slide_list import SlideSource, list_slides
+from ...core.devices import resolve_device
+from ...core.errors import InputError, SlideError, one_line
+from ...core.prefetch import prefetch
+from ...runs.flags import find_flags
+from ...runs.pixels import RunPixels
+from ...runs.results.provenance import describe_run
+from ...runs.results.reader import kind_of
+from ...runs.results.writer import Draft, write_result
+from ...runs.run import Run, join_notes
+from ...runs.slide_vectors import mean_vectors
+from ..common.figures import save_picture
+from ..common.maps.scales import ATTENTION_RANKS, ColourScale, percentiles
+from ..common.maps.text_files import format_rows
+from ..common.maps.tile_map import TileMap
+from ..common.run_tiles import SLIDES_AT_ONCE
+from ..common.stored_models import SavedModel, SlidePrediction
+from ..models import load_model
+from .features import ModelFeatures
+from .novelty import FEWEST_SLIDES, TrainingDistance
+from .result import FAILED, PREDICTIONS, PredictFacts, PredictResult, describe_answer
+from .settings import PredictConfig
+
+Row = dict[str, Any]
+
+# A GPU and a CPU give slightly different numbers for the same slide and model.
+_SAME_NUMBER = 1e-4
+
+
+def run(config: PredictConfig) -> PredictResult:
+    out, sources = Path(config.out), list_slides(config.slides)
+    model = load_model(Path(config.model), resolve_device(config.device), config.model_name)
+    features = ModelFeatures(config, model)
+    with write_result(out, "predict", question={"label": model.target}) as draft:
+        predictor = _Predictor(model, features.embed(sources).select(**vars(features.regions)))
+        draft.facts["runs"] = [describe_run(predictor.run, draft.folder)]
+        predictions = predictor.write(draft, sources, with_maps=not config.no_maps)
+        draft.facts |= PredictFacts(
+            model=str(model.result.path.resolve()),
+            title=model.title,
+            target=model.target,
+            horizon_days=model.horizon_days if "survival" in predictions else None,
+            tile_value=model.tile_value_name,
+            distance_limit=predictor.distance.limit if predictor.distance else None,
+            notes=features.notes + predictor.notes,
+        )
+        # A result replaces only one that was made at the same time, so any other is kept beside it.
+        draft.ask(made=_time_of_repeated_result(out, draft, predictions) or f"{datetime.now():%Y-%m-%d-%H%M%S.%f}"[:-3])
+    return PredictResult(out)
+
+
+class _Predictor:
+    def __init__(self, model: SavedModel, run: Run) -> None:
+        self.model, self.run = model, run
+        vectors = None if model.training.vectors is None else np.unique(model.training.vectors, axis=0)
+        self.distance = TrainingDistance(vectors) if vectors is not None and len(vectors) >= FEWEST_SLIDES else None
+        self.notes = []
+        if not self.distance:
+            why = "version 0.3.0 made the model" if vectors is None else f"there are fewer than {FEWEST_SLIDES} of them"
+            self.notes.append(f"The slides were not compared with the training slides, because {why}.")
+
+    def write(self, draft: Draft, sources: list[SlideSource], with_maps: bool) -> pd.DataFrame:
+        """Returns the table of predictions."""
+        rows, failures, tile_values = [], [], {}
+        for source in sources:
+            try:
+                prediction = self._predict(source)
+                rows.append({"slide_id": source.id} | prediction.values | self._checks(source))
+                tile_values[source.id] = prediction.tile_values
+            except SlideError as error:
+                failures.append((source.id, one_line(error), str(source.path)))
+        if not rows:
+            raise InputError(f"no slide could be predicted; {failures[0][0]}: {failures[0][1]}")
+        predictions = pd.DataFrame(rows)
+        draft.used_slides(predictions.slide_id)
+        draft.table(PREDICTIONS, predictions)
+        draft.table(FAILED, pd.DataFrame(failures, columns=["slide_id", "reason", "path"]))
+        if with_maps:
+            pixels = RunPixels(self.run)
+            maps = (self._map(pixels, row, tile_values[row["slide_id"]]) for row in rows)
+            with closing(prefetch(lambda _, each: (each, each.picture()), maps, SLIDES_AT_ONCE)) as drawn:
+                for slide_map, picture in drawn:
+                    save_picture(draft.file(f"maps/{slide_map.slide_id}.jpg"), picture)
+                    _write_values(draft, slide_map)
+        return predictions
+
+    def _predict(self, source: SlideSource) -> SlidePrediction:
+        record = self.run.record(source.id) or {"status": "failed", "reason": "it was not embedded"}
+        # After a failure, the run may still hold the features of another file that had this name.
+        if fault := source.refusal or record.get("last_failure") or (record["status"] != "done" and record["reason"]):
+            raise SlideError(fault)
+        if not self.run.count_tiles(source.id):
+            raise SlideError(self.run.selection(source.id)[1].emptied_by or "it has no tile to use")
+        return self.model.predict(self.run, source.id)
+
+    def _checks(self, source: SlideSource) -> Row:
+        run, training, record = self.run, self.model.training, self.run.usable_record(source.id)
+        flags = []
+        if trained_on := training.includes(run, source.id, source.patient_id):
+            is_copy = not training.fingerprints.isdisjoint(run.fingerprints(record))
+            flags.append("the model was trained on " + ("this slide" if is_copy else "a slide or patient with this id"))
+        distance = is_unlike = None
+        if self.distance:
+            distance = self.distance(mean_vectors(run, [source.id])[0])
+            if is_unlike := distance > self.distance.limit:
+                flags.append(f"unlike the training slides ({distance:.1f} times the usual distance)")
+        flags += find_flags([record], {}).get(source.id, [])
+        return {
+            "tiles": run.count_tiles(source.id),
+            "trained_on": trained_on,
+            "unlike_training": is_unlike,
+            "distance": distance,
+            "flags": join_notes(*flags),
+        }
+
+    def _map(self, pixels: RunPixels, row: Row, values: Any) -> TileMap:
+        slide_id, model = row["slide_id"], self.model
+        caption = [slide_id, describe_answer(row, model.target, model.horizon_days if "survival" in row else None)]
+        if model.tile_value_name == "attention":
+            scale, shown = ATTENTION_RANKS, percentiles(values, values)
+            measurements = {"attention share": values, "attention percentile": shown}
+            caption.append("Attention: a rank within this slide, not a probability")
+        else:
+            largest = float(np.abs(values).max())
+            scale, shown, measurements = ColourScale(-largest, largest), values, {model.tile_value_name: values}
+            caption.append("Each tile's log hazard ratio: red tiles raise the risk")
+        caption += [f"Flagged: {row['flags']}"] if row["flags"] else []
+        return TileMap(pixels, slide_id, self.run.coords(slide_id), shown, scale, caption, measurements)
+
+
+def _write_values(draft: Draft, slide_map: TileMap) -> None:
+    measurements, stem = slide_map.measurements, f"maps/{slide_map.slide_id}"
+    with draft.file(f"{stem}.csv").open("w") as file:
+        file.write(",".join(["x", "y", *(name.removeprefix("attention ") for name in measurements)]) + "\n")
+        template = "%d,%d" + ",%.7g" * len(measurements) + "\n"
+        file.writelines(format_rows(template, "", (slide_map.coords, *measurements.values())))
+    with draft.file(f"{stem}.geojson").open("w") as file:
+        file.writelines(slide_map.geojson())
+
+
+def _time_of_repeated_result(out: Path, draft: Draft, predictions: pd.DataFrame) -> str:
+    """When the result in `out` was first made, if the new one repeats all of its predictions. Otherwise ""."""
+    if not kind_of(out):
+        return ""
+    earlier = PredictResult(out)
+    is_same_model = all(earlier.facts[name] == draft.facts[name] for name in ("model", "title"))
+    if not is_same_model or earlier.is_users(PREDICTIONS) or not (out / PREDICTIONS).exists():
+        return ""
+    old, new = earlier.predictions.set_index("slide_id"), predictions.set_index("slide_id")
+    if list(old.columns) != list(new.columns) or not old.index.isin(new.index).all():
+        return ""
+    numbers = old.loc[:, :"tiles"].select_dtypes("number")
+    is_repeated = np.allclose(numbers, new.loc[old.index, numbers.columns], _SAME_NUMBER, _SAME_NUMBER)
+    return earlier.facts["question"]["made"] if is_repeated else ""
