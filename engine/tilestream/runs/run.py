@@ -65,6 +65,7 @@ class Run:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        """The run folder."""
         self._regions: list[RegionSelector] = []
         self._min_focus: float | None = None
         self._last: tuple[Record, Indices, SlideTiles] | None = None
@@ -84,22 +85,25 @@ class Run:
 
     @property
     def encoder(self) -> dict[str, Any]:
-        """The encoder's `name`, the features' `width`, and whatever else is known about the encoder."""
+        """A description of the encoder, with its `name` and the `width` of its features."""
         if self.info["encoder"] is None:
             raise InputError(f"{self.path} holds tiles but no features; make those with `tilestream embed`")
         return self.info["encoder"]
 
     def coords(self, slide_id: str) -> NDArray[np.int64]:
-        """[N, 2] x and y of each tile's top left, in level-0 pixels."""
+        """Return the x and y of each tile's top left corner in level-0 pixels, as an [N, 2] array."""
         return self.selection(slide_id)[1].coords.copy() if self._is_view else self._array(slide_id, "coords", "<i8", 2)
 
     def features(self, slide_id: str, rows: slice | Indices = slice(None)) -> NDArray[np.float16]:
-        """[N, width], in the order of `coords`. With `rows`, only those are read."""
+        """Return a slide's features as an [N, width] array, in the order of `coords`.
+
+        Give a slice or an array of indices as `rows` to read only those tiles.
+        """
         stored = self.selection(slide_id)[0][rows] if self._is_view else rows
         return self._array(slide_id, "features", "<f2", self.encoder["width"], stored)
 
     def focus(self, slide_id: str) -> NDArray[np.float32]:
-        """[N] each tile's focus score from 0 to 1, in the order of `coords`. It is NaN for a blank tile."""
+        """Return each tile's focus score from 0 to 1, in the order of `coords`. It is NaN for a blank tile."""
         return self._stored_focus(slide_id)[self.selection(slide_id)[0] if self._is_view else slice(None)]
 
     def slide_features(
@@ -131,14 +135,14 @@ class Run:
         return vectors.loc[[slide_id for slide_id in wanted if slide_id in vectors.index]]
 
     def count_tiles(self, slide_id: str) -> int:
-        """The number of rows of `coords`. Unless this is a view, only the slide's record is read."""
+        """Return the number of a slide's tiles. No array is read, unless this is a view from `select`."""
         return len(self.selection(slide_id)[0]) if self._is_view else self.usable_record(slide_id)["tiles"]
 
     def select(self, *, min_focus: float | None = None, **options: Any) -> Run:
-        """A view whose `coords`, `features` and `focus` are only the selected tiles'. Nothing is written.
+        """Return a view of the run that has only the selected tiles. Nothing is written.
 
-        `min_focus` drops the tiles with a lower focus score. `options` are the fields of `RegionSettings`: `masks`,
-        `annotations`, `classes`, `keep` and so on.
+        `min_focus` drops the tiles with a lower focus score. `options` are those of the `select` command, such as
+        `masks`, `annotations`, `classes` and `keep`.
         """
         from ..stream.settings import FocusSettings
         from ..tiling.regions.regions import RegionSelector
@@ -156,7 +160,7 @@ class Run:
         return bool(self._regions or self._min_focus)
 
     def selection(self, slide_id: str) -> tuple[Indices, SlideTiles]:
-        """Return the numbers of the selected rows, and their tiles with the notes that the selection made."""
+        """Return the indices of the stored rows that this view selects, and those tiles with any notes on them."""
         from ..tiling.regions.regions import SlideTiles
 
         # The cache is keyed by the record, because the slide may have been processed again.
@@ -185,12 +189,12 @@ class Run:
         return rows, tiles
 
     def seen_by_filter(self, slide_id: str) -> bool:
-        """Whether a filter that learnt from this slide's patient chose its tiles, in the run or in this view."""
+        """Return whether this slide's tiles were chosen by a filter that was trained on the same patient."""
         earlier = (self.record(slide_id) or {}).get("seen_by_filter", False)  # Older runs do not store this.
         return earlier or any(regions.seen_by_filter(slide_id) for regions in self._regions)
 
     def record(self, slide_id: str) -> Record | None:
-        """Return all that is known about a slide, or None if the run has no entry for it yet."""
+        """Return a slide's record, which is the content of `slides/ID.json`, or None if it has none yet."""
         return _read_record(self.record_path(slide_id))
 
     def each_record(self) -> Iterator[Record]:
@@ -198,17 +202,18 @@ class Run:
         return filter(None, map(_read_record, (self.path / "slides").glob("*.json")))
 
     def records(self) -> list[Record]:
+        """Return the records of all slides, including the empty and failed ones, sorted by slide id."""
         return sorted(self.each_record(), key=lambda record: record["slide_id"])
 
     def slide_digests(self) -> dict[str, str]:
-        """A short hash of the stored arrays of each slide that is done or empty. Only the records are read.
+        """Return a short hash of the stored arrays of each slide that is done or empty. Only the records are read.
 
         It changes when a slide's coordinates or features do, and not when the run or the slide is copied or moved.
         """
         return {record["slide_id"]: digest_of(record) for record in self.records() if record["status"] != "failed"}
 
     def fingerprints(self, record: Record, may_read_features: bool = True) -> set[str]:
-        """Hashes of a finished slide's file, pixels and features. Slides that share one are copies, in any run.
+        """Return hashes of a finished slide's file, pixels and features. Slides that share a hash are copies.
 
         Version 0.3.0 stored no hash of the features, so those of its runs have to be read.
         """
@@ -221,7 +226,8 @@ class Run:
         return {each for each in (content_of(record), record.get("pixel_fingerprint"), features) if each}
 
     def feature_summary(self, record: Record) -> str:
-        """The record's `feature_summary`. Version 0.3.0 stored none, so it is computed from the features."""
+        """Return the encoded projection of a slide's mean features, which the flag "unusual features" compares."""
+        # Version 0.3.0 stored none, so it is computed from the features.
         if "feature_summary" not in record and self.info["encoder"] and record["tiles"]:
             with ignore_missing_file():
                 if self.is_whole(record):
@@ -230,7 +236,7 @@ class Run:
         return record.get("feature_summary", "")
 
     def flags(self) -> dict[str, list[str]]:
-        """The reasons to look at each slide that has any, as in slides.csv. Only slides that are done have flags."""
+        """Return the quality flags of each flagged slide, as in slides.csv. Only slides that are done have flags."""
         return self._compare_slides(self.records())[1]
 
     def _compare_slides(self, records: list[Record]) -> tuple[dict[str, str], dict[str, list[str]]]:
@@ -242,7 +248,7 @@ class Run:
         return copies, find_flags(done, copies)
 
     def rows(self) -> list[Record]:
-        """Return the rows of slides.csv. Their `flags` are lists."""
+        """Return the rows of slides.csv as dictionaries, in which `flags` is a list."""
         rows, records = [], self.records()
         copies, flags = self._compare_slides(records)
         for record in records:
@@ -268,15 +274,20 @@ class Run:
         return min(_LONGEST_NAME, os.pathconf(self.path, "PC_NAME_MAX"))
 
     def record_path(self, slide_id: str) -> Path:
+        """Return the path of the JSON file that holds a slide's record."""
         if self.id_fault(slide_id, ".json"):  # Such a slide fails, and still needs a record that says so.
             slide_id = f"{slide_id[:16]}-{hashlib.sha256(os.fsencode(slide_id)).hexdigest()[:32]}"
         return self.path / "slides" / f"{slide_id}.json"
 
     def store_path(self, slide_id: str) -> Path:
+        """Return the path of the zarr group that holds a slide's coordinates, features and focus scores."""
         return self.path / "slides" / f"{slide_id}.zarr"
 
     def usable_record(self, slide_id: str) -> Record:
-        """The record of a slide that is done or empty. Raises for any other."""
+        """Return the record of a slide that is done or empty.
+
+        It raises `InputError` for an unknown id, and `SlideError` for a slide that failed or has files missing.
+        """
         record = self.record(slide_id)
         if record is None:
             raise InputError(f"{self.path} has no slide {slide_id!r}; its slides.csv lists the ids")
@@ -304,7 +315,7 @@ class Run:
         return np.array(np.memmap(chunk, dtype, "r").reshape(-1, width)[rows])
 
     def is_whole(self, record: Record) -> bool:
-        """Whether a slide's files are all there."""
+        """Return whether all the arrays of this record's slide exist and have the expected sizes."""
         store = self.store_path(record["slide_id"])
         row_bytes = {"coords": 16} | ({"features": 2 * self.info["encoder"]["width"]} if self.info["encoder"] else {})
         if record.get("has_focus"):
