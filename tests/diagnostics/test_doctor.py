@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,12 +41,12 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Returns a function that sets up a machine. That returns the GPUs on which kernels have been loaded so far."""
+    """Returns a function that sets up a machine. That returns the GPUs on which CuPy has created a context."""
     caches = gpu_support.survey_gpus, gpu_support.kernel_problem, devices._warn_once
 
     def set_up(gpus, driver=13, built="13.0", driver_error=0, has_cupy=True, cupy_error=""):
         starts = bool(gpus and built and driver >= int(float(built)) and not driver_error)
-        current, loaded = [0], []
+        current, contexts = [0], set()
 
         def is_available():
             if built and gpus and not starts:
@@ -57,8 +58,17 @@ def machine(monkeypatch):
                 raise RuntimeError("The NVIDIA driver on your system is too old")
             return SimpleNamespace(name="Mock GPU", total_memory=16 << 30)
 
+        @contextmanager
+        def selected(index):
+            current.append(index)
+            try:
+                yield
+            finally:
+                current.pop()
+
         def load(_module, device):
-            loaded.append(device.index)
+            # CuPy switches to the GPU and back with cudaSetDevice, which creates a context since CUDA 12.
+            contexts.update([device.index, current[-1]])
             if cupy_error:
                 raise RuntimeError(cupy_error)
 
@@ -69,6 +79,8 @@ def machine(monkeypatch):
             "get_device_properties": properties,
             "get_device_capability": lambda index: properties(index) and gpus[index],
             "get_arch_list": lambda: BUILT_FOR[built].split(),
+            "get_device_name": lambda device: properties(device).name,
+            "device": selected,
             "current_device": lambda: current[-1],
             "set_device": lambda device: current.append(getattr(device, "index", device)),
         }
@@ -82,7 +94,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(doctor, "_decode_a_slide", lambda device: f"decoded on {device}")
         for each in caches:
             each.cache_clear()
-        return loaded
+        return contexts
 
     yield set_up
     for each in caches:
@@ -146,11 +158,16 @@ def test_an_old_gpu_is_skipped_among_newer_ones(machine, caplog):
             resolve_device(name)
 
 
+def test_a_worker_takes_no_memory_on_the_first_gpu(machine):
+    contexts = machine([H100, H100, H100])
+    assert (resolve_device("cuda:2"), contexts) == (gpu(2), {2})
+
+
 def test_each_rank_takes_one_usable_gpu_and_touches_no_other(machine, caplog, monkeypatch):
-    loaded = machine([V100, H100, H100])
+    contexts = machine([V100, H100, H100])
     for name, value in {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": ""}.items():
         monkeypatch.setenv(name, str(value))
-    assert (Ranks.of_this_process("auto").device, loaded, caplog.messages) == (gpu(2), [2], [])
+    assert (Ranks.of_this_process("auto").device, contexts, caplog.messages) == (gpu(2), {2}, [])
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     with pytest.raises(ts.InputError, match="3 ranks, but usable GPUs for only 2"):
         Ranks.of_this_process("auto")

@@ -339,10 +339,3 @@ def _cpu_has_bfloat16() -> bool:
     from llvmlite.binding import get_host_cpu_features
 
     return bool(get_host_cpu_features().get("avx512bf16"))
-
-
-def has_bfloat16(gpu: torch.device) -> bool:  # REMOVE: use Device.has_bfloat16
-    return Device.of(gpu).has_bfloat16
-
-
-side_streams_paused = _side_stream_users.excluded  # REMOVE: use GraphedFunction

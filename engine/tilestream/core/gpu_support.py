@@ -46,7 +46,9 @@ def kernel_problem(index: int) -> str:
     if find_spec("cupy") is None:
         return f"CuPy is not installed; {install_extra()}"
     try:
-        runtime.load("crop", torch.device("cuda", index))
+        # On its own, CuPy would then switch back to GPU 0, which creates a context there. PyTorch avoids that.
+        with torch.cuda.device(index):
+            runtime.load("crop", torch.device("cuda", index))
     except Exception as error:  # CuPy, NVRTC and the loader of their libraries each have their own classes.
         if re.search("out of memory|busy or unavailable", str(error)):  # PyTorch could not use the GPU either.
             raise

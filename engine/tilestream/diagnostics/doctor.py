@@ -107,13 +107,11 @@ def _import_optional(module: str, prefix: str) -> str:
 
 
 def _describe_gpu(index: int) -> str:
-    import torch
-
     from ..core.devices import resolve_device
 
     # This raises an error if other programs have taken the GPU.
-    gpu = torch.cuda.get_device_properties(resolve_device(f"cuda:{index}", warn=False).memory)
-    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
+    gpu = resolve_device(f"cuda:{index}", warn=False)
+    return f"{gpu.name}, {gpu.memory_budget(gpu_fraction=1, cpu_bytes=0) / 2**30:.0f} GiB"
 
 
 def _decode_a_slide(device: str) -> str:
