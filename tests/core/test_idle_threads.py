@@ -54,6 +54,7 @@ def test_the_settings_of_the_user_stay(monkeypatch, own):
         ("0.10 0.10 0.10 6/200 77", 8, False),  # The other tasks are brief.
         ("4.00 4.00 4.00 5/200 77", 8, True),
         ("4.00 4.00 4.00 5/200 77", 2, False),
+        ("", 8, False),
     ],
 )
 def test_a_machine_is_busy_when_others_keep_using_its_cpus(monkeypatch, tmp_path, load, own_cpus, expected):

@@ -60,7 +60,7 @@ def _is_busy(load_file: Path = Path("/proc/loadavg")) -> bool:
     """Whether other processes use a quarter of the CPUs, both now and over the last minute."""
     try:
         average, _, _, tasks, _ = load_file.read_text().split()
-    except OSError:
+    except (OSError, ValueError):  # A container may replace the file with an empty one.
         return False
     cpus, others = os.cpu_count() or 1, int(tasks.split("/")[0]) - 1
     # A job that a scheduler has bound to some of the CPUs usually has them to itself.
