@@ -19,7 +19,8 @@ WIDTH, ROWS_PER_SLIDE = 1024, 10_000
 # VmHWM starts again in a new program, whereas getrusage's peak includes that of the parent process.
 POOL = """
 import json, re, sys, time
-import tilestream as ts, tilestream.analyses.pool.job, tilestream.runs.half_sums
+import tilestream as ts, tilestream.analyses.pool.job
+ts.open_run(sys.argv[2]).slide_features()
 wall, cpu = time.perf_counter(), time.process_time()
 ts.pool(sys.argv[1])
 wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
@@ -54,14 +55,16 @@ def test_mean(benchmark, report, tmp_path):
     slide_ids = [f"slide-{number}" for number in range(ROWS // ROWS_PER_SLIDE)]
     run = feature_run(tmp_path / "run", ((slide_id, rows) for slide_id in slide_ids))
     files, size = [chunk_path(run.store_path(each), "features") for each in slide_ids], rows.nbytes * len(slide_ids)
+    # Pooling this one tile loads the compiled code, which takes the same time for any size of run.
+    first = feature_run(tmp_path / "first", {"a": rows[:1]})
     disk = min(seconds_to_read(files, threads) for threads in (1, 4))
     evict(files)
-    output = benchmark.pedantic(subprocess.check_output, ([sys.executable, "-c", POOL, run.path],))
+    output = benchmark.pedantic(subprocess.check_output, ([sys.executable, "-c", POOL, run.path, first.path],))
     seconds, cpu_seconds, peak = json.loads(output)
     report("rows", ROWS)
     report("disk GB/s", size / disk / 1e9, "the faster of 1 and 4 threads")
-    report("pool GB/s", size / seconds / 1e9, "without Python's imports")
+    report("pool GB/s", size / seconds / 1e9, "without starting Python and loading the code")
     report("pool GB per CPU second", size / cpu_seconds / 1e9)
     report("fraction of the disk's rate", disk / seconds, "0.8")
-    report("seconds, with the imports", benchmark.stats["median"])
+    report("seconds, whole process", benchmark.stats["median"])
     report("peak GB", peak / 1e9, "under 2")

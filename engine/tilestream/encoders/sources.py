@@ -12,14 +12,14 @@ from ..core.errors import InputError, one_line
 from ..core.user_code import is_reference, load_function
 from .catalogue import RESNET50, NamedEncoder, find_named
 from .checkpoint import EncoderCheckpoint
-from .from_timm import create_named_vit, create_timm, from_module
-from .from_transformers import load_transformers
+from .from_timm import create_named_timm, create_timm, from_module
+from .from_transformers import load_transformers, untrained_transformers
 from .network import LoadedModel
 from .settings import EncoderSettings, Preprocessing
 from .weights import config_folder, explain_load_errors, has_parameters, load_strictly, read_weights, select_weights
 
 # These names of timm's have the same form as MODULE:FUNCTION.
-_TIMM_PREFIXES = ("timm:", "hf_hub:")
+TIMM_PREFIXES = ("timm:", "hf_hub:")
 
 
 def load_model(settings: EncoderSettings, checkpoint: EncoderCheckpoint | None, pretrained: bool) -> LoadedModel:
@@ -35,7 +35,7 @@ def load_model(settings: EncoderSettings, checkpoint: EncoderCheckpoint | None, 
     folder = Path(name).expanduser()
     is_folder = folder.is_dir() and bool(config_folder(folder))
     with explain_load_errors(name, bool(weights) or is_folder, hub_id=name.rpartition(":")[2]):
-        if settings.module is not None or (is_reference(name) and not name.startswith(_TIMM_PREFIXES)):
+        if settings.module is not None or (is_reference(name) and not name.startswith(TIMM_PREFIXES)):
             return _from_user_code(settings)
         if is_folder:
             return _from_config(folder.resolve().name, str(folder), weights or folder, pretrained, size)
@@ -47,11 +47,17 @@ def load_model(settings: EncoderSettings, checkpoint: EncoderCheckpoint | None, 
 def _from_checkpoint(checkpoint: EncoderCheckpoint, size: int | None) -> LoadedModel:
     if checkpoint.collapsed:
         raise InputError(f"{checkpoint.file} collapsed in training and gives all tiles the same output; train it again")
-    model = checkpoint.backbone()
-    if size not in (None, checkpoint.tiles["size"]):
-        model = create_timm(checkpoint.arch, checkpoint.file, True, size, size_from_weights=True)
+    name = f"{checkpoint.arch} from pretrain"
+    if checkpoint.library == "transformers":
+        loaded = untrained_transformers(name, checkpoint.arguments)
+        checkpoint.load_into(loaded.model)
+    elif size in (None, checkpoint.tiles["size"]):
+        loaded = from_module(name, checkpoint.backbone())
+    else:
+        arguments = {key: value for key, value in checkpoint.arguments.items() if key != "img_size"}
+        loaded = from_module(name, create_timm(checkpoint.arch, checkpoint.file, True, size, True, arguments))
     return replace(
-        from_module(f"{checkpoint.arch} from pretrain", model),
+        loaded,
         preprocessing=Preprocessing(checkpoint.tiles["size"], mean=tuple(checkpoint.mean), std=tuple(checkpoint.std)),
         # A model trained in bfloat16 may exceed the range of float16.
         preferred_precision="bfloat16" if checkpoint.precision == "bfloat16" else "float16",
@@ -70,7 +76,7 @@ def _from_catalogue(named: NamedEncoder, weights: Path | None, pretrained: bool,
             is_truncated_resnet=True,
         )
     if named.library == "timm":
-        loaded = from_module(named.name, create_named_vit(named, weights, pretrained, size))
+        loaded = from_module(named.name, create_named_timm(named, weights, pretrained, size))
     else:
         loaded = load_transformers(named.name, named.hub_id, weights, pretrained, named)
     return replace(

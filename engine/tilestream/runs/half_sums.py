@@ -9,17 +9,21 @@ from numpy.typing import NDArray
 
 # With its bits moved into a float32, a finite float16 is exact except for the difference in exponent bias.
 _SHIFT, _SIGN_AND_VALUE, _BIAS = 13, 0x8FFFFFFF, 2.0**112
+_ROWS_IN_FLOAT32 = 256
 
 
 def column_sums(rows: NDArray[np.float16]) -> NDArray[np.float64]:
-    """Return the sum of each column of finite values. It has float32's precision, so give a few hundred rows."""
-    return _scaled_sums(rows.view(np.int16)).astype(np.float64) * _BIAS
+    """Return the sum of each column. All values must be finite."""
+    return _scaled_sums(rows.view(np.int16)) * _BIAS
 
 
 @numba.njit(nogil=True, cache=True)
-def _scaled_sums(bits: NDArray[np.int16]) -> NDArray[np.float32]:
-    sums = np.zeros(bits.shape[1], np.float32)
-    for row in range(bits.shape[0]):
-        for column in range(bits.shape[1]):
-            sums[column] += np.uint32((np.int32(bits[row, column]) << _SHIFT) & _SIGN_AND_VALUE).view(np.float32)
-    return sums
+def _scaled_sums(bits: NDArray[np.int16]) -> NDArray[np.float64]:
+    total = np.zeros(bits.shape[1])
+    for start in range(0, len(bits), _ROWS_IN_FLOAT32):
+        sums = np.zeros(bits.shape[1], np.float32)
+        for row in range(start, min(start + _ROWS_IN_FLOAT32, len(bits))):
+            for column in range(bits.shape[1]):
+                sums[column] += np.uint32((np.int32(bits[row, column]) << _SHIFT) & _SIGN_AND_VALUE).view(np.float32)
+        total += sums
+    return total

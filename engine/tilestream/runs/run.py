@@ -212,6 +212,16 @@ class Run:
         """
         return {record["slide_id"]: digest_of(record) for record in self.records() if record["status"] != "failed"}
 
+    def tile_digests(self, slide_ids: Sequence[str]) -> list[str]:
+        """Hashes that change with the slides' stored arrays, and also with the tiles that a view selects."""
+        stored, digests = self.slide_digests(), []
+        for slide_id in slide_ids:
+            digest = stored.get(slide_id, "")
+            if digest and self._is_view and self.count_tiles(slide_id) < self.usable_record(slide_id)["tiles"]:
+                digest += "-" + hashlib.sha256(self.selection(slide_id)[0].astype("<i8").tobytes()).hexdigest()[:16]
+            digests.append(digest)
+        return digests
+
     def fingerprints(self, record: Record, may_read_features: bool = True) -> set[str]:
         """Return hashes of a finished slide's file, pixels and features. Slides that share a hash are copies.
 

@@ -45,6 +45,8 @@ class ImportConfig(JobConfig, ImportSettings):
 
 @dataclass(frozen=True)
 class ExportConfig(JobConfig, RegionSettings):
+    reads = ("pool",)
+
     run: StrPath = argument("The run folder.")
     out: StrPath = required_option("The folder to write.")
     _: KW_ONLY

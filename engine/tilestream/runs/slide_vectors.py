@@ -25,7 +25,7 @@ Vectors = NDArray[np.float32]
 PoolFunction = Callable[[NDArray[np.float32], Indices, float], Any]
 """Takes a slide's features [N, width], coordinates [N, 2] and tile spacing, and returns its vector."""
 
-_BLOCK_BYTES, _MOST_BLOCK_ROWS = 1 << 19, 256
+_BLOCK_BYTES = 1 << 20
 _FEWEST_READERS, _MOST_READERS = 4, 16
 _NOT_FINITE = "has features that are not finite; embed or import it again"
 
@@ -44,7 +44,7 @@ class FeatureSource(Protocol):
     def selection(self, slide_id: str) -> tuple[Indices, Any]: ...
     def usable_record(self, slide_id: str) -> dict[str, Any]: ...
     def store_path(self, slide_id: str) -> Path: ...
-    def slide_digests(self) -> dict[str, str]: ...
+    def tile_digests(self, slide_ids: Sequence[str]) -> list[str]: ...
 
 
 def mean_vectors(run: FeatureSource, slide_ids: Sequence[str]) -> Vectors:
@@ -132,12 +132,12 @@ def _require_tiles(run: FeatureSource, slide_id: str) -> int:
 
 
 def _mean(run: FeatureSource, slide_id: str) -> Vectors:
-    """Read the features in blocks that stay in the CPU's cache while they are checked and added."""
+    """Read the features in blocks, so that the memory does not depend on the size of the slide."""
     from .half_sums import column_sums  # This imports Numba, which is slow.
 
     width, stored, count = run.encoder["width"], run.usable_record(slide_id)["tiles"], _require_tiles(run, slide_id)
     selected = run.selection(slide_id)[0] if count < stored else None
-    block_rows = min(max(1, _BLOCK_BYTES // (2 * width)), _MOST_BLOCK_ROWS)
+    block_rows = max(1, _BLOCK_BYTES // (2 * width))
     block, total = np.empty((block_rows, width), "<f2"), np.zeros(width)
     with chunk_path(run.store_path(slide_id), "features").open("rb") as file:
         for start in range(0, stored, block_rows):

@@ -1,8 +1,6 @@
 """The file of slide vectors that `pool` writes, and finding one that is still true of a run."""
 
-import hashlib
 import io
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from zipfile import BadZipFile
@@ -22,7 +20,7 @@ class StoredVectors:
     slide_ids: list[str]
     vectors: Vectors
     digests: list[str]
-    """The `tile_digests` of the slides when they were pooled."""
+    """The `Run.tile_digests` of the slides when they were pooled."""
     patient_ids: list[str]
     """It is empty unless the vectors were also pooled by patient."""
     patient_vectors: Vectors
@@ -40,17 +38,6 @@ class StoredVectors:
         except (BadZipFile, EOFError, KeyError, OSError, ValueError) as error:
             raise InputError(f"cannot read {file} ({one_line(error)}); run `tilestream pool` again") from error
         return cls(**{name: array if name.endswith("vectors") else array.tolist() for name, array in arrays.items()})
-
-
-def tile_digests(run: FeatureSource, slide_ids: Sequence[str]) -> list[str]:
-    """Return hashes that change with the slides' stored arrays, and with the tiles that a view selects."""
-    stored, digests = run.slide_digests(), []
-    for slide_id in slide_ids:
-        digest = stored.get(slide_id, "")
-        if digest and run.count_tiles(slide_id) < run.usable_record(slide_id)["tiles"]:
-            digest += "-" + hashlib.sha256(run.selection(slide_id)[0].astype("<i8").tobytes()).hexdigest()[:16]
-        digests.append(digest)
-    return digests
 
 
 def find_stored(run: FeatureSource, method: str, by_patient: bool = False) -> StoredVectors:
@@ -72,7 +59,7 @@ def find_stored(run: FeatureSource, method: str, by_patient: bool = False) -> St
             f"{run.path} has no {'patient' if by_patient else 'slide'} vectors of the method {method!r}; "
             f"check the name, and run {command} first, or give the folder that it wrote"
         )
-    if current := [each for each in found if each.digests == tile_digests(run, each.slide_ids)]:
+    if current := [each for each in found if each.digests == run.tile_digests(each.slide_ids)]:
         return max(current, key=lambda each: len(each.slide_ids))
     raise InputError(
         f"the stored {method} vectors were pooled from other tiles or features than these of {run.path}; "

@@ -160,7 +160,7 @@ def _check(step: Step, earlier: list[Path]) -> _CheckedStep:
     ]
     # An encoder is a name or a path, and a model is a result or the run that holds one.
     encoders = [_normalised(text) for text in texts.get("encoder", ())]
-    functions = filter(is_reference, texts.get("encoder", []) + texts.get("segmenter", []))
+    functions = filter(is_reference, texts.get("encoder", []) + texts.get("segmenter", []) + texts.get("method", []))
     code = [file for function in functions for file in code_files(function)]
     inputs = [_normalised(text) for text in needed if text not in slides] + encoders
     inputs += [_normalised(str(file)) for file in code]

@@ -17,7 +17,7 @@ from ...runs.results.reader import default_output
 from ...runs.results.writer import write_result
 from ...runs.run import Run, open_run
 from ...runs.slide_vectors import MEAN, PoolFunction, Vectors, as_frame, pool_each
-from ...runs.stored_vectors import VECTORS, StoredVectors, tile_digests
+from ...runs.stored_vectors import VECTORS, StoredVectors
 from ...tiling.settings import RegionSettings
 from ..common.run_tiles import UsableSlides
 from .result import PoolFacts, PoolResult
@@ -38,8 +38,8 @@ def run(config: PoolConfig) -> PoolResult:
     question = {"method": method, "tables": config.table, "by_patient": config.by_patient}
     question |= {name: origin.get(name) for name in ("weights_sha256", "revision")}
     with write_result(out, "pool", cohort, regions, runs=[selected], question=question) as draft:
-        digests = dict(zip(slides.slide_ids, tile_digests(selected, slides.slide_ids), strict=True))
-        vectors, errors = _pool(selected, slides.slide_ids, function)
+        digests = dict(zip(slides.slide_ids, selected.tile_digests(slides.slide_ids), strict=True))
+        vectors, tiles, errors = _pool(selected, slides.slide_ids, function)
         draft.used_slides(vectors)
         slide_ids, rows = list(vectors), np.stack(list(vectors.values()))
         by_patient = as_frame(slide_ids, rows).groupby(patients).mean() if config.by_patient else as_frame([], rows[:0])
@@ -53,7 +53,7 @@ def run(config: PoolConfig) -> PoolResult:
         )
         stored.write(draft.file(VECTORS))
 
-        tiles, reasons = {each: selected.count_tiles(each) for each in slide_ids}, slides.left_out | errors
+        reasons = slides.left_out | errors
         table = [(each, slides.patient_of(each), tiles.get(each, 0), reasons.get(each, "")) for each in tiles | reasons]
         draft.table("slides.csv", pd.DataFrame(sorted(table), columns=["slide_id", "patient_id", "tiles", "reason"]))
         draft.facts |= PoolFacts(
@@ -86,9 +86,11 @@ def _load_method(config: PoolConfig, run: Run, slide_ids: list[str]) -> tuple[Po
     return model, model.origin
 
 
-def _pool(run: Run, slide_ids: list[str], function: PoolFunction | None) -> tuple[dict[str, Vectors], dict[str, str]]:
-    """Return the vectors, and the reason for each slide that has none."""
-    console, vectors, errors = plain_console(quiet=False), {}, {}
+def _pool(
+    run: Run, slide_ids: list[str], function: PoolFunction | None
+) -> tuple[dict[str, Vectors], dict[str, int], dict[str, str]]:
+    """Return the vectors, the number of tiles behind each, and the reason for each slide that has none."""
+    console, vectors, tiles, errors = plain_console(quiet=False), {}, {}, {}
     outcomes = track(
         pool_each(run, slide_ids, function),
         "pooling",
@@ -101,10 +103,10 @@ def _pool(run: Run, slide_ids: list[str], function: PoolFunction | None) -> tupl
         if isinstance(outcome, SlideError):
             errors[slide_id] = str(outcome)
         else:
-            vectors[slide_id] = outcome
+            vectors[slide_id], tiles[slide_id] = outcome, run.count_tiles(slide_id)
     if not vectors:
         raise InputError(f"no slide could be pooled: {errors[slide_ids[0]]}")
-    return vectors, errors
+    return vectors, tiles, errors
 
 
 def _failure_notes(errors: dict[str, str]) -> list[str]:

@@ -21,6 +21,8 @@ class SearchSettings:
 
 @dataclass(frozen=True)
 class SearchConfig(JobConfig, SearchSettings, CohortSettings, RegionSettings):
+    reads = ("pool",)
+
     run: StrPath = argument(RUN_HELP)
     slide: str = argument("The id of the slide, or of the slide that holds the tile.")
     x: int | None = argument("The x coordinate of any point in the tile, in level-0 pixels.", None)
