@@ -1,19 +1,27 @@
 """What the host does once and not twice: planning, decoding, waiting for the device, and copying."""
 
+import errno
+import os
 import shutil
 import threading
+import time
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import tilestream as ts
 from tests.support.files import collect, jpeg, openslide_region, tiles_of, write_encoded, write_tiff
+from tests.support.outlines import feature, ring, write
+from tilestream.cohorts.slide_list import SlideSource
 from tilestream.core.devices import Device, Download
 from tilestream.demo.slides import write_slide
 from tilestream.slides.decoding.jpeg import decode_tile
-from tilestream.stream import chunks, plan, windows
+from tilestream.stream import chunks, plan, plan_cache, windows
+from tilestream.tiling.tissue.result import Tissue
 from tilestream_kernels import runtime
 
 
@@ -62,11 +70,91 @@ def test_a_changed_slide_setting_or_function_is_planned_again(tmp_path, scene, o
         assert collect(path, tiles_of=lambda _, corner=corner: ([corner], 256))[1].tolist() == [corner]
 
 
-def test_only_a_chosen_plan_folder_must_be_writable(slide_file, tmp_path, overviews):
+def test_edited_annotations_and_masks_are_planned_again(slide_file, tmp_path, overviews):
+    for option in ("annotations", "masks"):
+        stream = ts.TileStream(slide_file, device="cpu", **{option: write(tmp_path / option / "scene.geojson", [])})
+        for x in (512, 768):
+            write(tmp_path / option / "scene.geojson", feature(ring(x, 512, x + 256, 768)))
+            assert [batch.coords.tolist() for batch in stream] == [[[x, 512]]]
+
+
+def test_a_slide_that_is_edited_while_it_is_planned_leaves_no_plan(slide_file, tmp_path, overviews, monkeypatch):
+    write(file := tmp_path / "scene.geojson", feature(ring(512, 512, 768, 768)))
+    original = file.read_bytes()
+    with monkeypatch.context() as patch:
+        record_calls(patch, plan, "read_overview", [], lambda *_: write(file, feature(ring(768, 512, 1024, 768))))
+        assert collect(slide_file, annotations=file)[1].tolist() == [[768, 512]]
+    file.write_bytes(original)
+    assert collect(slide_file, annotations=file)[1].tolist() == [[512, 512]]
+
+
+def test_a_folder_whose_inner_file_is_rewritten_has_another_plan(slide_file, tmp_path):
+    (chunk := tmp_path / "a.zarr" / "0" / "0").parent.mkdir(parents=True)
+    plans, paths = plan_cache.PlanCache(ts.CacheSettings(), ts.TileStream(slide_file).config), []
+    for content in (b"first", b"second"):
+        chunk.write_bytes(content)
+        paths.append(plans._path(SlideSource(tmp_path / "a.zarr"), 0.5, ".grid"))
+    assert all(paths) and paths[0] != paths[1]
+
+
+@pytest.mark.parametrize("sampler", [None, ts.UniformSampler(steps=2)])
+@pytest.mark.parametrize("fault", ["read-only", "full", "no home"])
+def test_a_plan_cache_that_cannot_be_written_fails_no_job(six_slides, tmp_path, monkeypatch, caplog, sampler, fault):
+    def images(folder):
+        cache = ts.CacheSettings(plan_cache=folder)
+        stream = ts.TileStream(six_slides[:2], 64, 2, sampler=sampler, batch_size=8, device="cpu", cache=cache)
+        return torch.cat([batch.images for batch in stream])
+
+    def fail(*_, **__):
+        number = errno.ENOSPC if fault == "full" else errno.EROFS
+        raise OSError(number, os.strerror(number))
+
+    expected, folder = images(tmp_path / "good"), tmp_path / "bad"
+    if fault == "full":
+        monkeypatch.setattr(os, "fsync", fail)
+    elif fault == "no home":
+        folder = "~no-such-user/plans"
+    else:
+        monkeypatch.setattr(Path, "mkdir", fail)
+    assert torch.equal(images(folder), expected)
+    assert fault == "no home" or "cannot store plans in" in caplog.text
+    assert not list(tmp_path.glob("bad/*"))
+
+
+def test_only_a_chosen_plan_folder_is_refused_for_being_a_file(slide_file, tmp_path, overviews):
     (tmp_path / "cache").touch()
     assert collect(slide_file)[2].status == "done"
     with pytest.raises(ts.InputError, match="cannot store plans"):
         collect(slide_file, cache=ts.CacheSettings(plan_cache=tmp_path / "cache" / "plans"))
+
+
+def test_the_default_folder_loses_old_plans_and_keeps_to_its_limit(slide_file, overviews, monkeypatch):
+    monkeypatch.setattr(plan_cache, "_MAX_GRID_BYTES", 2500)
+    (folder := ts.CacheSettings().plan_folder).mkdir(parents=True)
+    ages = {"a.grid": 1, "b.plan": 2, "c.grid": 3, "d.grid": 4, "e.plan": 89, "f.plan": 91, "notes.txt": 200}
+    for name, days in ages.items():
+        (folder / name).write_bytes(bytes(1000))
+        os.utime(folder / name, (time.time() - days * 86400,) * 2)
+    collect(slide_file)
+    assert [name for name in ages if not (folder / name).exists()] == ["d.grid", "f.plan"]
+    (own,) = (path for path in folder.iterdir() if path.name not in ages)
+    os.utime(own, (0, 0))
+    collect(slide_file)
+    assert len(overviews) == 1 and own.stat().st_mtime > time.time() - 600
+
+
+@pytest.mark.parametrize("options", [{"max_background": 0.2}, {"tiles_of": lambda _: ([[512, 512]], 256)}])
+def test_the_masks_are_measured_once_and_the_stain_fit_is_the_same(slide_file, overviews, monkeypatch, options):
+    expected = collect(slide_file, stain="vahadane")[2]
+    measured = record_calls(monkeypatch, Tissue, "fractions", [])
+    report = collect(slide_file, stain="vahadane", **options)[2]
+    assert (len(measured), report.stains, report.stain_peaks) == (5, expected.stains, expected.stain_peaks)
+
+
+def test_keep_takes_a_data_frame(slide_file):
+    for x in (512, 768):
+        table = pd.DataFrame({"slide_id": ["scene"], "x": [x], "y": [512]})
+        assert collect(slide_file, keep=table)[1].tolist() == [[x, 512]]
 
 
 @pytest.mark.parametrize(("progressive", "crops"), [((), 1), ((1, 6), 2)])

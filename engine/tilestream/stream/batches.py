@@ -1,9 +1,10 @@
 """Regroups rendered chunks into batches, and completes each slide's report."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,11 @@ from .plan import SlideJob
 MAX_DAMAGED_FRACTION = 0.01
 
 
-@dataclass(frozen=True)
+# It is not frozen, because Lightning assigns to the fields of its copy when it changes their precision.
+@dataclass
 class Batch:
+    """Tiles, with the slide and the position of each."""
+
     images: torch.Tensor
     """uint8 [N, H, W, 3], on the stream's device."""
     slide: torch.Tensor
@@ -33,9 +37,21 @@ class Batch:
     """With a sampler, float64 [N], each tile's true pixel size, on the CPU."""
     views: Sequence[torch.Tensor] = ()
     """The augmented views, if the stream has `views`."""
+    _on_use: Callable[[], None] | None = field(default=None, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.slide)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """Return the batch with all its tensors on `device`. Lightning calls this before each step."""
+        if self._on_use:
+            self._on_use()
+
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(device=device, non_blocking=non_blocking)
+
+        tensors: dict[str, Any] = {name: moved(value) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, views=[moved(view) for view in self.views], **tensors)
 
 
 @dataclass(frozen=True)
@@ -55,8 +71,13 @@ class _Piece:
         return self.images[first:stop] if stop - first == len(self.rows) else None
 
 
-def batches(chunks: Iterable[list[ChunkPart]], batch_size: int, device: Device) -> Iterator[Batch | SlideJob]:
-    """Yield full batches, and a short one at the end or at an empty chunk. A slide's job follows its last tile."""
+def batches(
+    chunks: Iterable[list[ChunkPart]], batch_size: int, device: Device, skipped: int = 0
+) -> Iterator[Batch | SlideJob]:
+    """Yield full batches, and a short one at the end or at an empty chunk. A slide's job follows its last tile.
+
+    The first `skipped` tiles of the first slide are counted in its report, but are in no batch.
+    """
     pieces: list[_Piece] = []
     ended: list[SlideJob] = []
     remaining, since = batch_size, time.perf_counter()
@@ -66,7 +87,8 @@ def batches(chunks: Iterable[list[ChunkPart]], batch_size: int, device: Device) 
             yield from ended
             pieces, ended, remaining = [], [], batch_size
         for part in parts:
-            job, start = part.job, 0
+            job, start = part.job, min(skipped, len(part.kept))
+            skipped = 0 if part.is_last else skipped - start
             _add_to_report(part)
             while start < len(part.kept) and job.report.status != "failed":
                 own = slice(start, start + remaining)

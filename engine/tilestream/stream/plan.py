@@ -33,7 +33,7 @@ from ..stain.vahadane import (
 )
 from ..tiling.grid import choose_geometry, grid_positions
 from ..tiling.regions.regions import RegionSelector
-from ..tiling.selection import TileSelection, on_tissue, select_tiles
+from ..tiling.selection import TileCoverage, TileSelection, select_tiles
 from ..tiling.settings import MAX_BACKGROUND, TileSettings
 from ..tiling.tissue.detection import TissueDetector
 from ..tiling.tissue.features import Colour
@@ -220,7 +220,12 @@ def _plan(source: SlideSource, config: StreamConfig, job: SlideJob) -> SlidePlan
     with _own_stream(config.device):
         overview = read_overview(slide, config.device)
     tissue = config.detector(overview)
-    candidates, likely = on_tissue(grid if given is None else given, geometry, tissue, settings.background_limit)
+    fits = stored_stain_fit(config, slide.id)
+    # The stain fit uses the whole grid, so that a tile looks the same whichever other tiles are selected.
+    wanted = grid if given is None else given
+    fit_needs_grid = given is not None and settings.stain == "vahadane" and fits is None
+    coverage = TileCoverage.measure(np.concatenate([wanted, grid]) if fit_needs_grid else wanted, geometry, tissue)
+    candidates, likely = coverage.subset(slice(len(wanted))).on_tissue(settings.background_limit)
     selection, tiles = select_tiles(slide, candidates, likely, config.regions, settings)
     background = np.array([tissue.background or (WHITE,) * 3], np.float64)
     plan = SlidePlan(slide, selection, background, tissue.background_cutoff)
@@ -232,11 +237,10 @@ def _plan(source: SlideSource, config: StreamConfig, job: SlideJob) -> SlidePlan
     job.emptied_by = "the tile list has none" if given is not None and not len(given) else tiles.emptied_by
     if settings.stain != "vahadane" or not len(selection.coords):
         return plan
-    fits = stored_stain_fit(config, slide.id)
     if fits is None:
-        # The fit uses all the tissue, so that a tile looks the same whichever other tiles are selected.
-        if given is not None or settings.background_limit != MAX_BACKGROUND:
-            candidates, likely = on_tissue(grid, geometry, tissue, MAX_BACKGROUND)
+        candidates, likely = coverage.subset(slice(len(wanted) if fit_needs_grid else 0, None)).on_tissue(
+            MAX_BACKGROUND
+        )
         fits = _fit_stain(replace(plan, selection=candidates.subset(likely)) if likely.any() else plan, config)
     report.stains, report.stain_peaks = fits.stains[0].tolist(), fits.peaks[0].tolist()
     report.stain_flag = str(fits.flags[0])

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import logging
+import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,11 +20,12 @@ from safetensors.numpy import save
 
 from ..cohorts.slide_list import SlideSource
 from ..core.arrays import Arrays
-from ..core.atomic_writes import replace_file
+from ..core.atomic_writes import remove_abandoned, replace_file
 from ..core.errors import InputError, SlideError, one_line
 from ..core.locks import locked
 from ..slides.decoding.cpu import Layer
 from ..slides.files import companions, real_name
+from ..slides.fingerprint import Fingerprint
 from ..slides.reader import Level, TileIndex, to_level
 from ..slides.slide import Slide
 from ..storage.indexed_file import CHANGED, IndexedFile
@@ -30,6 +34,7 @@ from ..tiling.grid import Geometry
 from ..tiling.jitter import jitter_bounds
 from ..tiling.selection import TileSelection
 from .plan import ListedTiles, SlideJob, SlidePlan, StreamConfig, start_job, stored_stain_fit
+from .settings import CacheSettings
 from .slide_report import SlideReport
 from .windows import CropSpec
 
@@ -37,6 +42,8 @@ from .windows import CropSpec
 _FORMAT = 6
 # Slides with no tile index are read through a library, which holds a file and a cache for each.
 _OPEN_SLIDES = 32
+# The limits of the default folder. A sampler's plans have no limit of size, because a running job keeps them mapped.
+_MAX_GRID_BYTES, _MAX_UNUSED_DAYS = 2 * 10**9, 90
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,11 @@ class SamplingPlan:
 
 
 class PlanCache:
-    def __init__(self, folder: Path, config: StreamConfig) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, cache: CacheSettings, config: StreamConfig) -> None:
+        self._config, self._is_default_folder, self._can_store = config, not cache.plan_cache, True
+        self._folder: Path | None = None
+        with suppress(RuntimeError):  # A user in a container may have no home folder.
+            self._folder = cache.plan_folder
         settings = config.settings
         self._open = lru_cache(_OPEN_SLIDES)(
             lambda source: source.open(settings.slide_mpp, settings.reader, settings.icc)
@@ -71,12 +81,12 @@ class PlanCache:
             if job.plan is None:
                 return job.report, None
             stored = _flatten(job, config)
-            if path:
+            if path and path == self._path(source, mpp, ".plan"):  # No file was edited during planning.
                 self._store(path, *stored)
                 stored = _load(path) or stored
         return _restore(*stored, partial(self._reopen, source), self._config.device.kernels)
 
-    def grid_job(self, index: int, source: SlideSource, must_store: bool) -> SlideJob:
+    def grid_job(self, index: int, source: SlideSource) -> SlideJob:
         """Like `start_job`, but a slide that was planned before is only opened."""
         settings = self._config.settings
         path = None if self._config.draws_masks else self._path(source, settings.mpp, ".grid")
@@ -85,17 +95,15 @@ class PlanCache:
                 slide = source.open(settings.slide_mpp, settings.reader, settings.icc)
                 return _restore_grid(index, slide, *stored, self._config.device.kernels)
         job = start_job(index, source, self._config)
-        if path and job.plan:
-            try:
-                self._store(path, *_flatten_grid(job, job.plan))
-            except InputError:
-                if must_store:
-                    raise
+        if path and job.plan and path == self._path(source, settings.mpp, ".grid"):
+            self._store(path, *_flatten_grid(job, job.plan))
         return job
 
     def _path(self, source: SlideSource, mpp: float, suffix: str) -> Path | None:
         """Where the plan is stored, or None if nothing identifies it."""
         lists = self._config.tiles_of
+        if not self._folder:
+            return None
         # The code of a function or object does not identify its weights or its data.
         if callable(self._config.settings.segmenter) or (lists and not isinstance(lists, ListedTiles)):
             return None
@@ -103,7 +111,10 @@ class PlanCache:
             stats = [file.stat() for file in (source.path, *companions(source.path))]
             listed = lists.fingerprint(source.id) if isinstance(lists, ListedTiles) else ""
             fit = stored_stain_fit(self._config, source.id)
+            # The date of a folder, such as an OME-Zarr, does not change when a file in it is rewritten.
+            is_folder = isinstance(source.path, Path) and source.path.is_dir()
             own = [
+                [Fingerprint.of(source.path).series if is_folder else "", self._config.regions.file_names(source.id)],
                 [str(source.path.absolute()), real_name(source.path), source.mpp, source.opened_with, source.refusal],
                 [source.scene, fit and [array.tolist() for array in vars(fit).values()]],
                 [(stat.st_size, stat.st_mtime_ns) for stat in stats],
@@ -114,23 +125,58 @@ class PlanCache:
         return self._folder / (hashlib.sha256((self._shared_key + json.dumps(own)).encode()).hexdigest()[:32] + suffix)
 
     def _store(self, path: Path, metadata: dict[str, Any], arrays: Arrays) -> None:
+        """If the folder is full or read-only, the job continues with its plans in memory."""
+        if not self._can_store:
+            return
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if self._is_default_folder:
+                _remove_old_plans_once(path.parent)
             # Another machine may have mapped this plan meanwhile. On NFS, replacing the file would crash it.
             with locked(path.with_suffix(".lock")):
                 if not _load(path):
                     replace_file(path, save(arrays, {"plan": json.dumps(metadata)}))
         except OSError as error:
-            raise InputError(
-                f"cannot store plans in {self._folder} ({one_line(error)}); "
-                "free some space, or choose another --plan-cache"
-            ) from error
+            if isinstance(error, FileExistsError | NotADirectoryError) and not self._is_default_folder:
+                raise InputError(
+                    f"cannot store plans in {path.parent}, because a file is in its place; choose another --plan-cache"
+                ) from error
+            self._can_store = False
+            _warn_once(path.parent, error.strerror or one_line(error))
 
     def _reopen(self, source: SlideSource, number: int, level: Level) -> Slide:
         slide = self._open(source)
         if slide.levels[number : number + 1] != (level,):
             raise SlideError(CHANGED)
         return slide
+
+
+@cache
+def _warn_once(folder: Path, cause: str) -> None:
+    logging.getLogger("tilestream").warning(
+        "warning: cannot store plans in %s (%s), so the slides will be planned again next time; "
+        "free some space, or set XDG_CACHE_HOME or the plan cache to another folder",
+        folder,
+        cause,
+    )
+
+
+@cache
+def _remove_old_plans_once(folder: Path) -> None:
+    """Remove the plans that have long been unused, and the least recently used grid plans beyond their limit."""
+    with suppress(OSError):
+        remove_abandoned(folder)
+    found = []
+    for path in (*folder.glob("*.plan"), *folder.glob("*.grid")):
+        with suppress(OSError):
+            found.append((path.stat(), path))
+    grid_bytes, oldest = 0, time.time() - _MAX_UNUSED_DAYS * 24 * 3600
+    for stat, path in sorted(found, key=lambda each: -each[0].st_mtime):
+        is_grid = path.suffix == ".grid"
+        grid_bytes += stat.st_size * is_grid
+        if stat.st_mtime < oldest or (is_grid and grid_bytes > _MAX_GRID_BYTES):
+            with suppress(OSError):
+                path.unlink()
 
 
 def _flatten(job: SlideJob, config: StreamConfig) -> tuple[dict[str, Any], Arrays]:
@@ -184,6 +230,8 @@ def _restore_grid(index: int, slide: Slide, metadata: dict[str, Any], arrays: Ar
     geometry, report = Geometry(**metadata["geometry"]), SlideReport(**metadata["report"])
     slide.layer(geometry.level)  # Index the level now, so that an error fails only this slide.
     report.decoder, report.bounds = slide.decoder(geometry.level, on_gpu), slide.reader.header.bounds
+    # These are copied, so that another job may remove the file.
+    arrays = {name: array.copy() for name, array in arrays.items()}
     # Only planning reads the tiles' coverage, so it is not stored.
     unknown = np.full(len(arrays["coords"]), np.nan)
     selection = TileSelection(
@@ -199,11 +247,14 @@ def _restore_grid(index: int, slide: Slide, metadata: dict[str, Any], arrays: Ar
 
 
 def _load(path: Path) -> tuple[dict[str, Any], Arrays] | None:
+    with suppress(OSError):
+        if time.time() - path.stat().st_mtime > 24 * 3600:
+            os.utime(path)  # Its date says when it was last used.
     try:
         # PyTorch's tensors are views of a mapping that holds no file open. NumPy's would be copies.
         with safe_open(path, "pt") as file:
             return json.loads(file.metadata()["plan"]), {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError):
+    except (OSError, SafetensorError, ValueError):
         return None
 
 

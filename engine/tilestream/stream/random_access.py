@@ -83,7 +83,7 @@ class RandomAccess:
         self._unusable_mpps: dict[int, str] = {}
         self._found_blurred: dict[int, BoolArray] = {}
         self._lock = threading.Lock()
-        self._plan_all(slides, mpps, PlanCache(cache.plan_folder, config), planned)
+        self._plan_all(slides, mpps, PlanCache(cache, config), planned)
         is_wanted = cache.local_cache or cache.local_cache_gb or any(is_remote(slide.path) for slide in slides)
         is_cached = is_wanted and cache.local_cache_gb != 0
         folder = Path(cache.local_cache) if cache.local_cache else None

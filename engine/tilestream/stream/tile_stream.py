@@ -1,10 +1,12 @@
 """Batches of tissue tiles from any number of slides."""
 
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import cached_property, partial
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from tilestream_kernels.crop import Filter
 
+from ..cohorts.settings import TableLike
 from ..cohorts.slide_list import Slides, SlideSource, list_slides
 from ..core.devices import DeviceLike, record_stream, resolve_device
 from ..core.errors import InputError, SlideError
@@ -23,6 +26,7 @@ from .batches import Batch, batches
 from .chunks import prefetch_chunks, render_chunks
 from .plan import ListedTiles, SlideJob, StreamConfig, TilesOf, planner_threads, start_job
 from .plan_cache import PlanCache
+from .progress import Position, Progress, StreamIdentity
 from .random_access import RandomAccess
 from .samplers import Sampler, UniformSampler
 from .settings import CacheSettings, FocusSettings, errors_name_keywords_outside_jobs
@@ -55,7 +59,7 @@ class TileStream(IterableDataset[Batch]):
         classes: Use only annotations of these classes, given as A,B.
         exclude_classes: Remove annotations of these classes from the others.
         frame: The origin of annotation coordinates: the corner of the scanned area, or of the slide.
-        keep: The result of `filter`, or a table of tiles with the columns slide_id, x and y.
+        keep: The result of `filter`, or a table of tiles (a file or a DataFrame) with the columns slide_id, x and y.
         tiles_of: A function that returns a slide's tiles in place of the grid: their coordinates and their side, in
             level-0 pixels. They are all delivered in order, unless you pass `max_background` or `min_focus`.
         stain_target: An H&E image whose stains the tiles should match.
@@ -89,7 +93,7 @@ class TileStream(IterableDataset[Batch]):
         classes: str | None = None,
         exclude_classes: str | None = None,
         frame: Literal["auto", "bounds", "slide"] = "auto",
-        keep: StrPath | None = None,
+        keep: TableLike | None = None,
         tiles_of: TilesOf | None = None,
         stain_target: StrPath | None = None,
         resize_to: int | None = None,
@@ -148,11 +152,33 @@ class TileStream(IterableDataset[Batch]):
             if sampler:
                 sampler.check(len(self.slides), batch_size)
         self.sampler, self.batch_size, self.views = sampler, batch_size, views
-        self.step = 0
-        """The number of the next batch. A sampler continues from it, so set it to resume training."""
+        self._progress = Progress(sampler)
+        # At the start of each epoch, Lightning calls `batch_sampler.sampler.set_epoch` on its data loader.
+        self.batch_sampler = SimpleNamespace(sampler=self._progress)
         self.reports: dict[int, SlideReport] = {}
         self._cache = cache or CacheSettings()
         self._access: RandomAccess | None = None
+
+    @property
+    def step(self) -> int:
+        """The number of the next batch. If you set it, a sampler's next pass starts there."""
+        return self._progress.position.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._progress.move_to(Position(int(step)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the latest delivered batch. With a sampler, it is the same on every rank."""
+        return self._identity.state(self._progress.position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass continue from `state`. The state of other slides or settings raises `InputError`."""
+        self._progress.move_to(self._identity.position_in(state, self.slides))
+
+    @cached_property
+    def _identity(self) -> StreamIdentity:
+        return StreamIdentity.of(self.slides, self.config, self._mpps, self.sampler, self.batch_size)
 
     def __len__(self) -> int:
         if not self.sampler or self.sampler.steps is None:
@@ -169,7 +195,11 @@ class TileStream(IterableDataset[Batch]):
         worker = get_worker_info()
         if worker and (worker.dataset is self or (self.sampler and not self.sampler.ranks and worker.num_workers > 1)):
             raise InputError("DataLoader workers would all make the same batches; use num_workers=0")
-        source = self.sampled() if self.sampler else self._delivered(self._grid(), UniformSampler())
+        if self.sampler:
+            source = self.sampled()
+        else:
+            start = self._progress.start_pass()
+            source = self._delivered(self._grid(start), UniformSampler(), start)
         with errors_name_keywords_outside_jobs(), closing(source):
             for batch in source:
                 for fault in self._access.new_faults() if self._access else ():
@@ -180,7 +210,10 @@ class TileStream(IterableDataset[Batch]):
         """One pass of the sampler, without warnings. The caller must report the slides that fail."""
         access = self.plan()
         assert self.sampler
-        return self._delivered(access.batches(self.sampler.with_rank(), self.step, self.batch_size), self.sampler)
+        sampler, start = self.sampler.with_rank(), self._progress.start_pass()
+        if sampler.steps:
+            sampler = replace(sampler, steps=sampler.steps - start.batches_in_pass)
+        return self._delivered(access.batches(sampler, start.step, self.batch_size), sampler, start)
 
     def plan(self, planned: Callable[[SlideReport], object] | None = None) -> RandomAccess:
         """Find every slide's tiles for the sampler, as the first pass would. `planned` is called with each report."""
@@ -194,8 +227,8 @@ class TileStream(IterableDataset[Batch]):
             self._access.check(self.batch_size)
         return self._access
 
-    def _grid(self) -> Generator[Batch, None, None]:
-        with closing(self._events()) as events:
+    def _grid(self, start: Position) -> Generator[Batch, None, None]:
+        with closing(self._events(start)) as events:
             for event in events:
                 if isinstance(event, Batch):
                     yield event
@@ -208,12 +241,17 @@ class TileStream(IterableDataset[Batch]):
                     missing = f"{event.report.damaged_tiles} of the given tiles are damaged and were left out"
                     warnings.warn(f"{event.report.slide_id}: {missing}; match tiles by `coords`", stacklevel=4)
 
-    def _delivered(self, source: Generator[Batch, None, None], sampler: Sampler) -> Generator[Batch, None, None]:
-        with closing(self._with_views(source, sampler)) as finished:
+    def _delivered(
+        self, source: Generator[Batch, None, None], sampler: Sampler, position: Position
+    ) -> Generator[Batch, None, None]:
+        with closing(self._with_views(source, sampler, position.step)) as finished:
             for batch in finished:
                 record_stream(batch.images, *batch.views)
-                self.step += 1
-                yield self._uploaded(batch)
+                batch = replace(self._uploaded(batch), _on_use=partial(self._progress.use, position.step))
+                position = position.after(None if self.sampler else batch.slide.numpy())
+                self._progress.deliver(position)
+                yield batch
+        self._progress.end_pass(position.step)
 
     def _uploaded(self, batch: Batch) -> Batch:
         """A GPU on which our kernels cannot run gets the batches that the CPU has made."""
@@ -222,13 +260,15 @@ class TileStream(IterableDataset[Batch]):
         upload = self.config.destination.upload
         return replace(batch, images=upload(batch.images), views=[upload(view) for view in batch.views])
 
-    def _with_views(self, source: Generator[Batch, None, None], sampler: Sampler) -> Generator[Batch, None, None]:
+    def _with_views(
+        self, source: Generator[Batch, None, None], sampler: Sampler, first: int
+    ) -> Generator[Batch, None, None]:
         views, device = self.views, self.config.device
         if not views:
             return source
         sampler = sampler.with_rank()
 
-        def numbered(first: int) -> Generator[tuple[int, Batch], None, None]:
+        def numbered() -> Generator[tuple[int, Batch], None, None]:
             with closing(source):
                 for step in count(first):
                     # A batch may be joined from pieces, which must not wait behind the caller's model.
@@ -242,17 +282,19 @@ class TileStream(IterableDataset[Batch]):
             step, batch = item
             return replace(batch, views=views(batch.images, sampler.view_seed(step)))
 
-        return prefetch_chunks(add_views, numbered(self.step), device, _VIEWS_AHEAD, _VIEW_LANES)
+        return prefetch_chunks(add_views, numbered(), device, _VIEWS_AHEAD, _VIEW_LANES)
 
     def events(self) -> Generator[Batch | SlideJob, None, None]:
         """Yield the batches and, after each slide's last tile, its job. The caller must report slides that fail."""
-        with closing(self._events()) as events:
+        with closing(self._events(Position())) as events:
             for event in events:
                 yield self._uploaded(event) if isinstance(event, Batch) else event
 
-    def _events(self) -> Generator[Batch | SlideJob, None, None]:
+    def _events(self, start: Position) -> Generator[Batch | SlideJob, None, None]:
         self.reports = {}
-        with closing(stream_events(self.slides, self.config, self.batch_size, cache=self._cache)) as events:
+        with closing(
+            stream_events(self.slides, self.config, self.batch_size, cache=self._cache, start=start)
+        ) as events:
             for event in events:
                 if isinstance(event, SlideJob):
                     self.reports[event.index] = event.report
@@ -265,21 +307,21 @@ def stream_events(
     batch_size: int,
     planned: Callable[[SlideJob], object] = lambda _: None,
     cache: CacheSettings | None = None,
+    start: Position | None = None,
 ) -> Generator[Batch | SlideJob, None, None]:
     """Yield batches and finished jobs. A None in `sources` flushes the slides before it, without a full batch."""
-    plans = cache and PlanCache(cache.plan_folder, config)
-    # A stream needs no stored plan, so only a folder that the user chose has to be writable.
-    must_store = bool(cache and cache.plan_cache)
+    plans = cache and PlanCache(cache, config)
+    first, skipped = (start.slide, start.tiles_of_slide) if start else (0, 0)
 
     def plan(index: int, source: SlideSource | None) -> SlideJob | None:
-        if not source:
+        if not source or index < first:
             return None
-        job = plans.grid_job(index, source, must_store) if plans else start_job(index, source, config)
+        job = plans.grid_job(index, source) if plans else start_job(index, source, config)
         planned(job)
         return job
 
     with closing(render_chunks(prefetch(plan, sources, planner_threads()), config)) as chunks:
-        yield from batches(chunks, batch_size, config.device)
+        yield from batches(chunks, batch_size, config.device, skipped)
 
 
 def _warn_if_failed(report: SlideReport) -> None:

@@ -36,20 +36,35 @@ class TileSelection:
         return replace(self, **{name: getattr(self, name)[rows] for name in names})
 
 
-def on_tissue(
-    coords: Indices, geometry: Geometry, tissue: Tissue, max_background: float
-) -> tuple[TileSelection, BoolArray]:
-    """Measure every tile at `coords` against the masks, and say which of the tiles are likely to hold tissue."""
-    masks = tissue.mask, tissue.pale, tissue.cells, tissue.ink, tissue.overview.damaged
-    covered, pale, cells, ink, damaged = (tissue.fractions(mask, coords, geometry.side) for mask in masks)
-    stained = np.where(ink > 0, 0, covered - pale)
-    # The space between the cells of a sparse preparation belongs to the specimen, as the inside of a fat cell does.
-    covered[cells > 0] = pale[cells > 0] = 1
-    # The mask is coarse. It only saves decoding, and the tile's own pixels decide afterwards.
-    likely = (covered > (1 - max_background) / 2) & (ink <= _MAX_INK)
-    # Fat and very pale tissue are not background, but on the rim of the tissue most pale pixels are.
-    limit = max_background + np.where(covered >= 0.5, pale, 0)
-    return TileSelection(geometry, len(coords), coords, covered, stained, limit), likely | (damaged > 0)
+@dataclass(frozen=True)
+class TileCoverage:
+    """The fraction of each tile that each of the tissue detector's masks covers."""
+
+    geometry: Geometry
+    coords: Indices
+    fractions: NDArray[np.float64]
+    """[5, N] tissue, pale tissue, single cells, ink and damaged pixels."""
+
+    @classmethod
+    def measure(cls, coords: Indices, geometry: Geometry, tissue: Tissue) -> "TileCoverage":
+        masks = tissue.mask, tissue.pale, tissue.cells, tissue.ink, tissue.overview.damaged
+        return cls(geometry, coords, np.array([tissue.fractions(mask, coords, geometry.side) for mask in masks]))
+
+    def subset(self, rows: slice) -> "TileCoverage":
+        return TileCoverage(self.geometry, self.coords[rows], self.fractions[:, rows])
+
+    def on_tissue(self, max_background: float) -> tuple[TileSelection, BoolArray]:
+        """Return all the tiles, and say which of them are likely to hold tissue."""
+        covered, pale, cells, ink, damaged = self.fractions
+        stained = np.where(ink > 0, 0, covered - pale)
+        # The space between the cells of a sparse preparation belongs to the specimen, as the inside of a fat cell does.
+        covered, pale = np.where(cells > 0, 1.0, covered), np.where(cells > 0, 1.0, pale)
+        # The mask is coarse. It only saves decoding, and the tile's own pixels decide afterwards.
+        likely = (covered > (1 - max_background) / 2) & (ink <= _MAX_INK)
+        # Fat and very pale tissue are not background, but on the rim of the tissue most pale pixels are.
+        limit = max_background + np.where(covered >= 0.5, pale, 0)
+        selection = TileSelection(self.geometry, len(self.coords), self.coords, covered, stained, limit)
+        return selection, likely | (damaged > 0)
 
 
 def select_tiles(

@@ -98,6 +98,11 @@ class RegionSelector:
             digest.update(self._filter.of(slide_id).to_bytes())
         return digest.hexdigest()[:32]
 
+    def file_names(self, slide_id: str) -> list[str]:
+        """The names of this slide's mask and annotation files. A name can say which scene the file is for."""
+        folders = filter(None, (self._masks, self._annotations))
+        return [path.name for files in folders for path in files.candidates(slide_id)]
+
     def seen_by_filter(self, slide_id: str) -> bool:
         """Whether the tiles are chosen by a filter that learnt from this slide's patient."""
         return bool(self._filter and self._filter.of(slide_id).was_fitted_on)
