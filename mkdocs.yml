@@ -56,6 +56,7 @@ nav:
       - classify.md
       - explain.md
       - survival.md
+      - predict.md
       - clusters.md
       - filter.md
       - studies.md

@@ -10,6 +10,7 @@ from typing import Any
 from ...cohorts.slide_list import SlideSource
 from ...core.errors import InputError
 from ...core.settings import flag
+from ...core.user_code import code_identity
 from ...embedding.job import embed
 from ...embedding.presets import PRESETS
 from ...embedding.settings import EmbedConfig
@@ -120,6 +121,10 @@ class ModelFeatures:
             del options["scale"]  # A new slide's level 0 may have another pixel size.
         if not trained_with:
             self.notes.append("The training run is gone, so the overlap and the background limit are the defaults.")
+        if config.segmenter is not None and code_identity(config.segmenter) != trained_with.get("segmenter"):
+            self.notes.append(
+                "The training slides' tissue was not found with this --segmenter, or its code has changed."
+            )
         replaced = [name for name in ("masks", "segmenter") if trained_with.get(name) and not getattr(config, name)]
         replaced += [name for name in ("coords_from", "imported") if trained_with.get(name)]
         if replaced and not config.masks:
