@@ -141,7 +141,7 @@ def test_names_and_default_tiles():
     assert [find_named(EncoderSettings(name)).name for name in ("conch_v1", "conch_v15", "conch1_5")] == [
         *("conch", "conch-v1.5", "conch-v1.5")
     ]
-    assert find_named(EncoderSettings("MahmoodLab/hest-bench")) is find_named(EncoderSettings("")) is None
+    assert not any(find_named(EncoderSettings(name)) for name in ("MahmoodLab/hest-bench", "owkin/phikon", ""))
     assert [row["name"] for row in listing()] == list(NAMED_ENCODERS)
 
 

@@ -15,6 +15,7 @@ class NamedEncoder:
     aliases: tuple[str, ...] = ()
     hub_id: str
     """It is empty if the weights are not on Hugging Face."""
+    hub_id_is_alias: bool = True
     is_in_dataset: bool = False
     """Whether the repository is a dataset that holds the weights of several models."""
     download_hint: str = ""
@@ -54,6 +55,7 @@ _NO_DERIVATIVES = "CC BY-NC-ND 4.0"
 RESNET50 = NamedEncoder(
     name="resnet50",
     hub_id="timm/resnet50.tv_in1k",
+    hub_id_is_alias=False,
     architecture="resnet50.tv_in1k",
     width=1024,
     pooling="auto",
@@ -66,6 +68,7 @@ RESNET50 = NamedEncoder(
 _CTRANSPATH = NamedEncoder(
     name="ctranspath",
     hub_id="",
+    hub_id_is_alias=False,
     download_hint="get ctranspath.pth from https://github.com/Xiyue-Wang/TransPath and give it as --weights, "
     "or use chief-ctranspath, which is the model that Trident calls ctranspath",
     architecture="swin_tiny_patch4_window7_224",
@@ -219,6 +222,7 @@ _FOUNDATION_MODELS = (
     NamedEncoder(
         name="phikon",
         hub_id="owkin/phikon",
+        hub_id_is_alias=False,  # Runs that loaded this id as a plain transformers model must still resume.
         library="transformers",
         architecture="vit",
         arguments={"layer_norm_eps": 1e-6},
@@ -356,8 +360,7 @@ def similar_names(name: str) -> list[str]:
 def _by_spelling() -> dict[str, NamedEncoder]:
     known = {}
     for named in NAMED_ENCODERS.values():
-        has_own_id = named.hub_id and not named.is_in_dataset and named is not RESNET50
-        for spelling in (named.name, *named.aliases, *([named.hub_id] if has_own_id else [])):
+        for spelling in (named.name, *named.aliases, *([named.hub_id] if named.hub_id_is_alias else [])):
             known[_normalised(spelling)] = named
     return known
 
