@@ -46,7 +46,7 @@ __device__ __forceinline__ void apply_stain(const Stain& stain, int (&pixels)[N]
 
 // A block makes a square patch of the output, and each of its threads a run of pixels down one column.
 const int PATCH = 32, RUN = 8, THREADS = PATCH * PATCH / RUN;  // as in crop.py
-const int BLOCKS_PER_SM = 7;  // the most whose registers need no spills
+const int BLOCKS_PER_SM = 7;  // more would make the compiler spill many registers
 const int SLAB_ROWS = 128, ROWS_AT_ONCE = 4, WEIGHT_BITS = 22, HALF = 1 << (WEIGHT_BITS - 1);
 
 // A pixel of a window. It moves across source tiles without dividing, and looks one up only to read it.
