@@ -54,6 +54,7 @@ nav:
   - Analyses:
       - cohorts.md
       - classify.md
+      - regress.md
       - explain.md
       - survival.md
       - predict.md

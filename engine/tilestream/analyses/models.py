@@ -6,10 +6,12 @@ from ..core.devices import Device
 from ..core.errors import InputError
 from ..runs.results.reader import default_output, kind_of
 from .classify.result import ClassifyResult
+from .common.mil.ensemble import AttentionEnsemble
 from .common.mil.result import ModelResult
 from .common.stored_models import SavedModel, open_model
 from .regress.result import RegressResult
 from .survival.result import SurvivalResult
+from .survival.settings import CLUSTERS
 
 MODEL_RESULTS: dict[str, type[ModelResult]] = {
     "classify": ClassifyResult,
@@ -27,4 +29,9 @@ def load_model(path: Path, device: Device, name: str | None = None) -> SavedMode
     if len(folders) > 1:
         raise InputError(f"{path} holds several models; give --model {' or '.join(map(str, folders))}")
     kind = kind_of(folders[0])
-    return MODEL_RESULTS[kind](open_model(folders[0], kind).path).saved_model(device, name)
+    result = MODEL_RESULTS[kind](open_model(folders[0], kind).path)
+    if kind == "survival" and name in (None, CLUSTERS):
+        from .survival.cluster_model import SavedClusterModel
+
+        return SavedClusterModel(result, device)
+    return AttentionEnsemble(result.fold_models(name), device)

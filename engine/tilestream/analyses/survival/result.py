@@ -28,9 +28,7 @@ from .settings import ATTENTION, CLUSTERS, STAGE, TITLES
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ...core.devices import Device
     from ..common.mil.network import AttentionMil
-    from ..common.stored_models import SavedModel
 
 # A value that does not exist is NaN while a result is written, and None when it is read.
 Interval = list[float | None]
@@ -216,12 +214,6 @@ class SurvivalResult(ModelResult):
         return FoldModels(
             self, TITLES[name], event, ["risk", "survival"], saved[name], partial(_read_model, name), folder=f"{name}/"
         )
-
-    def saved_model(self, device: Device, name: str | None = None) -> SavedModel:
-        """The final cluster model, or the attention model with this `name`."""
-        from .cluster_model import SavedClusterModel
-
-        return SavedClusterModel(self, device) if name in (None, CLUSTERS) else super().saved_model(device, name)
 
     @property
     def _facts(self) -> SurvivalFacts:

@@ -1,17 +1,10 @@
 """What the results of `classify`, `regress` and `survival` have in common."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
-from typing import TYPE_CHECKING
 
 from ....core.errors import InputError
 from ..result import AnalysisResult
 from .stored import FoldModels
-
-if TYPE_CHECKING:
-    from ....core.devices import Device
-    from ..stored_models import SavedModel
 
 TISSUES = {"whole": "whole tissue", "annotated": "annotated tissue", "selected": "selected tiles"}
 
@@ -22,12 +15,6 @@ class ModelResult(AnalysisResult):
     @abstractmethod
     def fold_models(self, name: str | None = None) -> FoldModels:
         """The attention model of each fold. `name` chooses among the attention models of a survival result."""
-
-    def saved_model(self, device: Device, name: str | None = None) -> SavedModel:
-        """The model that predicts new slides."""
-        from .ensemble import AttentionEnsemble
-
-        return AttentionEnsemble(self.fold_models(name), device)
 
     def _refuse_model_name(self, name: str | None) -> None:
         if name:
