@@ -16,6 +16,7 @@ from tests.support.runs import as_version_0_3_0, feature_run
 from tests.support.tissue import BACKGROUND, lung_section
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue, section
+from tilestream.runs.flags import find_flags
 
 SMALL = {
     "encoder": "tilestream.demo.encoder:small",
@@ -94,6 +95,12 @@ def test_each_shard_counts_its_own_flags_and_the_table_compares_all_slides(tmp_p
     assert list(flags.index) == ["tiny"] and "less tissue" in flags["tiny"]
     again = [ts.embed([*six_slides, tiny], tmp_path / "run", shard=f"{n}/2", **options).summary() for n in range(2)]
     assert sorted("1 slide is flagged" in summary for summary in again) == [False, True]
+
+
+@pytest.mark.parametrize(("area", "shown"), [(151.16, "150"), (1.04, "1"), (0.256, "0.26")])
+def test_an_area_of_ink_is_written_without_an_exponent(run, area, shown):
+    record = next(each for each in run.records() if each["status"] == "done") | {"ink_mm2": area, "tissue_mm2": 1}
+    assert f"pen ink ({shown} mm²)" in find_flags([record], {})[record["slide_id"]]
 
 
 def test_flags_need_no_features(tmp_path, monkeypatch):

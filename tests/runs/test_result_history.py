@@ -205,7 +205,8 @@ def test_copied_features_are_flagged_and_stay_out_of_the_fit(tmp_path):
     shares = Result(run / "clusters", "cluster").table("shares.csv")
     assert set(shares.slide_id[shares.fitted_on == "yes"]) == set(parts["train"]) - {copy}
     succeeds("report", run)
-    assert "a copy of" in (run / "report.html").read_text()
+    original = min(copy, parts["test"][0])
+    assert f"duplicate (of {original})" in (run / "report.html").read_text("utf-8")
 
 
 def test_tiles_of_two_sizes_are_not_clustered_together(run):

@@ -25,6 +25,10 @@ def faded(pixels):
     return (244 - (244.0 - pixels) / 4).round().astype(np.uint8)
 
 
+def reduced(pixels, mpp, coarser_mpp):
+    return cv2.resize(pixels, None, fx=mpp / coarser_mpp, fy=mpp / coarser_mpp, interpolation=cv2.INTER_AREA)
+
+
 def scores(path, **options):
     """The focus scores, the coordinates and the report."""
     stream = ts.TileStream(path, **{"device": "cpu", "batch_size": 7} | options)
@@ -72,6 +76,15 @@ def test_scores_are_comparable_between_pixel_sizes(tmp_path):
         np.median(scores(path, mpp=mpp)[0]) for path, mpp in [(at_40x, 0.25), (at_40x, 0.5), (at_20x, 0.5), (at_20x, 1)]
     ]
     assert np.ptp(medians) < 0.06
+
+
+@pytest.mark.parametrize("mpp", [0.7, 0.92, 1])
+def test_pixels_as_large_as_the_step_do_not_make_sharp_tissue_look_blurred(tmp_path, tissue, mpp):
+    def median(pixels, mpp):
+        return np.median(scores(write_slide(tmp_path / "a.svs", reduced(pixels, 0.5, mpp), mpp), mpp=mpp, size=128)[0])
+
+    assert median(tissue, mpp) > median(tissue, 0.5) - 0.06
+    assert median(blurred(tissue), mpp) < BLUR_THRESHOLD
 
 
 def test_blank_and_tiny_tiles_have_no_score_and_are_never_dropped(tmp_path, tissue, slides):
@@ -163,11 +176,13 @@ REAL = {
 }
 
 
+@pytest.mark.parametrize("scanned_at", [None, 1])
 @pytest.mark.parametrize("name", REAL)
-def test_real_tissue_is_sharp_when_faded_and_half_blurred_when_half_is_blurred(real_data, tmp_path, name):
+def test_real_tissue_is_sharp_when_faded_and_half_blurred_when_half_is_blurred(real_data, tmp_path, name, scanned_at):
     def fraction(picture):
-        return scores(write_slide(tmp_path / "a.svs", picture, mpp))[2].blurred_fraction
+        path = write_slide(tmp_path / "a.svs", reduced(picture, mpp, scanned_at or mpp), scanned_at or mpp)
+        return scores(path, **({"mpp": 1, "size": 128} if scanned_at else {}))[2].blurred_fraction
 
     pixels, mpp = REAL[name](real_data)
     assert fraction(pixels) < 0.1 and fraction(faded(pixels)) < 0.1
-    assert 0.35 < fraction(blurred(pixels, top=len(pixels) // 2)) < 0.65
+    assert 0.35 < fraction(blurred(pixels, sigma=2 / mpp if scanned_at else 4, top=len(pixels) // 2)) < 0.65

@@ -112,6 +112,31 @@ def test_a_slide_with_no_background_is_all_tissue(kept):
     assert kept.report.glass is None
 
 
+def faded_overview(pixels):
+    """The overview of an image at 0.5 µm/px that has a quarter of its contrast left."""
+    return overview_of(downsample(np.rint(244 - (244.0 - pixels) / 4).astype(np.uint8), 16), 8)
+
+
+@pytest.mark.parametrize("stain", [None, (0.27, 0.57, 0.78), STAINS["light green"]], ids=["H&E", "DAB", "green"])
+def test_faded_tissue_with_no_background_in_view_is_not_taken_for_the_background(stain):
+    pixels = generate_tissue(1024, 1024, 0.5)
+    found = find_tissue(faded_overview(recolour(pixels, stain) if stain else pixels))
+    assert found.background is None and found.mask.all()
+
+
+@pytest.mark.parametrize("folder", ["lung_aca", "lung_scc"])
+def test_real_faded_tissue_with_no_background_in_view_is_kept_and_flagged(real_data, folder):
+    found = find_tissue(faded_overview(lung_section(real_data / "lung-tiles" / folder, 6)))
+    assert found.mask.mean() > 0.95 and found.quality.flags == ["weak stain"]
+
+
+@pytest.mark.parametrize(("noise", "mpp"), [(2, 4), (2, 8), (4, 8), (2, 16), (1.5, 26)])
+def test_a_noisy_background_is_not_taken_for_faded_tissue(noise, mpp):
+    compressed = cv2.imencode(".jpg", blank(240, 1.5 * noise, side=300), [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
+    for pixels in (blank(240, noise, side=300), cv2.imdecode(compressed, cv2.IMREAD_COLOR)):
+        assert find_tissue(overview_of(pixels, mpp)).background == pytest.approx((240,) * 3, abs=1)
+
+
 def test_a_small_biopsy_and_a_blurred_slide_are_kept(kept):
     scene = blank(side=5120)
     assert place(scene, (9, 9, 11, 10), DARK) == kept(scene)

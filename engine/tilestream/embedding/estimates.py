@@ -39,8 +39,8 @@ class RunEstimate:
             lines.append(f"  about {self.tiles:,} tiles{error}, from planning {self.sampled_slides} of the slides")
         if self.stream_tiles_per_second and self.encoder_tiles_per_second:
             lines.append(
-                f"  on one device, the stream gives {self.stream_tiles_per_second:,.0f} tiles/s "
-                f"and the encoder takes {self.encoder_tiles_per_second:,.1f}"
+                f"  on one device, reading runs at {self.stream_tiles_per_second:,.0f} tiles/s "
+                f"and the encoder at {self.encoder_tiles_per_second:,.1f} tiles/s"
             )
         return "\n".join(lines)
 

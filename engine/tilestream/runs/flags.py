@@ -69,7 +69,12 @@ def _faults(record: Record, originals: Mapping[str, str]) -> Iterator[str]:
     if record["damaged_tiles"]:
         yield f"damaged tiles ({record['damaged_tiles']})"
     if (record["ink_mm2"] or 0) > _MAX_INK_FRACTION * (record["tissue_mm2"] or np.inf):
-        yield f"pen ink ({record['ink_mm2']:.2g} mm²)"
+        yield f"pen ink ({_two_digits(record['ink_mm2'])} mm²)"
+
+
+def _two_digits(value: float) -> str:
+    """Round to two significant digits, without an exponent."""
+    return np.format_float_positional(value, precision=2, unique=False, fractional=False, trim="-")
 
 
 def _stain_peak(record: Record, stain: int) -> float | None:
@@ -82,7 +87,7 @@ def _ratio_outliers(
     known = [record for record in records if measure(record)]
     for record, excess in _outliers(known, np.log([measure(record) for record in known]), np.log(min_ratio)):
         if reason := if_high if excess > 0 else if_low:
-            yield record, f"{reason} ({np.exp(excess):.2g} times the median)"
+            yield record, f"{reason} ({_two_digits(np.exp(excess))} times the median)"
 
 
 def _stain_colour_outliers(records: list[Record]) -> Flagged:

@@ -1,4 +1,4 @@
-"""The focus score of a tile, from the integer sums that the crop kernel makes. docs/focus.md gives the method."""
+"""The focus score of a tile, from the integer sums that the crop kernel makes. docs/quality.md gives the method."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,6 +11,9 @@ from .settings import BLUR_THRESHOLD
 Scores = NDArray[np.float32]
 
 _STEP_UM = 1.0
+# Pixels as large as the step average away the fine detail, so sharp tissue would score as blurred. Up to this pixel
+# size, samples are at least two pixels apart. Beyond it, one pixel is far enough, and two would hide real blur.
+_MAX_TWO_PIXEL_MPP = 1.15
 # Second differences in grey levels. The kernel's grey is R + 2G + B, which is four times as large.
 _NOISE, _MIN_DETAIL = 4 * 3.5, 4 * 6.0
 _MIN_SAMPLES_PER_CELL = 16
@@ -18,7 +21,7 @@ _MIN_SAMPLES_PER_CELL = 16
 
 def focus_step(level_mpp: float) -> int:
     """The distance between samples, in pixels of the level. It is physical, so that pixel sizes are comparable."""
-    return max(1, round(_STEP_UM / level_mpp))
+    return max(2, round(_STEP_UM / level_mpp)) if level_mpp <= _MAX_TWO_PIXEL_MPP else 1
 
 
 @jit()

@@ -1,4 +1,4 @@
-"""Finds the tissue in an overview, with our rules or with the user's segmenter. docs/tissue.md gives the method."""
+"""Finds the tissue in an overview, with our rules or with the user's segmenter. docs/quality.md gives the method."""
 
 import threading
 import uuid

@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.arrays import BoolArray, Pixels
+from ...core.arrays import BoolArray, Indices, Pixels
 from ...slides.reader import WHITE
 from .morphology import ConnectedComponents, Morphology, any_in_blocks, downsample
 from .overview import Overview
@@ -37,6 +37,9 @@ _BACKGROUND_TOLERANCE = 0.05
 _SHADING_BLOCK, _MIN_SHADING_UM = 8, 2500
 # Differences from the background, in grey levels.
 _SAME_COLOUR, _MAX_SHADE = 1, 60
+# In the overview, neighbouring pixels of a real background differ by less than this many grey levels.
+_TISSUE_DETAIL = 3
+_DETAIL_SAMPLES, _MAX_FLAT_TISSUE = 4000, 0.7
 
 
 def find_background(pixels: Pixels, morphology: Morphology) -> Colour | None:
@@ -104,6 +107,25 @@ def _modal_colour(pixels: Pixels, chosen: BoolArray) -> Colour:
     mode = np.convolve(np.bincount(green, minlength=256), [1, 2, 3, 2, 1], "same").argmax()
     red, green, blue = np.median(colours[np.abs(green - mode) <= 3], axis=0).round().astype(int).tolist()
     return red, green, blue
+
+
+def _is_faded_tissue(background: Colour, overview: Pixels, reduced_green: Pixels, factor: int) -> bool:
+    """Whether a supposed background is faded tissue, parts of which look flat only in the reduced image."""
+    places = np.flatnonzero(cv2.inRange(reduced_green, np.array(background[1] - 3), np.array(background[1] + 3)))
+    rows, columns = np.divmod(places[:: 1 + len(places) // _DETAIL_SAMPLES], reduced_green.shape[1])
+    coarse = _range_at(reduced_green, rows, columns)
+    fine = _range_at(overview[..., 1], rows * factor + factor // 2, columns * factor + factor // 2)
+    is_flat = coarse <= _FLAT
+    # A noisy background is rough in the overview too, but the reduction makes nearly all of it flat.
+    is_flat_by_chance = factor > 1 and 0 < np.count_nonzero(is_flat) < _MAX_FLAT_TISSUE * len(is_flat)
+    return bool(is_flat_by_chance and np.percentile(fine[is_flat], 25) >= _TISSUE_DETAIL)
+
+
+def _range_at(image: Pixels, rows: Indices, columns: Indices) -> Pixels:
+    """The values of `local_range` at these pixels only."""
+    down, across = np.mgrid[-1:2, -1:2].reshape(2, 9, 1)
+    height, width = image.shape
+    return np.ptp(image[np.clip(rows + down, 0, height - 1), np.clip(columns + across, 0, width - 1)], axis=0)
 
 
 def background_cutoff(background: Colour | None) -> Colour:
@@ -229,6 +251,8 @@ class Features:
         self._green = np.asarray(cv2.extractChannel(pixels, 1), np.uint8)
         self.morphology = Morphology(overview.mpp * self.factor)
         self.background = find_background(pixels, self.morphology)
+        if self.background and _is_faded_tissue(self.background, overview.pixels, self._green, self.factor):
+            self.background = None
         self.white = self.background or (WHITE, WHITE, WHITE)
         if self.background:
             uneven = self.slightly_textured | (local_range(self._green) > _FLAT)
