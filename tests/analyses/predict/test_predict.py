@@ -175,6 +175,19 @@ def test_regions_that_were_chosen_after_embedding_apply_too(synthetic, new, clas
     )
 
 
+def test_a_model_of_imported_features_needs_consent_and_gets_that_tools_tiles(synthetic, new, tmp_path):
+    patients, settings = pd.read_csv(synthetic.table).groupby("p16").head(4), {"preset": "trident", "size": 128}
+    ts.export(synthetic.run, format="trident", out=tmp_path / "trident")
+    run = ts.import_features(tmp_path / "trident", out=tmp_path / "run", encoder=ENCODER, slides=synthetic.slides)
+    model = ts.classify(run, table=patients, label="p16", **SMALL)
+    with pytest.raises(ts.InputError, match="its weights cannot be verified; give `encoder`"):
+        ts.predict(new.one, model=model, out=tmp_path / "out", **QUICK)
+    found = ts.predict(new.one, model=model, out=tmp_path / "out", encoder=ENCODER, **QUICK)
+    same = ts.embed(new.one, tmp_path / "same", ENCODER, workers=0, quiet=True, **settings)
+    assert found.run.info["settings"] == same.info["settings"] and found.run.slide_digests() == same.slide_digests()
+    assert "Only the encoder's name and width were verified" in found.summary()
+
+
 def test_a_study_runs_it_once(new, classifier, tmp_path):
     study = tmp_path / "study.toml"
     study.write_text(f"[predict]\nslides = '{new.one}'\nmodel = '{classifier.path}'\nout = 'out'\nno_maps = true\n")

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...core.arrays import Floats, Indices
 from ...runs.pixels import RunPixels
@@ -49,7 +50,11 @@ class SlideAttention:
 
     def as_map(self, pixels: RunPixels, caption: Sequence[str]) -> TileMap:
         ranks = self.percentiles
-        measurements = {"attention": self.scores, "attention share": self.weights, "attention percentile": ranks}
+        measurements: dict[str, NDArray[np.floating]] = {
+            "attention": self.scores,
+            "attention share": self.weights,
+            "attention percentile": ranks,
+        }
         return TileMap(pixels, self.prediction["slide_id"], self.coords, ranks, ATTENTION_RANKS, caption, measurements)
 
 

@@ -3,17 +3,18 @@
 import json
 import shutil
 import zlib
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ...cohorts.slide_list import SlideSource
 from ...core.errors import InputError
+from ...core.jobs import jobs_among
 from ...core.settings import flag
 from ...core.user_code import code_identity
-from ...embedding.job import embed
-from ...embedding.presets import PRESETS
-from ...embedding.settings import EmbedConfig
+from ...embedding.api import embed
+from ...embedding.presets import PRESETS, resolve_encoder_settings
+from ...embedding.settings import ComputeSettings
 from ...encoders.settings import EncoderOptions, EncoderSettings
 from ...runs.run import Run
 from ...runs.signature import UNKNOWN_ENCODER, require_same_features
@@ -25,6 +26,8 @@ from .settings import EmbeddingSettings, PredictConfig
 _REGION_FILES = ("annotations", "masks", "keep")
 _TILE_OPTIONS = ("size", "mpp", "stain", "icc", "overlap", "max_background", "scale", "min_focus")
 _ENCODER_PREFIX = "encoder "
+# `ts.embed` itself would warn of failed slides, and would turn the flags in its errors into keywords.
+_EMBED = jobs_among([embed])["embed"]
 
 
 class ModelFeatures:
@@ -33,6 +36,8 @@ class ModelFeatures:
     def __init__(self, config: PredictConfig, model: SavedModel) -> None:
         self._config, self._model = config, model
         self._trained_with: dict[str, Any] = model.run_info["settings"] if model.run_info else {}
+        tool = self._trained_with.get("imported")
+        self._preset = tool if tool in PRESETS else None
         self.notes: list[str] = []
         """The ways in which the new slides may be treated differently from the training slides."""
         self._check_region_files()
@@ -59,11 +64,10 @@ class ModelFeatures:
         return run
 
     def _embed(self, sources: list[SlideSource], workers: int) -> None:
-        options = self._options | {"device": self._config.device, "batch_size": self._config.batch_size}
-        config = EmbedConfig(sources, self._folder, workers=workers, **options)
-        object.__setattr__(config, "given", frozenset(options))
+        options = self._options | vars(self._config.part(ComputeSettings))
+        config = _EMBED.configure(sources, self._folder, workers=workers, **options)
         try:
-            embed(config)
+            _EMBED.function(config)
         except InputError as error:
             raise InputError(
                 f"{error}. The model needs the encoder {self._model.signature['encoder']}; "
@@ -103,14 +107,14 @@ class ModelFeatures:
             for key, value in self._model.signature.items()
             if key.startswith(_ENCODER_PREFIX)
         }
-        settings = asdict(EncoderSettings.from_description(described, "", None))
-        tool = self._trained_with.get("imported")
-        preset = {"preset": tool if tool in PRESETS and tool != "clam" else None}
-        return {each.name: settings[each.name] for each in fields(EncoderOptions)} | preset
+        settings = EncoderSettings.from_description(described, self._model.signature["encoder"], None)
+        settings = resolve_encoder_settings(settings, self._preset)
+        return {each.name: getattr(settings, each.name) for each in fields(EncoderOptions)}
 
     def _tile_options(self) -> dict[str, Any]:
         trained_with, config = self._trained_with, self._config
-        stored = trained_with | self._model.signature
+        scale = {"scale": PRESETS[self._preset].tiles["scale"]} if self._preset else {}
+        stored = scale | trained_with | self._model.signature
         options = {name: stored[name] for name in _TILE_OPTIONS if stored.get(name) is not None}
         if "mpp" not in options:
             raise InputError(

@@ -71,7 +71,7 @@ class _Predictor:
 
     def write(self, draft: Draft, sources: list[SlideSource], with_maps: bool) -> pd.DataFrame:
         """Returns the table of predictions."""
-        rows, failures, tile_values = [], [], {}
+        rows, failures, tile_values = list[Row](), [], {}
         for source in sources:
             try:
                 prediction = self._predict(source)

@@ -73,7 +73,7 @@ def _lines(starts: Indices, side: float, margins: list[float], tolerance: float)
         edges = np.rint(edges / step) * step
         edges[:, 1] = np.maximum(edges[:, 1], edges[:, 0] + step)
         lines = np.unique(edges)
-    return lines, [lines.searchsorted(pair).T + 1 for pair in edges]
+    return lines, list(lines.searchsorted(edges).swapaxes(1, 2) + 1)
 
 
 def _borders(cells: NDArray[np.int32], xs: Floats, ys: Floats) -> Floats:
