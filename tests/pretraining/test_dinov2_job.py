@@ -267,6 +267,7 @@ def test_dinov2_small_starts_with_its_own_features(images):
         ([*DINO, "--init", "weights.pt", "--arch", "test_vit2"], "cannot load the weights of test_vit2"),
         ([*DINO, "--init", "absent.pt", "--arch", "test_vit"], "there is no file absent.pt"),
         ([*DINO, "--init", "tilestream.demo.encoder:small"], "cannot hold the code"),
+        ([*DINO, "--init", "conch"], "layers that timm lacks"),
     ],
 )
 def test_bad_input_is_named_before_anything_is_written(six_slides, tmp_path, monkeypatch, flags, named):

@@ -111,6 +111,8 @@ def _encoder_settings(config: PretrainConfig, init: str) -> EncoderSettings:
     name = config.arch if is_only_weights else init
     if is_reference(name) and not name.startswith(TIMM_PREFIXES):
         raise InputError(f"a checkpoint cannot hold the code of {name}; give a weights file with a timm name as --arch")
+    if (named := find_named(EncoderSettings(name))) and named.custom_model:
+        raise InputError(f"{named.name} has layers that timm lacks, so it cannot be trained further; use another model")
     return EncoderSettings(name, path if is_only_weights else None, input_size=config.input_size)
 
 
@@ -130,8 +132,9 @@ def _timm_architecture(settings: EncoderSettings, model: Any) -> Architecture:
     if named := find_named(settings):
         arguments = dict(named.arguments)
         if arguments.pop("mlp_layer", None):  # A configuration file cannot name this layer, but a model can have it.
-            shape = {"embed_dim": model.embed_dim, "depth": len(model.blocks)}
-            return Architecture(SWIGLU_VIT, arguments | shape | {"num_heads": model.blocks[0].attn.num_heads})
+            arguments |= {"embed_dim": model.embed_dim, "depth": len(model.blocks)}
+            arguments |= {"num_heads": model.blocks[0].attn.num_heads, "patch_size": model.patch_embed.patch_size[0]}
+            return Architecture(SWIGLU_VIT, arguments)
         return Architecture(named.architecture, arguments)
     if stated.get("source") == "hf-hub":
         file = Path(hf_hub_download(stated["hf_hub_id"], "config.json"))
