@@ -9,7 +9,7 @@ TRIALS = 200
 
 
 def test_planted_number_with_the_defaults(tmp_path, report, benchmark):
-    run, table = measured_cohort(tmp_path, 100, width=32, tiles=40)
+    run, table = measured_cohort(tmp_path, 60)
     result = benchmark.pedantic(lambda: ts.regress(run, table=table, target="score"), rounds=1)
     report("Pearson r", result.metrics["pearson"], "over 0.8")
     report("Pearson r of the linear model", result.metrics["linear"]["pearson"])
