@@ -39,7 +39,7 @@ _SHADING_BLOCK, _MIN_SHADING_UM = 8, 2500
 _SAME_COLOUR, _MAX_SHADE = 1, 60
 # In the overview, neighbouring pixels of a real background differ by less than this many grey levels.
 _TISSUE_DETAIL = 3
-_DETAIL_SAMPLES, _MAX_FLAT_TISSUE = 4000, 0.7
+_DETAIL_SAMPLES, _MAX_FLAT_TISSUE = 1000, 0.7
 
 
 def find_background(pixels: Pixels, morphology: Morphology) -> Colour | None:
