@@ -163,6 +163,7 @@ def _check(step: Step, earlier: list[Path]) -> _CheckedStep:
     functions = filter(is_reference, texts.get("encoder", []) + texts.get("segmenter", []) + texts.get("method", []))
     code = [file for function in functions for file in code_files(function)]
     inputs = [_normalised(text) for text in needed if text not in slides] + encoders
+    inputs += [_normalised(text) for text in texts.get("init", ())]
     inputs += [_normalised(str(file)) for file in code]
     inputs += [default_output(_normalised(text), job.name) for text in texts.get("model", ())]
     inputs += [default_output(run, kind) for kind in job.config_class.reads]
