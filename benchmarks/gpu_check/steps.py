@@ -60,6 +60,9 @@ OTHER_BENCHMARKS = [
     step("survival", 300, "benchmarks", "test_survival.py"),
     step("interfaces", 300, "benchmarks", "test_interfaces.py"),
     step("engine", 240, "benchmarks", "test_engine.py"),
+    step("dinov2", 400, "benchmarks", "test_dinov2.py"),
+    step("encoder-rates", 400, "benchmarks", "test_encoders.py::test_from_slides_at_the_rate_of_the_encoder"),
+    step("pool", 240, "benchmarks", "test_pool.py::test_mean"),
     step("others", 400, "benchmarks", ""),
 ]
 
@@ -72,7 +75,8 @@ PREPARATIONS = [
         180,
         "benchmarks",
         "test_real_tiles.py::test_write_slides",
-        prepares=[each.name for each in TARGETS if each.name != "em"] + ["pretraining", "formats", "small-slides"],
+        prepares=[each.name for each in TARGETS if each.name != "em"]
+        + ["pretraining", "formats", "small-slides", "dinov2", "encoder-rates"],
     ),
     step("compile-vit", 180, "benchmarks", "test_encoders.py::test_compile", prepares=["vit-large"]),
     step("compile-moco", 180, "benchmarks", "test_pretraining.py::test_compile", prepares=["moco"]),

@@ -147,9 +147,9 @@ def _mean(run: FeatureSource, slide_id: str) -> Vectors:
             if selected is not None:
                 first, last = np.searchsorted(selected, (start, start + block_rows))
                 rows = rows[selected[first:last] - start]
-            if not all_finite(rows):
-                raise SlideError(f"{slide_id} {_NOT_FINITE}")
             total += column_sums(rows)
+    if np.isnan(total).any():
+        raise SlideError(f"{slide_id} {_NOT_FINITE}")
     return (total / count).astype(np.float32)
 
 

@@ -1,6 +1,8 @@
-"""The file of slide vectors that `pool` writes, and finding one that is still true of a run."""
+"""The file of slide vectors that `pool` writes, and finding the vectors that match a run's current features."""
 
 import io
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from zipfile import BadZipFile
@@ -8,8 +10,9 @@ from zipfile import BadZipFile
 import numpy as np
 
 from ..core.atomic_writes import write_synced
-from ..core.errors import InputError, one_line
-from .slide_vectors import FeatureSource, Vectors
+from ..core.errors import InputError, SlideError, one_line
+from ..core.user_code import code_identity, is_reference, load_function
+from .slide_vectors import MEAN, FeatureSource, Vectors, pool_each
 
 VECTORS = "vectors.npz"
 
@@ -24,6 +27,10 @@ class StoredVectors:
     patient_ids: list[str]
     """It is empty unless the vectors were also pooled by patient."""
     patient_vectors: Vectors
+    model: str
+    """It identifies a slide encoder's weights and revision."""
+    pooled_at: int
+    """The time in nanoseconds. The file's own time would change when the run is copied."""
 
     def write(self, file: Path) -> None:
         data = io.BytesIO()
@@ -41,27 +48,49 @@ class StoredVectors:
 
 
 def find_stored(run: FeatureSource, method: str, by_patient: bool = False) -> StoredVectors:
-    """Return the vectors in the folder `method`, or else those of that method in a folder of the run.
+    """Return the vectors in the folder `method`, or else the latest of that method in a folder of the run.
 
-    If several results are true of the run, it returns the latest of those that have the most slides.
+    An earlier result is preferred if the same model made it for more slides. That does not apply to patients, whose
+    table may have been corrected since.
     """
     if (file := Path(method).expanduser() / VECTORS).is_file():
         found = [StoredVectors.read(file)]
         method = found[0].method
     else:
+        identity = code_identity(method) if is_reference(method) else method.casefold()
         files = [each for each in run.path.glob(f"*/{VECTORS}") if not each.parent.name.startswith(".")]
-        files.sort(key=lambda each: -each.stat().st_mtime_ns)
-        found = [each for each in map(StoredVectors.read, files) if each.method == method.casefold()]
-    found = [each for each in found if each.patient_ids or not by_patient]
-    command = f"`tilestream pool {run.path} --method {method}{' --by-patient' * by_patient}`"
+        found = [each for each in map(StoredVectors.read, files) if each.method == identity]
+    found = sorted((each for each in found if each.patient_ids or not by_patient), key=lambda each: -each.pooled_at)
+    flags = ["--method", method, *["--by-patient"] * by_patient]
+    command = f"`{shlex.join(['tilestream', 'pool', str(run.path), *flags])}`"
     if not found:
         raise InputError(
             f"{run.path} has no {'patient' if by_patient else 'slide'} vectors of the method {method!r}; "
             f"check the name, and run {command} first, or give the folder that it wrote"
         )
-    if current := [each for each in found if each.digests == run.tile_digests(each.slide_ids)]:
-        return max(current, key=lambda each: len(each.slide_ids))
-    raise InputError(
-        f"the stored {method} vectors were pooled from other tiles or features than these of {run.path}; "
-        f"select the same tiles as then, or run {command} again"
-    )
+    current = [each for each in found if each.digests == run.tile_digests(each.slide_ids)]
+    if not current:
+        raise InputError(
+            f"the stored {method} vectors were pooled from other tiles or features than these of {run.path}; "
+            f"select the same tiles as then, or run {command} again"
+        )
+    if by_patient:
+        return current[0]
+    return max((each for each in current if each.model == current[0].model), key=lambda each: len(each.slide_ids))
+
+
+def vectors_by_slide(
+    run: FeatureSource, method: str, slide_ids: Sequence[str]
+) -> tuple[str, dict[str, Vectors | SlideError]]:
+    """Return the method's name, and each slide's vector or the reason why it has none.
+
+    The mean and a user's function are computed now. Any other method's vectors are read from what `pool` stored.
+    """
+    if is_reference(method):
+        return method, dict(zip(slide_ids, pool_each(run, slide_ids, load_function(method)), strict=True))
+    if method.casefold() == MEAN:
+        return MEAN, dict(zip(slide_ids, pool_each(run, slide_ids, None), strict=True))
+    stored = find_stored(run, method)
+    vectors = dict(zip(stored.slide_ids, stored.vectors, strict=True))
+    fault = f"has no stored {stored.method} vector; see slides.csv of `pool` for the reason, or run `pool` again"
+    return stored.method, {each: vectors.get(each, SlideError(f"{each} {fault}")) for each in slide_ids}

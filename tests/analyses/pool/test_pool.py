@@ -11,6 +11,7 @@ from tests.support.command import tilestream
 from tests.support.runs import feature_run
 from tilestream.demo.slides import write_slide
 from tilestream.runs import slide_vectors
+from tilestream.runs.half_sums import column_sums
 
 COUNTS = {"001": 70, "002": 1, "b": 33, "blank": 0}
 OWN_CODE = "def top(features, coords, spacing):\n    return [*features.max(0), coords[:, 0].max() / spacing]\n"
@@ -59,6 +60,12 @@ def test_every_finite_float16_is_read_exactly(tmp_path):
     values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     values = values[np.isfinite(values)]
     np.testing.assert_array_equal(feature_run(tmp_path, {"a": values[None]}).slide_features().loc["a"], values)
+
+
+def test_every_float16_that_is_not_finite_is_found():
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    sums = column_sums(np.stack([values, np.ones_like(values)]))
+    np.testing.assert_array_equal(np.isnan(sums), ~np.isfinite(values))
 
 
 def test_only_selected_tiles_are_pooled(run, features, monkeypatch):
@@ -113,6 +120,44 @@ def test_a_bad_slide_fails_alone(tmp_path, features, means):
         assert_vectors(run.slide_features(run.path / "pool"), {name: means[name] for name in ("001", "002")})
     with pytest.raises(ts.SlideError, match="b has features that are not finite"):
         run.slide_features()
+
+
+def test_search_and_export_leave_out_a_slide_without_a_vector(tmp_path, features, means):
+    features["b"][20, 3] = np.inf
+    run = feature_run(tmp_path / "run", features)
+    assert tilestream("pool", run.path).status == 1
+    cosine = means["001"] @ means["002"] / np.linalg.norm(means["001"]) / np.linalg.norm(means["002"])
+    for number, method in enumerate(["mean", run.path / "pool"]):
+        done = tilestream("search", run.path, "001", "--method", method)
+        assert done.status == 1 and "For example, b has" in done.out and "1 of 1 slides" in done.out
+        assert ts.open_result(run.path / "search").nearest.to_dict("list")["cosine"] == [pytest.approx(cosine, 1e-5)]
+        assert "b has" in tilestream("search", run.path, "b", "--method", method).err
+        out = tmp_path / f"out-{number}"
+        assert tilestream("export", run.path, "--format", "stamp", "--method", method, "--out", out).status == 1
+        assert {file.stem for file in out.rglob("*.h5")} == {"001", "002"}
+
+
+def test_patient_vectors_come_from_the_latest_table_and_the_current_code(run, features, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    method, out = f"{tmp_path}/own.py:top", tmp_path / "out"
+    for patients in {"001": "p", "002": "p", "b": "q"}, {"001": "p", "002": "r"}:
+        table = pd.DataFrame(patients.items(), columns=["slide_id", "patient_id"])
+        ts.pool(run, method=method, table=table, by_patient=True, out=run.path / f"pool-{len(patients)}")
+    (run.path / "pool-3/vectors.npz").touch()  # Copying a run changes the times of its files.
+    ts.export(run, out, format="stamp", method=method, by_patient=True)
+    assert {file.name for file in out.glob("top-pat/*")} == {"p.h5", "r.h5"}
+    with h5py.File(out / "top-pat/p.h5") as file:
+        assert file["feats"][:-1].tolist() == features["001"].max(0).tolist()
+    (tmp_path / "own.py").write_text(OWN_CODE.replace("max", "min"))
+    with pytest.raises(ts.InputError, match="has no patient vectors"):
+        ts.export(run, out, format="stamp", method=method, by_patient=True)
+
+
+def test_export_refuses_vectors_of_several_lengths(run, tmp_path):
+    (tmp_path / "own.py").write_text("def column(features, *_):\n    return features[:, 0]\n")
+    with pytest.raises(ts.InputError, match="one length for all slides"):
+        ts.export(run, tmp_path / "out", format="stamp", method=f"{tmp_path}/own.py:column")
+    assert not (tmp_path / "out").exists()
 
 
 def test_stored_vectors_are_refused_once_the_features_change(run, features):

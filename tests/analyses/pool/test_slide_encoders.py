@@ -5,6 +5,7 @@ import re
 import shlex
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -186,6 +187,18 @@ def test_titan_runs_its_own_code_at_the_pinned_revision(tmp_path, downloads, tor
     assert ts.search(run, "a", method="titan").nearest.slide_id.tolist() == ["b"]
     ts.export(run, tmp_path / "out", format="stamp", method="titan")
     assert (tmp_path / "out/titan-slide/a.h5").exists()
+
+
+def test_a_name_finds_the_vectors_of_the_latest_weights(tmp_path):
+    run, weight = run_of(tmp_path / "run", "conch-v1.5", 768, 256), model_folder(tmp_path / "model", TITAN, 768)
+    options = {"method": "titan", "weights": tmp_path / "model", "trust_remote_code": True, "device": "cpu"}
+    only_a = {"table": pd.DataFrame({"slide_id": ["a"], "patient_id": ["p"]})}
+    first = ts.pool(run, **options).slide_features
+    ts.pool(run, **options, **only_a)
+    pd.testing.assert_frame_equal(run.slide_features("titan"), first)
+    save_file({"linear.weight": torch.from_numpy(-weight)}, tmp_path / "model/model.safetensors")
+    ts.pool(run, **options, **only_a)
+    np.testing.assert_allclose(run.slide_features("titan", ["a"]), -first.loc[["a"]], atol=1e-6)
 
 
 def test_prism_needs_a_revision_or_a_folder(tmp_path, downloads):

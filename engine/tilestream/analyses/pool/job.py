@@ -1,5 +1,6 @@
 """Pools the tile features of each slide into one vector, and the vectors of each patient's slides into their mean."""
 
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,8 @@ def run(config: PoolConfig) -> PoolResult:
 
     out = Path(config.out or default_output(selected.path, "pool"))
     question = {"method": method, "tables": config.table, "by_patient": config.by_patient}
-    question |= {name: origin.get(name) for name in ("weights_sha256", "revision")}
-    with write_result(out, "pool", cohort, regions, runs=[selected], question=question) as draft:
+    model = {name: origin.get(name) for name in ("weights_sha256", "revision")}
+    with write_result(out, "pool", cohort, regions, runs=[selected], question=question | model) as draft:
         digests = dict(zip(slides.slide_ids, selected.tile_digests(slides.slide_ids), strict=True))
         vectors, tiles, errors = _pool(selected, slides.slide_ids, function)
         draft.used_slides(vectors)
@@ -50,6 +51,8 @@ def run(config: PoolConfig) -> PoolResult:
             [digests[each] for each in slide_ids],
             list(by_patient.index),
             by_patient.to_numpy(),
+            "@".join(filter(None, model.values())),
+            time.time_ns(),
         )
         stored.write(draft.file(VECTORS))
 

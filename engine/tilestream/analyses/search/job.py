@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from ...cohorts.ids import SlideIndex, slide_name
 from ...cohorts.settings import CohortSettings
 from ...core.arrays import Indices
-from ...core.errors import InputError
+from ...core.errors import InputError, SlideError
 from ...core.prefetch import prefetch
 from ...core.user_code import code_identity, is_reference
 from ...runs.pixels import RunPixels
 from ...runs.results.reader import default_output
 from ...runs.results.writer import Draft, write_result
 from ...runs.run import Run, open_run
+from ...runs.stored_vectors import vectors_by_slide
 from ...slides.reader import WHITE
 from ...tiling.settings import RegionSettings
 from ..common.figures import save_picture, tile_sheet
@@ -64,18 +65,22 @@ def run(config: SearchConfig) -> SearchResult:
     settings = config.part(SearchSettings), cohort, regions
     with write_result(out, "search", *settings, runs=[selected], question=question) as draft:
         draft.used_slides([slide_id, *searched])
+        errors: list[SlideError] = []
         if point:
             features = finite_features(whole_run, slide_id, 1, slice(row, row + 1))
             table = _nearest_tiles(tiles, features, query, config.count)
         else:
-            table = _nearest_slides(selected, config.method, slide_id, searched).head(config.count)
+            table, errors = _nearest_slides(selected, config.method, slide_id, searched)
+            table = table.head(config.count)
             table.insert(1, "patient_id", [slides.patient_of(each) for each in table.slide_id])
-            draft.facts |= {"slides": len(searched), "method": question["method"]}
+            draft.facts |= {"slides": len(searched) - len(errors), "method": question["method"]}
+        if table.empty and errors:
+            raise errors[0]
         if table.empty:
             kind = "tile" if point else "slide"
             raise InputError(f"{selected.path} has no other {kind} to search; check the options that narrow the search")
         draft.table("nearest.csv", table)
-        notes = []
+        notes = [f"Left out: {len(errors):,} of the slides. For example, {errors[0]}."] if errors else []
         if point:
             corners = np.vstack([corner, table[["x", "y"]]])
             notes = _draw(draft, RunPixels(selected, config.slides), [slide_id, *table.slide_id], corners)
@@ -85,7 +90,7 @@ def run(config: SearchConfig) -> SearchResult:
             query=query,
             tiles=int(tiles.counts.sum()),
             cohort_notes=slides.cohort_notes,
-            failed_slides=slides.failed,
+            failed_slides=slides.failed + len(errors),
             notes=notes + slides.notes(),
         )
     return SearchResult(out)
@@ -116,11 +121,17 @@ def _find_tile(run: Run, slide_id: str, x: int, y: int) -> tuple[int, Indices]:
     return row, coords[row]
 
 
-def _nearest_slides(run: Run, method: str, slide_id: str, searched: list[str]) -> pd.DataFrame:
-    vectors = run.slide_features(method, [slide_id, *searched]).to_numpy(np.float64)
+def _nearest_slides(run: Run, method: str, slide_id: str, searched: list[str]) -> tuple[pd.DataFrame, list[SlideError]]:
+    """Returns the slides in order of similarity, and the error of each slide that has no vector."""
+    outcomes = vectors_by_slide(run, method, [slide_id, *searched])[1]
+    if isinstance(query := outcomes.pop(slide_id), SlideError):
+        raise query
+    found = {name: each for name, each in outcomes.items() if not isinstance(each, SlideError)}
+    vectors = np.array([query, *found.values()], np.float64)
     units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=np.finfo(np.float64).tiny)
-    table = pd.DataFrame({"slide_id": searched, "cosine": units[1:] @ units[0]})
-    return table.sort_values("cosine", ascending=False, kind="stable").round(6)
+    table = pd.DataFrame({"slide_id": list(found), "cosine": units[1:] @ units[0]})
+    errors = [each for each in outcomes.values() if isinstance(each, SlideError)]
+    return table.sort_values("cosine", ascending=False, kind="stable").round(6), errors
 
 
 def _nearest_tiles(tiles: TileNumbering, features: NDArray[np.float16], query: Query, count: int) -> pd.DataFrame:

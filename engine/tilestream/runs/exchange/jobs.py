@@ -15,7 +15,6 @@ from ...cohorts.slide_list import SlideSource, list_slides
 from ...core.arrays import Arrays
 from ...core.atomic_writes import replace_file, to_json
 from ...core.errors import InputError, SlideError
-from ...core.user_code import is_reference, load_function
 from ...slides.fingerprint import Fingerprint
 from ...slides.slide import MPP_FROM_OPTION
 from ...stream.slide_report import SlideReport
@@ -25,8 +24,7 @@ from ..progress import ExportResult, JobCounts, JobProgress, WrittenRun
 from ..run import NO_LEVEL0, Record, Run, join_notes, missing_focus
 from ..settings import ExportConfig, ImportConfig, SelectConfig
 from ..signature import UNKNOWN_ENCODER
-from ..slide_vectors import MEAN, Vectors, pool_all
-from ..stored_vectors import find_stored
+from ..stored_vectors import find_stored, vectors_by_slide
 from ..tile_lists import check_extent
 from ..writer import RunWriter, id_conflict_message
 from .exporters import LAYOUTS, Bag, Files, stamp_vector, trident_vector
@@ -146,35 +144,31 @@ def export(config: ExportConfig) -> ExportResult:
 
     if config.method and config.by_patient:
         return _export_patients(run, config.method, out, config.overwrite)
-    to_files = _vector_layout(run, config.method, tool) if config.method else LAYOUTS[tool]
+    slide_ids = [record["slide_id"] for record in run.records()]
+    to_files = _vector_layout(run, config.method, tool, slide_ids) if config.method else LAYOUTS[tool]
 
     def export_slide(report: SlideReport) -> None:
-        arrays = _selected(run, report)
+        arrays = _selected(run, report, feature_rows=slice(0 if config.method else None))
         record = run.usable_record(report.slide_id) | {"seen_by_filter": run.seen_by_filter(report.slide_id)}
         name, pooling = (encoder["name"], encoder.get("pooling")) if encoder else ("", None)
         bag = Bag(record, run.info["settings"], name, arrays["coords"], arrays.get("features"), pooling)
         _write_files(out, to_files(bag), config.overwrite, is_empty=not report.tiles)
 
-    return ExportResult(out, _for_each([record["slide_id"] for record in run.records()], export_slide))
+    return ExportResult(out, _for_each(slide_ids, export_slide))
 
 
-def _vector_layout(run: Run, method: str, tool: str) -> Callable[[Bag], Files]:
+def _vector_layout(run: Run, method: str, tool: str, slide_ids: list[str]) -> Callable[[Bag], Files]:
     """Return a function that gives the file with a slide's vector."""
     width = run.encoder["width"]  # This refuses a run without features.
-    function = load_function(method) if is_reference(method) else None
-    stored = None if function or method.casefold() == MEAN else find_stored(run, method)
-    vectors = dict(zip(stored.slide_ids, stored.vectors, strict=True)) if stored else {}
-    name = _exported_name(stored.method if stored else method if function else MEAN)
+    method, vectors = vectors_by_slide(run, method, slide_ids)
+    name = _exported_name(method)
 
     def to_files(bag: Bag) -> Files:
         slide_id = bag.record["slide_id"]
-        vector: Vectors | None
-        if not len(bag.coords):
-            vector = np.zeros(width, np.float32)  # The file is only named, so that an earlier one can be removed.
-        else:
-            vector = vectors.get(slide_id) if stored else pool_all(run, [slide_id], function)[0]
-        if vector is None:
-            raise SlideError(f"it has no stored {name} vector; run `tilestream pool` again")
+        # An empty slide's file is only named, so that an earlier one can be removed.
+        vector = vectors[slide_id] if len(bag.coords) else np.zeros(width, np.float32)
+        if isinstance(vector, SlideError):
+            raise vector
         return trident_vector(bag, name, vector) if tool == "trident" else stamp_vector(slide_id, "slide", name, vector)
 
     return to_files
@@ -239,11 +233,12 @@ def _for_each(
     return counts
 
 
-def _selected(run: Run, report: SlideReport) -> Arrays:
+def _selected(run: Run, report: SlideReport, feature_rows: slice = slice(None)) -> Arrays:
     rows, tiles = run.selection(report.slide_id)
     report.notes = "; ".join(tiles.notes)
     _set_tile_count(report, len(rows), tiles.emptied_by or run.usable_record(report.slide_id)["reason"])
-    return {"coords": tiles.coords} | ({"features": run.features(report.slide_id)} if run.info["encoder"] else {})
+    features = {"features": run.features(report.slide_id, feature_rows)} if run.info["encoder"] else {}
+    return {"coords": tiles.coords} | features
 
 
 def _set_tile_count(report: SlideReport, tiles: int, if_none: str) -> None:
