@@ -18,7 +18,7 @@ class DemoConfig(JobConfig, EncoderOptions, ComputeSettings):
 
 @job(DemoConfig)
 def demo(config: DemoConfig) -> JobResult:
-    """Generate a synthetic cohort, and run every analysis on it. Without --encoder, nothing is downloaded."""
+    """Generate a synthetic cohort, and run a study on it. Without --encoder, nothing is downloaded."""
     from .job import run_demo
 
     return run_demo(config.folder, {name: getattr(config, name) for name in config.given - {"folder"}})

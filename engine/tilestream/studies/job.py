@@ -24,7 +24,7 @@ from .step_cache import input_digest, made_by_other_version, record_step, stored
 from .torchrun import pretrain_under_torchrun
 
 # These jobs retry only the slides that failed. Any other job would do all of its work again.
-_RETRY_FAILED_SLIDES = ("embed", "tile")
+_RETRY_FAILED_SLIDES = ("embed", "tile", "predict")
 # A job that resumes its work has one of these switches, which makes it start again.
 _RESTART_SWITCHES = ("redo", "restart")
 _CREATED_IF_ABSENT = ("out", "plan_cache", "local_cache")
@@ -165,7 +165,8 @@ def _check(step: Step, earlier: list[Path]) -> _CheckedStep:
     inputs = [_normalised(text) for text in needed if text not in slides] + encoders
     inputs += [_normalised(text) for text in texts.get("init", ())]
     inputs += [_normalised(str(file)) for file in code]
-    inputs += [default_output(_normalised(text), job.name) for text in texts.get("model", ())]
+    model_kinds = ("classify", "regress", "survival") if job.name == "predict" else (job.name,)
+    inputs += [default_output(_normalised(text), kind) for text in texts.get("model", ()) for kind in model_kinds]
     inputs += [default_output(run, kind) for kind in job.config_class.reads]
     if job.name == "report":
         inputs += earlier

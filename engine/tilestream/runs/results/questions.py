@@ -13,7 +13,7 @@ Facts = dict[str, Any]
 # These say how the work is done. Any other setting is part of the question unless its analysis says otherwise,
 # so a new option can never cause a result to be lost.
 _EXECUTION_SETTINGS = {"device", "precision", "no_cuda_graph", "restart", "checkpoint_minutes", "compile"}
-_NAMED_FIRST = ("label", "query", "time", "event", "where", "k")
+_NAMED_FIRST = ("label", "target", "query", "time", "event", "where", "k")
 _PARTS_OF_A_NAME, _LONGEST_PART = 2, 48
 
 
@@ -22,7 +22,7 @@ def changed_settings(earlier: Facts, later: Facts) -> Facts:
     old, new = (each.get("settings", {}) | each.get("question", {}) for each in (earlier, later))
     if "question" not in earlier:
         # Version 0.3.0 stored the resolved label and the query among its facts, and paths as they were typed.
-        resolved = [name for name in ("label", "query") if name in earlier and name in later.get("question", ())]
+        resolved = [name for name in ("label", "target", "query") if name in earlier and name in later.get("question", ())]
         old |= {name: earlier[name] for name in resolved}
         new |= {name: value for name, value in later["settings"].items() if name not in resolved}
     ignored = _not_in_question(later)
