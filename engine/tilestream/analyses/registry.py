@@ -17,4 +17,4 @@ from .morphometry.api import morphometry as morphometry
 from .translate.api import translate as translate
 from .expression.api import expression as expression
 
-ANALYSES = jobs_among(list(globals().values()))
+ANALYSES = jobs_among(*globals().values())

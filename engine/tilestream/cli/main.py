@@ -39,9 +39,9 @@ def app() -> None:
     """A GPU streaming engine for whole-slide pathology images."""
 
 
-for job in (jobs_among([demo]) | STEP_JOBS | jobs_among([study])).values():
+for job in (jobs_among(demo) | STEP_JOBS | jobs_among(study)).values():
     app.add_command(JobCommand(job))
-for job in jobs_among([inspect, doctor, bench]).values():
+for job in jobs_among(inspect, doctor, bench).values():
     app.add_command(JobCommand(job, has_json=True))
 
 

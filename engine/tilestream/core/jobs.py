@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from functools import cached_property, wraps
@@ -120,7 +120,7 @@ def job(
     return decorate
 
 
-def jobs_among(objects: Iterable[object]) -> dict[str, Job]:
+def jobs_among(*objects: object) -> dict[str, Job]:
     """The jobs behind those objects that `job` made, by name and in order."""
     found = (getattr(each, "job", None) for each in objects)
     return {each.name: each for each in found if isinstance(each, Job)}

@@ -15,9 +15,7 @@ from ..reporting.api import report
 from ..runs.api import export, import_features, select
 
 STEP_JOBS = (
-    jobs_among([embed, tile, pretrain, evaluate, split, select, import_features, export])
-    | ANALYSES
-    | jobs_among([report])
+    jobs_among(embed, tile, pretrain, evaluate, split, select, import_features, export) | ANALYSES | jobs_among(report)
 )
 
 

@@ -27,7 +27,7 @@ _REGION_FILES = ("annotations", "masks", "keep")
 _TILE_OPTIONS = ("size", "mpp", "stain", "icc", "overlap", "max_background", "scale", "min_focus")
 _ENCODER_PREFIX = "encoder "
 # `ts.embed` itself would warn of failed slides, and would turn the flags in its errors into keywords.
-_EMBED = jobs_among([embed])["embed"]
+_EMBED = jobs_among(embed)["embed"]
 
 
 class ModelFeatures:

@@ -23,7 +23,7 @@ from .tile_set import TileSet, load_encoder, open_source
 class CheckpointEvaluator:
     def __init__(self, tiles: SlideInputs, device: Device, **options: Any) -> None:
         """Read and check the tiles. `options` are those of `evaluate`."""
-        self._config: EvaluateConfig = jobs_among([evaluate])[KIND].configure(tiles, out=".", **options)
+        self._config: EvaluateConfig = jobs_among(evaluate)[KIND].configure(tiles, out=".", **options)
         self._device, source = device, open_source(self._config, device)
         self._tiles = TileSet(source, self._config.part(TileSettings), self._config, device)
 
