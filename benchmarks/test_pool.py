@@ -19,8 +19,8 @@ WIDTH, ROWS_PER_SLIDE = 1024, 10_000
 # VmHWM starts again in a new program, whereas getrusage's peak includes that of the parent process.
 POOL = """
 import json, re, sys, time
-import tilestream as ts, tilestream.analyses.pool.job
-ts.open_run(sys.argv[2]).slide_features()
+import tilestream as ts
+ts.pool(sys.argv[2])
 wall, cpu = time.perf_counter(), time.process_time()
 ts.pool(sys.argv[1])
 wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
@@ -55,7 +55,7 @@ def test_mean(benchmark, report, tmp_path):
     slide_ids = [f"slide-{number}" for number in range(ROWS // ROWS_PER_SLIDE)]
     run = feature_run(tmp_path / "run", ((slide_id, rows) for slide_id in slide_ids))
     files, size = [chunk_path(run.store_path(each), "features") for each in slide_ids], rows.nbytes * len(slide_ids)
-    # Pooling this one tile loads the compiled code, which takes the same time for any size of run.
+    # Pooling this one tile loads all the code, which takes the same time for any size of run.
     first = feature_run(tmp_path / "first", {"a": rows[:1]})
     disk = min(seconds_to_read(files, threads) for threads in (1, 4))
     evict(files)
