@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -58,13 +59,16 @@ def code_identity(function: str | Callable[..., Any]) -> str:
         if where.endswith(".py") and not sources:
             raise InputError(f"cannot load {function}, because there is no file {where}; check the name")
     else:
+        sources = []
         while isinstance(function, partial):
+            # Memory addresses are left out, because they differ between processes.
+            sources.append(re.sub(r" at 0x\w+", "", repr((function.args, sorted(function.keywords.items())))).encode())
             function = function.func
         defined = function if inspect.isroutine(function) else type(function)
         name = defined.__qualname__
-        try:
-            sources = [inspect.getsource(defined).encode()]
-        except (OSError, TypeError):  # It was typed at a prompt, or is not written in Python.
+        with suppress(OSError, TypeError):  # It was typed at a prompt, or is not written in Python.
+            sources.append(inspect.getsource(defined).encode())
+        if not sources:
             return name
     return f"{name}@{hashlib.sha256(b''.join(sources)).hexdigest()[:12]}"
 
