@@ -138,7 +138,9 @@ def test_pictures_show_each_tile_in_the_colour_of_the_legend(tmp_path):
     [
         (np.array([True] * 4), ["False", "True"]),
         (np.array([[10], [9], [10], [9]]), ["9", "10"]),
-        ([1, None, 2, 1], None),
+        ([1, None, 2, 1], ["1", "2"]),
+        ([1, np.nan, 2, 1], ["1", "2"]),
+        ([1, np.nan, 2.5, 1], None),
         (pd.array([1, None, 2, 1], "Int64"), ["1", "2"]),
         (pd.Categorical(["b"] * 4, ["b", "a"]), ["b", "a"]),
         (torch.tensor([3, 1, 1, 1]), ["1", "3"]),
@@ -148,6 +150,14 @@ def test_pictures_show_each_tile_in_the_colour_of_the_legend(tmp_path):
 )
 def test_the_type_of_the_values_decides_between_classes_and_numbers(tmp_path, values, names):
     assert getattr(ts.tile_map(square_run(tmp_path, 2), "s", values).scale, "names", None) == names
+
+
+def test_a_list_may_hold_none_or_scalar_tensors(tmp_path):
+    run = square_run(tmp_path, 2)
+    assert ts.tile_map(run, "s", [0.5, None, 1, 3]).scale == ColourScale(0.5, 3)
+    assert ts.tile_map(run, "s", list(torch.tensor([0.5, 1, 2, 4]))).scale == ColourScale(0.5, 4)
+    many = np.array([None, *range(120)], object)
+    assert ts.tile_map(square_run(tmp_path / "many", 11), "s", many).scale == ColourScale(0, 119)
 
 
 def test_bad_input_is_named(tmp_path):

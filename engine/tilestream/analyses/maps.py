@@ -93,13 +93,16 @@ def _as_series(values: Any, count: int, slide_id: str) -> pd.Series:
             f"{slide_id} has {count:,} tiles, but the values have the shape {list(np.shape(values))}; "
             "give one value for each row of `run.coords(slide_id)`"
         )
-    return pd.Series(values).infer_objects()
+    if isinstance(values, list | tuple):
+        # Otherwise a None would turn integers into floats, and each scalar tensor would be a class of its own.
+        values = np.array([each.item() if hasattr(each, "item") else each for each in values], object)
+    return pd.Series(values)
 
 
 def _holds_classes(series: pd.Series) -> bool:
-    if pd.api.types.is_integer_dtype(series):
+    if (kind := pd.api.types.infer_dtype(series)) == "integer":
         return bool(series.nunique() <= _MOST_NUMBERED_CLASSES)
-    return pd.api.types.infer_dtype(series) not in ("floating", "mixed-integer-float", "decimal")
+    return kind not in ("floating", "mixed-integer-float", "decimal")
 
 
 def _number_classes(series: pd.Series, classes: Sequence[Any] | None) -> tuple[Floats, Classes]:

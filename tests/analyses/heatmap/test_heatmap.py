@@ -77,7 +77,10 @@ def test_a_vast_slide_is_drawn_small_and_qupath_gets_its_scanned_area(trained, t
 def test_naming_the_classifier_or_leaving_out_the_geojson_asks_the_same_question(trained, tmp_path):
     run, out = shutil.copytree(trained.run, tmp_path / "run"), tmp_path / "maps"
     only = ts.open_result(run / "classify").slide_predictions.slide_id[0]
-    ts.heatmap(run, out=out, only=only)
+    result = ts.heatmap(run, out=out, only=only)
+    assert "--only limits the maps, not this list" in result.summary()
+    for role, count in result.top_tiles.role.value_counts().items():
+        assert f'  {count} "{role}" tiles ' in result.summary()
     ts.heatmap(run, out=out, only=only, classifier=run / "classify", no_geojson=True)
     assert not list(tmp_path.glob("maps.*"))
     ts.heatmap(run, out=out, only=only, top=2)

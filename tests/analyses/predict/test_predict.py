@@ -7,12 +7,17 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
+from safetensors.numpy import load_file
+from scipy.special import expit, softmax
 
 import tilestream as ts
 from tests.support.classify import refusal, succeeds
 from tests.support.command import tilestream
+from tilestream.analyses.models import load_model
 from tilestream.analyses.predict.novelty import TrainingDistance
+from tilestream.core.devices import CPU
 from tilestream.demo.cohort import write_cohort
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue, section
@@ -25,6 +30,12 @@ def make():
     torch.manual_seed({seed})
     layers = torch.nn.Conv2d(3, 8, 8, 8), torch.nn.{activation}(), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()
     return torch.nn.Sequential(*layers), {{}}
+"""
+SEGMENTER = """import numpy as np
+def segment(image, mpp):
+    mask = np.zeros(image.shape[:2], bool)
+    mask[{rows}] = True
+    return mask
 """
 
 
@@ -77,6 +88,23 @@ def test_a_classifier_gives_the_answers_of_classify_and_flags_what_needs_a_look(
     assert "Predictions for new slides" in page and "whose predictions may be wrong" in page
 
 
+def survival_in_numpy(file, features):
+    """The risk, the survival and the attention of one saved model, from the formulas of the papers."""
+    weights = {name: value[0].astype(float) for name, value in load_file(file).items()}
+
+    def layer(name, values):
+        return values @ weights[f"{name}.weight"] + weights[f"{name}.bias"][0]
+
+    tiles = layer("project", (features - weights["centre"]) * weights["scale"]).clip(min=0)
+    gated = np.tanh(layer("attention.content", tiles)) * expit(layer("attention.gate", tiles))
+    attention = softmax(layer("attention.score", gated)[:, 0])
+    outputs = layer("head", attention @ tiles)
+    if "log_hazard" in weights:
+        return outputs[0], np.exp(-np.exp(weights["log_hazard"] + outputs[0])), attention
+    curve = np.cumprod(1 - expit(outputs[0] + 0.1 * outputs[1:]))
+    return -curve.sum(), curve[int(weights["horizon"]) - 1], attention
+
+
 def test_regression_and_survival_models_give_their_own_answers(synthetic, new, tmp_path):
     number = ts.regress(synthetic.run, table=synthetic.table, target="age", out=tmp_path / "age", **SMALL)
     found = ts.predict(synthetic.slides / "demo-1.svs", model=number, out=tmp_path / "out", **QUICK)
@@ -85,7 +113,7 @@ def test_regression_and_survival_models_give_their_own_answers(synthetic, new, t
     assert f"demo-1: age = {of_folds.mean():.4g} [the model was trained on this slide]" in found.summary()
 
     outcome = {"table": synthetic.table, "time": "days", "event": "recurred", "folds": 2, "k": 3, "alpha": 0.1}
-    models = {"method": "kmeans", "baselines": "deepsurv-mil", "baseline_epochs": 1}
+    models = {"method": "kmeans", "baselines": "deepsurv-mil,nnsurv-mil", "baseline_epochs": 1}
     survival = ts.survival(synthetic.run, out=tmp_path / "survival", **outcome, **models)
     found = ts.predict(new.slides, model=survival, out=tmp_path / "out", workers=0, quiet=True)
     expected = ts.survival(new.run, model=survival, out=tmp_path / "scored").table("scores.csv")
@@ -95,6 +123,41 @@ def test_regression_and_survival_models_give_their_own_answers(synthetic, new, t
     assert found.info["tile_value"] == "attention" and "probability of no event by day" in found.summary()
     beside = sorted(each.name.partition("-")[0] for each in tmp_path.glob("out.*"))
     assert beside == ["out.features", "out.label", "out.made"]
+
+    for name in ("deepsurv-mil", "nnsurv-mil"):
+        files = [survival.path / name / f"models/fold-{fold}.safetensors" for fold in range(2)]
+        tested = survival.predictions.query("model == @name").set_index("patient_id").loc["patient-1"]
+        held_out = survival_in_numpy(files[tested.split], synthetic.run.features("demo-1"))
+        assert held_out[:2] == pytest.approx((tested.risk, tested.survival), abs=1e-4)
+
+        found = ts.predict(new.one, model=survival, model_name=name, out=tmp_path / "out", workers=0, quiet=True)
+        by_fold = [survival_in_numpy(file, new.run.features("01")) for file in files]
+        risk, survived, attention = (np.mean(each, axis=0) for each in zip(*by_fold, strict=True))
+        row = found.predictions.iloc[0]
+        assert (row.prediction, row.risk, row.survival) == pytest.approx((risk, risk, survived), abs=1e-4)
+        np.testing.assert_allclose(pd.read_csv(found.path / "maps/01.csv").share, attention, rtol=1e-3)
+        assert not row.trained_on
+
+
+def test_all_folds_of_clam_mb_show_the_attention_of_the_predicted_class(synthetic, new, tmp_path):
+    result = ts.classify(synthetic.run, table=synthetic.table, label="p16", clam="mb", out=tmp_path, **SMALL)
+    ensemble, features = load_model(result.path, CPU), torch.from_numpy(new.run.features("01"))
+    # The first fold is sure of "positive", and the second leans towards "negative".
+    for model, logits in zip(ensemble._models, ([0.0, 9.0], [1.0, 0.0]), strict=True):
+        model.start_from(torch.tensor(logits))
+    found = ensemble.predict(new.run, "01")
+    expected = [softmax(model.predict(features[None])[1][0, 1].numpy()) for model in ensemble._models]
+    assert found.values["prediction"] == "positive"
+    np.testing.assert_allclose(found.tile_values, np.mean(expected, axis=0), rtol=1e-4)
+
+
+def test_another_segmenter_gets_its_own_features(new, classifier, tmp_path):
+    tiles = []
+    for name, tissue in (("all", ":"), ("top", ": len(image) // 2")):
+        (tmp_path / f"{name}.py").write_text(SEGMENTER.format(rows=tissue))
+        options = {"segmenter": f"{tmp_path / name}.py:segment", "out": tmp_path / "out"}
+        tiles.append(ts.predict(new.slides, model=classifier, **options, **QUICK).predictions.tiles)
+    assert (tiles[1] < tiles[0]).all()
 
 
 def test_it_resumes_and_keeps_every_prediction_that_it_does_not_repeat(synthetic, new, classifier, tmp_path):

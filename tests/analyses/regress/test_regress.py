@@ -172,3 +172,5 @@ def test_classify_points_to_regress(trained, tmp_path):
     trained.table.to_csv(file := tmp_path / "table.csv", index=False)
     assert "tilestream regress" in refusal("classify", trained.run.path, "--table", file, "--label", "score")
     assert "give --table and --target" in refusal("regress", trained.run.path, "--table", file)
+    for command in ("classify", "survival"):
+        assert "tilestream predict SLIDES" in refusal(command, trained.run.path, "--model", trained.result.path)

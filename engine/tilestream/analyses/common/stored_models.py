@@ -16,7 +16,7 @@ from ...core.arrays import all_finite
 from ...core.errors import InputError, SlideError
 from ...core.settings import flag
 from ...core.tensor_files import read_facts, read_tensors, write_tensors
-from ...runs.results.reader import MANIFEST, Result, default_output
+from ...runs.results.reader import MANIFEST, Result, default_output, kind_of
 from ...runs.results.writer import Draft
 from ...runs.run import Run
 from ...runs.signature import Signature, region_rule, require_same_features, signature
@@ -125,6 +125,11 @@ def find_model(path: Path, kind: str) -> Result | None:
     """The result of the command `kind` at `path`, which is its folder or its run. None if there is no result."""
     for folder in (path, default_output(path, kind)):
         if (folder / MANIFEST).is_file():
+            if kind != "regress" and kind_of(folder) == "regress":
+                raise InputError(
+                    f"{folder} is a model of `regress`; "
+                    f"apply it with `tilestream predict SLIDES --model {folder} --out FOLDER`"
+                )
             model = Result(folder, kind, as_model=True)
             if trained_in := model.facts.get("trained_in"):
                 raise InputError(f"{folder} holds predictions and no model; give --model {trained_in}, which made them")

@@ -162,8 +162,9 @@ class _HeatmapWriter:
         row = attention.prediction
         predicted, attended = row["predicted"], "Attention"
         if self.models.classes:
-            attended += f" for {predicted if self.models.result.facts['clam'] == 'mb' else 'any class'}"
-            predicted = f"{predicted} (p = {attention.probability:.2f})"
+            if self.models.result.facts["clam"] == "mb":
+                attended += f" for the class {predicted}"
+            predicted = f"{predicted} (probability {attention.probability:.2f})"
         else:
             predicted = f"{'a risk' if 'risk' in self.models.columns else self.models.target} of {predicted:.4g}"
         lines = [

@@ -63,8 +63,15 @@ class HeatmapResult(AnalysisResult):
         return self.table(TOP_TILES, self._text_columns).fillna({"label": ""})
 
     def summary(self) -> str:
-        tiles = ", ".join(f"{count} {role}" for role, count in sorted(self.top_tiles.role.value_counts().items()))
-        lines = [f"maps: {len(self.maps)}", f"top tiles, from {self._folds}: {tiles}"]
+        counts, only = self.top_tiles.role.value_counts(), self.facts["settings"].get("only")
+        roles = {
+            "held-out": f"have the most attention in the test slides of {self._folds}",
+            "training": "have the most attention in the slides of the other patients, by the best model",
+            "random": "were drawn at random from all tested slides, for comparison",
+        }
+        lines = [f"maps: {len(self.maps)}"]
+        lines.append(f"{TOP_TILES} lists these tiles{' (--only limits the maps, not this list)' if only else ''}:")
+        lines += [f'  {counts[role]:,} "{role}" tiles {text}' for role, text in roles.items() if role in counts]
         lines += [f"note: {note}" for note in self.info["notes"]]
         return "\n".join([*lines, f"wrote {self.path}"])
 
@@ -112,7 +119,7 @@ class HeatmapResult(AnalysisResult):
     @property
     def _folds(self) -> str:
         folds = self.info["folds"]
-        return f"{'folds' if len(folds) > 1 else 'fold'} {', '.join(map(str, folds))}"
+        return f"the best {'folds' if len(folds) > 1 else 'fold'} (number {', '.join(map(str, folds))})"
 
     def _pictures(self, maps: pd.DataFrame) -> list[Block]:
         if self.info["classes"]:

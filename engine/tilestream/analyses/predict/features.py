@@ -47,7 +47,8 @@ class ModelFeatures:
         self._options["encoder"] = self._encoder()
 
         # Models that need the same features share a run. It lies beside the result, which is replaced as a whole.
-        needed = [model.signature, stored | while_embedding.stored(), config.segmenter is None]
+        segmenter = None if config.segmenter is None else code_identity(config.segmenter)
+        needed = [model.signature, stored | while_embedding.stored(), segmenter]
         out, digest = Path(config.out).resolve(), zlib.crc32(json.dumps(needed, sort_keys=True).encode())
         self._folder = out.with_name(f"{out.name}.features-{digest:08x}")
 

@@ -29,8 +29,11 @@ class AttentionEnsemble(SavedModel):
 
     def predict(self, run: Run, slide_id: str) -> SlidePrediction:
         features = torch.from_numpy(features_to_predict(run, slide_id)).to(self._memory)
-        predictions, scores = map(torch.stack, zip(*(each.predict_bag(features) for each in self._models), strict=True))
+        outputs, branches = zip(*(each.predict(features[None]) for each in self._models), strict=True)
+        predictions = torch.cat([each.predictions(own) for each, own in zip(self._models, outputs, strict=True)])
         means, classes = predictions.mean(dim=0).cpu().numpy(), self._stored.classes
+        # Every fold shows the branch of the ensemble's class, even if it would itself predict another.
+        scores = torch.cat(branches)[:, int(means.argmax()) % self._models[0].branches]
         values: dict[str, str | float] = {"prediction": classes[means.argmax()] if classes else float(means[0])}
         values.update(zip(self._stored.columns, means.tolist(), strict=True))
         return SlidePrediction(values, scores.softmax(dim=1).mean(dim=0).cpu().numpy())
