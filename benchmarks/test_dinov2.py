@@ -25,7 +25,11 @@ REHEARSAL = {"arch": "test_vit", "size": 32, "batch": 4, "prototypes": 64, "head
 
 
 def step_functions(device, **settings):
-    """Return our step and the plain one, on the same random crops. Both run their heads only on masked patches."""
+    """Return our step and the plain one, on the same random crops.
+
+    The plain step does the work of lightly's DINOv2 example, which also runs its heads only on masked patches. It has
+    our settings, including Sinkhorn targets, which lightly's losses lack.
+    """
     config = ts.pretrain.job.configure("slides", out="out", method="dinov2", **settings).resolved(1)
     method = DinoMethod(config, initial_model(config), Ranks(0, 1, resolve_device(device)))
     vit = timm.create_model(

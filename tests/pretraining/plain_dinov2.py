@@ -69,7 +69,8 @@ class PlainDinov2:
         self.config, self.dtype, self.centres = config, dtype, [0, 0]
         self.student = Network(vit, ours).to(device, dtype)
         self.teacher = copy.deepcopy(self.student).requires_grad_(False).eval()
-        depth, groups = len(vit.blocks), []
+        # A group for each parameter would keep AdamW from updating many tensors in one GPU kernel.
+        depth, groups = len(vit.blocks), {}
         for name, parameter in self.student.named_parameters():
             layer = depth + 1
             if "blocks" in name:
@@ -78,8 +79,9 @@ class PlainDinov2:
                 layer = 0
             factor = config.layer_decay ** (depth + 1 - layer) * (0.2 if "patch_embed" in name else 1)
             decays = parameter.ndim > 1 or name == "mask_token"
-            groups.append({"params": [parameter], "factor": factor, "decays": decays, "is_last": ".last." in name})
-        self.optimiser = torch.optim.AdamW(groups)
+            group = {"factor": factor, "decays": decays, "is_last": ".last." in name}
+            groups.setdefault(tuple(group.values()), group | {"params": []})["params"].append(parameter)
+        self.optimiser = torch.optim.AdamW(groups.values())
 
     def losses(self, views, mask, temperature):
         """`views` are uint8, and `mask` is [2 x tiles, patches]."""

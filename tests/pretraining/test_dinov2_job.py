@@ -17,6 +17,7 @@ from torchvision.transforms import Normalize
 
 import tilestream as ts
 from tests.pretraining.test_pretrain import described, interrupt, losses, rows, torchrun
+from tests.support import outlines
 from tests.support.command import tilestream
 from tests.support.files import collect
 from tilestream.core.devices import CPU
@@ -24,7 +25,8 @@ from tilestream.encoders import catalogue
 from tilestream.encoders.settings import EncoderSettings
 from tilestream.encoders.sources import load_model
 from tilestream.pretraining.dinov2 import DinoMethod
-from tilestream.pretraining.folder import set_aside
+from tilestream.pretraining.evaluation.evaluator import CheckpointEvaluator
+from tilestream.pretraining.folder import CheckpointManager, set_aside
 from tilestream.pretraining.initial_weights import initial_model
 from tilestream.pretraining.monitor import CollapseDetector
 from tilestream.stream.samplers import Sampler
@@ -138,6 +140,40 @@ def test_a_job_that_is_stopped_then_killed_resumes_to_the_same_results(
     assert [path.name for path in tmp_path.glob("[a-z]*")] == ["earlier-1"]
 
 
+def test_a_job_killed_while_saving_scores_the_weights_of_the_step_that_it_names(
+    six_slides, labelled, tmp_path, monkeypatch
+):
+    flags, write = [*DINO, *VIT, "--steps", 3, "--keep-every", 1], CheckpointManager._write_encoder
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            CheckpointManager,
+            "_write_encoder",
+            lambda self, state: sys.exit(137) if self.progress.step == 2 else write(self, state),
+        )
+        assert pretrain(six_slides, tmp_path, *flags).status == 137
+    monkeypatch.setattr(CheckpointEvaluator, "score", lambda _, folder: {"linear": described(folder)["step"]})
+    assert pretrain(six_slides, tmp_path, *flags, "--evaluate", labelled).status == 0
+    assert [(row["step"], row["linear"]) for row in rows(tmp_path / "evaluation.csv")] == [("2", "2"), ("3", "3")]
+
+
+def test_other_tiles_get_their_own_scores_and_may_be_annotated_slides(trained, six_slides, flags, labelled, tmp_path):
+    out, slides, annotations = shutil.copytree(trained, tmp_path / "out"), tmp_path / "slides", tmp_path / "outlines"
+    slides.mkdir()
+    halves = {"upper": (0, 0, 4096, 256), "lower": (0, 256, 4096, 4096)}
+    features = [outlines.feature(outlines.ring(*box), name=name) for name, box in halves.items()]
+    for slide in six_slides[2:]:
+        shutil.copy(slide, slides)
+        outlines.write(annotations / f"{slide.stem}.geojson", features)
+    for _ in range(2):
+        result = pretrain(six_slides, out, *flags, "--evaluate", slides, "--evaluate-annotations", annotations)
+        assert result.status == 0, result.err
+    *_, before, after = rows(out / "evaluation.csv")
+    assert (before["step"], before["tiles"], before["annotations"]) == ("7", str(labelled), "")
+    assert (after["step"], after["tiles"], after["annotations"]) == ("7", str(slides), str(annotations))
+    scored = ts.evaluate(slides, tmp_path / "scored", [out], annotations=annotations, size=32, mpp=2, device="cpu")
+    assert float(after["linear"]) == pytest.approx(scored.encoders[0]["linear"])
+
+
 def test_a_finished_job_continues_into_a_new_folder(trained, six_slides, tmp_path, monkeypatch):
     batches, draw = [], Sampler.view_seed
     monkeypatch.setattr(Sampler, "view_seed", lambda self, step: batches.append(step) or draw(self, step))
@@ -148,6 +184,8 @@ def test_a_finished_job_continues_into_a_new_folder(trained, six_slides, tmp_pat
     torch.testing.assert_close([after[name] for name in networks], [before[name] for name in networks])
     assert described(tmp_path)["seen"]["slides"] == list("abcd")
     assert min(batches) == 7
+    assert pretrain(six_slides, tmp_path / "other", *flags, "--crop", 36).err.strip().endswith("change --crop")
+    assert f"give --init {tmp_path} with a new" in pretrain(six_slides[2:], tmp_path, *flags, "--steps", 4).err
     assert "same folder" in pretrain(six_slides, trained, *flags).err
     assert "leave out --arch" in pretrain(six_slides, tmp_path / "other", *flags, "--arch", "test_vit2").err
 

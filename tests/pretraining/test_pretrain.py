@@ -435,6 +435,18 @@ def as_version_0_3_0(out):
     (out / "config.json").unlink()
 
 
+def test_a_job_of_version_0_3_0_resumes_and_keeps_checkpoints_that_timm_loads(six_slides, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        interrupt(patch, 1, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        assert pretrain(six_slides[:2], tmp_path, "--steps", 3).status == 143
+    as_version_0_3_0(tmp_path)
+    (tmp_path / "config.json").write_text("the user's own")
+    assert pretrain(six_slides[:2], tmp_path, "--steps", 3, "--keep-every", 3).status == 0
+    model = timm.create_model(f"local-dir:{tmp_path / 'checkpoints/step-0000003'}", pretrained=True)
+    torch.testing.assert_close(dict(model.state_dict()), load_file(tmp_path / "model.safetensors"))
+    assert (tmp_path / "config.json").read_text() == "the user's own"
+
+
 @pytest.mark.parametrize(("is_old", "has_state"), [(True, True), (True, False), (False, False)])
 def test_a_finished_job_is_kept_as_it_is(trained, six_slides, tmp_path, is_old, has_state):
     out = shutil.copytree(trained[0] / "out", tmp_path / "out")

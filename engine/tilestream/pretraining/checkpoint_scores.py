@@ -1,13 +1,14 @@
 """Scores a pretraining job's checkpoints on labelled tiles, and keeps the scores in evaluation.csv."""
 
 import csv
+import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from rich.console import Console
 
-from ..cohorts.tables import to_csv
+from ..cohorts.tables import to_csv, unescape_formula
 from ..core.atomic_writes import replace_file
 from ..core.devices import Device
 from ..core.errors import InputError
@@ -31,6 +32,11 @@ class CheckpointScores:
             cause = str(error).replace("--annotations", "--evaluate-annotations")
             raise InputError(f"--evaluate cannot be used: {cause}") from error
         self._file, self._console = Path(config.out, SCORES), console
+        # A job may resume with other tiles, whose scores cannot be compared with the earlier ones.
+        self._source = {
+            "tiles": os.fspath(config.evaluate or ""),
+            "annotations": os.fspath(config.evaluate_annotations or ""),
+        }
         console.print(self._evaluator.summary())
 
     def add(self, checkpoints: CheckpointManager) -> StepMetrics:
@@ -38,14 +44,15 @@ class CheckpointScores:
         step = checkpoints.progress.step
         # A job that was killed before its first checkpoint may start again with other settings.
         rows = self._stored_rows() if step else []
-        if any(int(row["step"]) == step for row in rows):
+        identity = {"step": str(step)} | self._source
+        if any(identity.items() <= row.items() for row in rows):
             return {}
         try:
             scores = self._evaluator.score(checkpoints.folder) if step else self._score_initial(checkpoints)
         except InputError as error:
             self._console.print(f"step {step:,} was not evaluated: {error}", style="yellow")
             return {}
-        rows.append({"step": step} | scores)
+        rows.append({"step": step} | scores | self._source)
         columns = list(dict.fromkeys(name for row in rows for name in row))
         replace_file(self._file, to_csv([columns, *([row.get(name, "") for name in columns] for row in rows)]))
         shown = [f"{name} {scores[name]:.3f}" for name in ("linear", "knn", "robustness") if name in scores]
@@ -58,4 +65,5 @@ class CheckpointScores:
             return self._evaluator.score(Path(folder))
 
     def _stored_rows(self) -> list[dict[str, Any]]:
-        return list(csv.DictReader(self._file.read_text("utf-8-sig").splitlines())) if self._file.exists() else []
+        lines = self._file.read_text("utf-8-sig").splitlines() if self._file.exists() else []
+        return [{name: unescape_formula(cell) for name, cell in row.items()} for row in csv.DictReader(lines)]

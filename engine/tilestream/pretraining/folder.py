@@ -133,11 +133,12 @@ class CheckpointManager:
         place = ".".join(filter(None, ["model", method.backbone_prefix, architecture.weights_place]))
         folder.mkdir(parents=True, exist_ok=True)
         checkpoint.save(strip_prefix(state, f"{place}."))
-        if progress.architecture:  # In a folder from 0.3.0, a config.json would be the user's own.
+        # In the main folder of a job from 0.3.0, a config.json would be the user's own.
+        if progress.architecture or folder != self.folder:
             checkpoint.save_configuration()
 
     def restore_encoder(self) -> None:
-        """Write a finished job's encoder again, if the job was killed before it wrote every file."""
+        """Write the encoder again if the job was killed after it saved its state, but before it wrote every file."""
         has_state = (self.folder / STATE).exists()
         if any(self.stepper.ranks.gather(has_state and not self._is_encoder_saved())):
             self._write_encoder(self.stepper.state())

@@ -47,7 +47,8 @@ def untrained_model(
         return InitialModel(architecture, *architecture.create_backbone(config.input_size), normalisation)
     except InputError as error:
         size_flag = "--crop" if config.method == "dinov2" else "--size"
-        raise InputError(str(error).replace("--size", size_flag)) from error
+        message = str(error).replace("--size", size_flag)
+        raise InputError(message.removesuffix(" or --arch") if config.init else message) from error
 
 
 def initial_model(config: PretrainConfig) -> InitialModel:

@@ -116,9 +116,9 @@ def run(config: PretrainConfig) -> PretrainResult:
             stack.enter_context(ranks.joined())
             stepper = stack.enter_context(closing(method.stepper()))
             checkpoints = CheckpointManager(out, stream, slides, method, stepper, settings, console)
+            checkpoints.restore_encoder()
             signal = 0
             if checkpoints.progress.step == checkpoints.progress.steps:
-                checkpoints.restore_encoder()
                 if scores:
                     scores.add(checkpoints)
             else:

@@ -120,9 +120,8 @@ def start_wandb(project: str, folder: Path, job_id: str, settings: dict[str, Any
             project=project, dir=folder, id=job_id, name=folder.name, resume="allow", config=config, settings=private
         )
     except (wandb.Error, ValueError) as error:
-        raise InputError(
-            f"cannot log to Weights & Biases ({one_line(error)}); run `wandb login`, or set WANDB_MODE=offline"
-        ) from error
+        advice = "check the project's name, run `wandb login`, or set WANDB_MODE=offline"
+        raise InputError(f"cannot log to Weights & Biases ({one_line(error)}); {advice}") from error
     # wandb's own step cannot go back, as ours does when a job resumes.
     run.define_metric("*", step_metric="step")
     return run

@@ -79,7 +79,10 @@ def stored_progress(folder: Path, settings: dict[str, Any]) -> TrainingProgress 
     was = {"method": "moco"} | progress.settings
     names = now if was["method"] == now["method"] else ["method"]
     if differences := [_difference(name, was.get(name), now[name]) for name in names if was.get(name) != now[name]]:
-        raise InputError(f"{folder} was made with {', '.join(differences)}; use the same, or another --out")
+        advice = "use the same, or another --out"
+        if any(was.get(name) != now[name] for name in ("steps", "epochs") if name in names):
+            advice += f". To train it further, give --init {folder} with a new --out"
+        raise InputError(f"{folder} was made with {', '.join(differences)}; {advice}")
     return progress
 
 
