@@ -15,9 +15,9 @@ from scipy import ndimage
 import tilestream as ts
 from tests.support.runs import feature_run
 from tilestream.analyses.common.figures import palette
-from tilestream.analyses.common.maps.class_grid import ClassGrid
 from tilestream.analyses.common.maps.legend import draw_legend
 from tilestream.analyses.common.maps.scales import Classes, ColourScale
+from tilestream.analyses.common.maps.tile_map import ClassGrid
 from tilestream.runs.run import NO_LEVEL0
 from tilestream.runs.store import chunk_path
 

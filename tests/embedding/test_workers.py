@@ -25,7 +25,7 @@ from tilestream.core import locks, threads
 from tilestream.core.gpu_support import GpuSurvey
 from tilestream.embedding import tracker
 from tilestream.embedding.settings import WorkerSettings
-from tilestream.embedding.workers import handles, pool
+from tilestream.embedding.workers import handles, supervisor
 from tilestream.embedding.workers.messages import WorkerConfig
 from tilestream.embedding.workers.worker import workers_on_this_machine
 from tilestream.runs import writer
@@ -164,7 +164,7 @@ def test_two_workers_share_the_slides(embed, expected, six_slides, tmp_path, mod
 )
 def test_every_gpu_gets_a_worker_and_its_share_of_the_cores(monkeypatch, device, each, expected):
     monkeypatch.setattr("tilestream.core.devices.survey_gpus", lambda: GpuSurvey([0, 1, 3], {2: "too old"}))
-    workers = pool.WorkerPool(WorkerConfig([], None, device, None), WorkerSettings(workers=each))
+    workers = supervisor.WorkerPool(WorkerConfig([], None, device, None), WorkerSettings(workers=each))
     assert [start.args[0].device for start in workers.members(gpus=[0, 1, 3])] == [f"cuda:{n}" for n in expected]
     assert workers_on_this_machine(workers.first().args[0]) == len(expected)
 

@@ -23,7 +23,7 @@ from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import TissueStyle, generate_tissue
 from tilestream.encoders.checkpoint import EncoderCheckpoint
 from tilestream.encoders.settings import EncoderSettings
-from tilestream.pretraining.evaluation import images, metrics, probes
+from tilestream.pretraining.evaluation import images, metrics
 from tilestream.pretraining.evaluation.api import evaluate
 from tilestream.pretraining.evaluation.evaluator import CheckpointEvaluator
 from tilestream.pretraining.evaluation.folds import Folds
@@ -122,11 +122,11 @@ def test_the_linear_probe_is_scikit_learns(classes, rows, width, torch_device):
     x[:, 0] = 3
     train, test = torch.from_numpy(x).to(torch_device).split([rows, 50])
     expected = reference_probe(tol=1e-9).fit(x[:rows], labels[:rows]).predict_proba(x[rows:])
-    np.testing.assert_allclose(probes.linear_logits(train, labels[:rows], test).softmax(1).cpu(), expected, atol=2e-3)
+    np.testing.assert_allclose(metrics.linear_logits(train, labels[:rows], test).softmax(1).cpu(), expected, atol=2e-3)
 
 
 def test_predictions_and_balanced_accuracy_are_scikit_learns(monkeypatch, torch_device):
-    monkeypatch.setattr(probes, "_SIMILARITIES_AT_ONCE", 5000)
+    monkeypatch.setattr(metrics, "_SIMILARITIES_AT_ONCE", 5000)
     folds, rng = patients([0] * 23 + [1] * 11 + [2] * 17, 5), np.random.default_rng(0)
     labels = folds.labels
     x = (rng.normal(size=(len(labels), 8)) + np.eye(8)[labels]).astype(np.float32)
@@ -160,7 +160,7 @@ def test_intervals_cover_chance_for_shuffled_labels():
     folds, rng, covered = patients([0, 1] * 10, 4), np.random.default_rng(0), []
     for _ in range(60):
         x = torch.from_numpy(rng.normal(size=(20, 8)).repeat(4, axis=0) + rng.normal(size=(80, 8)))
-        found = metrics.Predictions({"knn": probes.knn_predictions(x, folds.labels, folds.folds, 15)}, None)
+        found = metrics.Predictions({"knn": metrics.knn_predictions(x, folds.labels, folds.folds, 15)}, None)
         low, high = metrics.measure([found], folds, 0)[0][0]["knn_interval"]
         covered.append(low < 0.5 < high)
     assert np.mean(covered) >= 0.9

@@ -14,7 +14,7 @@ from tests.support.ndpi import add_image, intervals_of, write_ndpi
 from tilestream.demo.ndpi import NdpiWriter, image_tags, interval_tags, write_large_ndpi
 from tilestream.slides.decoding import decode
 from tilestream.slides.formats.ndpi import reader as ndpi_reader
-from tilestream.slides.formats.ndpi.directories import Tag, directories
+from tilestream.slides.formats.ndpi.reader import Tag, directories
 from tilestream.slides.reader import unpack_places
 
 

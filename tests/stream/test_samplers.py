@@ -9,7 +9,7 @@ from hypothesis import assume, given, strategies as st
 from scipy.stats import chisquare
 
 import tilestream as ts
-from tilestream.tiling.jitter import apply_jitter, jitter_bounds
+from tilestream.tiling.grid import apply_jitter, jitter_bounds
 
 
 def draws(sampler, counts, batch_size, steps):

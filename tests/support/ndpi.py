@@ -5,7 +5,7 @@ import numpy as np
 from tests.support.files import jpeg, reduced
 from tilestream.demo.ndpi import NdpiWriter, bare_scan, giant_header, image_tags
 from tilestream.slides.decoding.jpeg import JpegStream
-from tilestream.slides.formats.ndpi.directories import Tag
+from tilestream.slides.formats.ndpi.reader import Tag
 
 
 def intervals_of(pixels, width, sampling="444"):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..core.arrays import Indices, Pixels
 from ..slides.decoding.jpeg import JpegStream
-from ..slides.formats.ndpi.directories import ENTRY, Tag
+from ..slides.formats.ndpi.reader import ENTRY, Tag
 from .slides import DOWNSAMPLES, Quilt
 
 Tags = dict[int, int | NDArray[np.generic]]

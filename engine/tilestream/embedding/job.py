@@ -24,8 +24,7 @@ from .settings import EmbedConfig, TileConfig, WorkerSettings
 from .tracker import RunTracker
 from .version_0_3 import old_ids
 from .workers.messages import RunSpec, SlideTask, WorkerConfig
-from .workers.pool import WorkerPool
-from .workers.supervisor import Supervisor
+from .workers.supervisor import Supervisor, WorkerPool
 
 
 def embed(config: EmbedConfig) -> WrittenRun | DryRun:

@@ -8,21 +8,31 @@ from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 
-from ..analyses.common.blocks import STYLE, Block, Caution, Collapsed, Section, load_template
+from ..analyses.common.blocks import STYLE, Block, Caution, Collapsed, Section, TableBlock, Text, load_template
 from ..analyses.registry import ANALYSES
 from ..analyses.results import result_class
 from ..core.atomic_writes import replace_file
 from ..core.errors import InputError, one_line
 from ..core.settings import as_list
-from ..pretraining.evaluation.result import KIND as EVALUATE, EvaluationResult
+from ..pretraining.evaluation.result import KIND as EVALUATE, EvaluationResult, describe_split
 from ..runs.pixels import RunPixels
 from ..runs.results.reader import Result, default_output, print_note, result_folders
 from ..runs.run import Run
-from . import evaluation, slides as slides_section
+from . import slides as slides_section
 from .settings import ReportConfig
 
 _GENERATOR = b'<meta name="generator" content="tilestream">'
 _HEAD_BYTES = 1024
+
+
+def __evaluation_section(result: EvaluationResult) -> Section:
+    metrics = result.metrics
+    meaning = "The probes' scores are balanced accuracies, and every score has its 95% confidence interval."
+    blocks: list[Block] = [Text(f"The encoders were tested on {describe_split(metrics)} {meaning}")]
+    for rows in filter(None, (result.score_rows(), result.difference_rows())):
+        header = [title if title == "kNN" else title[0].upper() + title[1:] for title in rows[0]]
+        blocks.append(TableBlock(header, [list(row.values()) for row in rows]))
+    return Section("Comparison of encoders", [*blocks, *map(Caution, metrics["notes"])])
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ def _left_out_if_damaged(folder: Path, left_out: list[str]) -> Iterator[None]:
 
 def _section(result: Result) -> Section:
     if result.kind == EVALUATE:
-        section = evaluation.section(EvaluationResult(result.path))
+        section = _evaluation_section(EvaluationResult(result.path))
     else:
         section = result_class(result.kind)(result.path).section()
     if fault := result.outdated():

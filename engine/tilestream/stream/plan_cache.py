@@ -30,8 +30,7 @@ from ..slides.reader import Level, TileIndex, to_level
 from ..slides.slide import Slide
 from ..storage.indexed_file import CHANGED, IndexedFile
 from ..storage.urls import locate
-from ..tiling.grid import Geometry
-from ..tiling.jitter import jitter_bounds
+from ..tiling.grid import Geometry, jitter_bounds
 from ..tiling.selection import TileSelection
 from .plan import ListedTiles, SlideJob, SlidePlan, StreamConfig, start_job, stored_stain_fit
 from .settings import CacheSettings

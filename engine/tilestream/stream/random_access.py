@@ -20,7 +20,7 @@ from ..core.errors import InputError, SlideError
 from ..core.prefetch import prefetch
 from ..stain.vahadane import normalise_each
 from ..storage.block_cache import BlockCache, is_remote
-from ..tiling.jitter import apply_jitter
+from ..tiling.grid import apply_jitter
 from .batches import MAX_DAMAGED_FRACTION, Batch
 from .chunks import chunk_pixels, prefetch_chunks
 from .focus import Scores, is_below

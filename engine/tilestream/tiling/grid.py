@@ -5,11 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core import limits
-from ..core.arrays import Indices
+from ..core.arrays import BoolArray, Floats, Indices
 from ..core.errors import SlideError
 from ..slides.reader import Level, choose_level, snap_scale
 from ..slides.slide import Slide
 from .settings import TileSettings
+
+_RIGHT, _DOWN = 1, 2
+# A grid cell is one integer, with its row in the upper 32 bits.
+_NEXT_COLUMN, _NEXT_ROW = 1, 1 << 32
 
 # Tiles are ordered in vertical strips about this wide, so that consecutive tiles share their source tiles.
 _STRIP_PIXELS = 8192
@@ -17,6 +21,21 @@ _STRIP_PIXELS = 8192
 _FLAT_TILES_PER_STRIP = 12
 # Trident rounds a slide's pixel size to a magnification: 80x below 0.16 µm, and so on.
 _TRIDENT_BANDS = ((0.16, 80), (0.2, 60), (0.3, 40), (0.6, 20), (1.2, 10), (2.4, 5))
+
+
+def jitter_bounds(positions: Indices, stride: int, is_solid: BoolArray) -> Indices:
+    """Return for each tile one bit for each direction in which it may move. Solid tiles are those mostly on tissue."""
+    cells = positions[:, 1] // stride * _NEXT_ROW + positions[:, 0] // stride
+    steps = _NEXT_COLUMN, _NEXT_ROW, _NEXT_ROW + _NEXT_COLUMN
+    right, down, diagonal = (is_solid & np.isin(cells + step, cells[is_solid]) for step in steps)
+    # A tile that moves in both directions also covers its diagonal neighbour.
+    return np.where(right, _RIGHT, 0) + np.where(down & (diagonal | ~right), _DOWN, 0)
+
+
+def apply_jitter(positions: Indices, bounds: Indices, strides: Indices, fractions: Floats) -> Indices:
+    """Move each tile by `fractions` [N, 2] of its stride, in the directions that its `jitter_bounds` allow."""
+    is_allowed = (bounds[:, None] & (_RIGHT, _DOWN)) > 0
+    return positions + np.where(is_allowed, (fractions * strides[:, None]).astype(np.int64), 0)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import tilestream as ts
 from tests.support.classify import refusal, succeeds
 from tests.support.command import tilestream
 from tilestream.analyses.models import load_model
-from tilestream.analyses.predict.novelty import TrainingDistance
+from tilestream.analyses.predict.job import TrainingDistance
 from tilestream.core.devices import CPU
 from tilestream.demo.cohort import write_cohort
 from tilestream.demo.slides import write_slide

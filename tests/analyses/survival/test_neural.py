@@ -12,7 +12,7 @@ from sksurv.nonparametric import kaplan_meier_estimator
 import tilestream as ts
 from tests.support.runs import feature_run
 from tests.support.survival import NEURAL, baseline_scores
-from tilestream.analyses.survival.hazards import DiscreteHazards, ProportionalHazards, SurvivalTargets
+from tilestream.analyses.survival.networks import DiscreteHazards, ProportionalHazards, SurvivalTargets
 from tilestream.analyses.survival.neural import LabelledPatients, NeuralFold, neural_scores
 from tilestream.analyses.survival.settings import NeuralSettings
 from tilestream.core.devices import CPU, resolve_device

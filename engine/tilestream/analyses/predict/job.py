@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ...cohorts.slide_list import SlideSource, list_slides
+from ...core.arrays import Floats
 from ...core.devices import resolve_device
 from ...core.errors import InputError, SlideError, one_line
 from ...core.prefetch import prefetch
@@ -18,7 +20,7 @@ from ...runs.results.provenance import describe_run
 from ...runs.results.reader import kind_of
 from ...runs.results.writer import Draft, write_result
 from ...runs.run import Run, join_notes
-from ...runs.slide_vectors import mean_vectors
+from ...runs.slide_vectors import Vectors, mean_vectors
 from ..common.figures import save_picture
 from ..common.maps.scales import ATTENTION_RANKS, ColourScale, percentiles
 from ..common.maps.text_files import format_rows
@@ -27,14 +29,43 @@ from ..common.run_tiles import SLIDES_AT_ONCE
 from ..common.stored_models import SavedModel, SlidePrediction
 from ..models import load_model
 from .features import ModelFeatures
-from .novelty import FEWEST_SLIDES, TrainingDistance
 from .result import FAILED, PREDICTIONS, PredictFacts, PredictResult, describe_answer
 from .settings import PredictConfig
+
+FEWEST_SLIDES = 10
+
+_NEIGHBOURS, _MOST_REFERENCES = 5, 1000
+_DEVIATIONS, _MAD_TO_DEVIATION, _SMALLEST_LIMIT = 4.0, 1.4826, 1.5
 
 Row = dict[str, Any]
 
 # A GPU and a CPU give slightly different numbers for the same slide and model.
 _SAME_NUMBER = 1e-4
+
+
+class TrainingDistance:
+    """A slide's mean distance to its nearest training slides, relative to that of a typical training slide.
+
+    Nearest neighbours are used because a cohort has groups, such as sites, and its centre may lie between them.
+    """
+
+    def __init__(self, vectors: Vectors) -> None:
+        """`vectors` are the different mean feature vectors of at least `FEWEST_SLIDES` training slides."""
+        self._vectors = torch.from_numpy(vectors).double()
+        references = self._vectors[:: -(-len(vectors) // _MOST_REFERENCES)]
+        own = self._distances(references, skipped=1)
+        self._typical = float(np.median(own))
+        # The logarithm is used because the distances have a long upper tail.
+        spread = _MAD_TO_DEVIATION * np.median(np.abs(np.log(own / self._typical)))
+        self.limit = max(_SMALLEST_LIMIT, float(np.exp(_DEVIATIONS * spread)))
+        """A slide with a larger distance is unlike the training slides."""
+
+    def __call__(self, vector: Vectors) -> float:
+        return float(self._distances(torch.from_numpy(vector).double()[None], skipped=0)[0]) / self._typical
+
+    def _distances(self, queries: torch.Tensor, skipped: int) -> Floats:
+        nearest = torch.cdist(queries, self._vectors).topk(_NEIGHBOURS + skipped, largest=False).values
+        return nearest[:, skipped:].mean(dim=1).numpy()
 
 
 def run(config: PredictConfig) -> PredictResult:

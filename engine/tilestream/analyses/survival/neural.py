@@ -22,7 +22,7 @@ from ..common.supervised import (
     tile_network,
     tile_outputs,
 )
-from .hazards import DiscreteHazards, ProportionalHazards, SurvivalTargets
+from .networks import DiscreteHazards, ProportionalHazards, SurvivalTargets
 from .settings import NeuralSettings
 
 DIVERGED = "its training diverged; lower --baseline-learning-rate"

@@ -22,7 +22,9 @@ def changed_settings(earlier: Facts, later: Facts) -> Facts:
     old, new = (each.get("settings", {}) | each.get("question", {}) for each in (earlier, later))
     if "question" not in earlier:
         # Version 0.3.0 stored the resolved label and the query among its facts, and paths as they were typed.
-        resolved = [name for name in ("label", "target", "query") if name in earlier and name in later.get("question", ())]
+        resolved = [
+            name for name in ("label", "target", "query") if name in earlier and name in later.get("question", ())
+        ]
         old |= {name: earlier[name] for name in resolved}
         new |= {name: value for name, value in later["settings"].items() if name not in resolved}
     ignored = _not_in_question(later)

@@ -5,7 +5,10 @@ of their size. Most scanners store every other power of two, so the engine decod
 """
 
 import re
-from dataclasses import replace
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -20,11 +23,70 @@ from ...decoding.jpeg import JpegStream
 from ...reader import DamagedTileError, Level, OpenRequest, Reader, TileIndex, pack_places
 from ..indexed import IndexedReader, UnknownLayoutError, opened, probes, read_at, unwrapped
 from ..openslide import OpenSlideReader
-from .directories import Directory, Tag, directories
+
+ENTRY = struct.Struct("<HHII")
+"""Tag, type, count, and the low word of the value or of its offset."""
+
+_SHORT, _LONG, _SIGNED_LONG, _FLOAT = 3, 4, 9, 11
+# A JPEG block takes at least two bits.
+_MOST_PIXELS_A_BYTE = 256
 
 _LONGEST_HEADER = 1 << 16
 _SEARCH_BYTES = 1 << 24
 _RESTART_MARKER = re.compile(rb"\xff[\xd0-\xd7]")
+
+
+class Tag(IntEnum):
+    WIDTH = 256
+    HEIGHT = 257
+    STRIP_OFFSET = 273
+    STRIP_BYTES = 279
+    LENS = 65421
+    FOCAL_PLANE = 65424
+    INTERVAL_STARTS = 65426
+
+
+@dataclass(frozen=True)
+class Directory:
+    entries: dict[int, tuple[int, int]]
+    """Each tag's count, and its value or the offset of its values."""
+
+    def count(self, tag: Tag) -> int:
+        return self.entries.get(tag, (0, 0))[0]
+
+    def value(self, tag: Tag) -> int:
+        return self.entries.get(tag, (0, 0))[1]
+
+    def could_fit_in(self, size: int) -> bool:
+        is_stated = self.count(Tag.WIDTH) == self.count(Tag.HEIGHT) == 1
+        return is_stated and 0 < self.value(Tag.WIDTH) * self.value(Tag.HEIGHT) <= _MOST_PIXELS_A_BYTE * size
+
+    @property
+    def is_of_tissue(self) -> bool:
+        """The macro image and the map have a negative lens, which is a float."""
+        return 0 < self.value(Tag.LENS) < 1 << 31
+
+
+def directories(handle: BinaryIO, size: int) -> Iterator[Directory]:
+    """Yield the file's directories, and stop at the first that is incomplete."""
+    at, seen = int.from_bytes(read_at(handle, 4, 8), "little"), set[int]()
+    while 0 < at < size and at not in seen:
+        seen.add(at)
+        limits.TIFF_DIRECTORIES.check(len(seen), "the slide")
+        count = int.from_bytes(read_at(handle, at, 2), "little")
+        table, link, high_words = handle.read(ENTRY.size * count), handle.read(8), handle.read(4 * count)
+        if len(link) < 8:
+            return
+        # Below 4 GB they are zero, if they are there at all.
+        highs = struct.unpack(f"<{count}I", (high_words if size >> 32 else b"").ljust(4 * count, b"\0"))
+        yield Directory(
+            {
+                tag: (values, low & 0xFFFF if (kind, values) == (_SHORT, 1) else high << 32 | low)
+                for (tag, kind, values, low), high in zip(ENTRY.iter_unpack(table), highs, strict=True)
+                if kind in (_SHORT, _LONG, _SIGNED_LONG, _FLOAT)
+            }
+        )
+        at = int.from_bytes(link, "little")
 
 
 def open_reader(request: OpenRequest) -> Reader:
