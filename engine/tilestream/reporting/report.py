@@ -25,7 +25,7 @@ _GENERATOR = b'<meta name="generator" content="tilestream">'
 _HEAD_BYTES = 1024
 
 
-def __evaluation_section(result: EvaluationResult) -> Section:
+def _evaluation_section(result: EvaluationResult) -> Section:
     metrics = result.metrics
     meaning = "The probes' scores are balanced accuracies, and every score has its 95% confidence interval."
     blocks: list[Block] = [Text(f"The encoders were tested on {describe_split(metrics)} {meaning}")]
