@@ -62,7 +62,8 @@ def _method(run: Run, records: list[Record]) -> str:
         scale = f" at {min(sizes):.3g} to {max(sizes):.3g} µm/px, depending on the slide"
     described = f", each described by {encoder['width']:,} features of {encoder['name']}" if encoder else ""
     detectors = Counter(record["tissue_detector"] for record in records if record["tissue_detector"])
-    names = " and ".join(name + f" ({count:,} slides)" * (len(detectors) > 1) for name, count in detectors.items())
+    with_counts = [f"{name} ({count:,} slides)" for name, count in detectors.items()]
+    names = " and ".join(with_counts if len(detectors) > 1 else detectors)
     found = f" The tissue was found by {names}." if names and not settings.get("masks") else ""
     if min_focus := settings.get("min_focus"):
         dropped = sum(record.get("blurred_tiles", 0) for record in records)
@@ -111,10 +112,9 @@ def _stains(pixels: RunPixels, records: list[Record], reasons: dict[str, list[st
                 after = pixels.tiles([record["slide_id"]] * len(coords), coords, _TILE_SIDE, normalised=True)
             else:
                 fitted = Vahadane().fit(before, background_colour_of(record)[0])
-                after, caption = (
-                    fitted.transform(before),
-                    caption + f" (left as it is: {fitted.flag_})" * bool(fitted.flag_),
-                )
+                after = fitted.transform(before)
+                if fitted.flag_:
+                    caption += f" (not normalised: {fitted.flag_})"
             darker_half = np.argsort(before.mean(axis=(1, 2, 3)))[: max(_STAINED_TILES, len(before) // 2)]
             shown = darker_half[_spread(len(darker_half), _STAINED_TILES)]
             yield Picture(tile_sheet([before[shown], after[shown]]), caption, 336)

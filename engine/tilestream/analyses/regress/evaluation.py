@@ -15,7 +15,7 @@ from ...core.arrays import Floats
 from ...core.bootstrap import interval, resampled_counts
 from ..common.confounders import Strings
 from ..common.fold_masks import FoldMasks, variance_factor
-from .result import METRICS, MetricSummary
+from .result import METRICS, RegressionMetricSummary
 
 _CORRELATIONS = ("pearson", "spearman")
 _PENALTIES = np.logspace(-2, 6, 17)
@@ -66,7 +66,7 @@ class RegressionScores:
         with np.errstate(invalid="ignore"):
             return RegressionScores({name: self.rounds[name] - other.rounds[name] for name in METRICS})
 
-    def summary(self) -> MetricSummary:
+    def summary(self) -> RegressionMetricSummary:
         return {
             "pearson": self.rounds["pearson"][0],
             "spearman": self.rounds["spearman"][0],

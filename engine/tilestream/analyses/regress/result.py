@@ -44,7 +44,7 @@ _ABOUT_BASELINES = (
 )
 
 
-class MetricSummary(TypedDict):
+class RegressionMetricSummary(TypedDict):
     """An undefined metric, such as the correlation of constant predictions, is null."""
 
     pearson: float | None
@@ -54,13 +54,13 @@ class MetricSummary(TypedDict):
     intervals: dict[str, list[float]]
 
 
-class RegressBaseline(MetricSummary):
+class RegressBaseline(RegressionMetricSummary):
     inputs: list[str]
-    model_gain: MetricSummary
+    model_gain: RegressionMetricSummary
     """The attention model's metrics minus these."""
 
 
-class RegressMetrics(MetricSummary):
+class RegressMetrics(RegressionMetricSummary):
     """The contents of metrics.json."""
 
     patients: int
@@ -148,7 +148,7 @@ class RegressResult(ModelResult):
         return [(_formatted(self.metrics, key), name) for key, name in METRICS.items()]
 
     def _baseline_rows(self) -> list[dict[str, str]]:
-        def row(title: str, own: MetricSummary, gain: str) -> dict[str, str]:
+        def row(title: str, own: RegressionMetricSummary, gain: str) -> dict[str, str]:
             scores = {METRICS[key]: _formatted(own, key) for key in METRICS if key in ("pearson", "r2")}
             return {"Model": title, **scores, "R² gain of attention MIL": gain}
 
@@ -171,7 +171,7 @@ class RegressResult(ModelResult):
         return rows
 
 
-def _formatted(metrics: MetricSummary, key: _Metric) -> str:
+def _formatted(metrics: RegressionMetricSummary, key: _Metric) -> str:
     """The error has the target's units, so it gets three significant digits."""
     value = metrics[key]
     digits = max(0, 2 - math.floor(math.log10(value))) if key == "mae" and value else 2

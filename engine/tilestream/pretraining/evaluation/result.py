@@ -31,7 +31,7 @@ class EncoderScores(Scores):
     model: dict[str, Any]
 
 
-class Difference(Scores):
+class ScoreDifference(Scores):
     """The scores of `encoder` minus those of `baseline`."""
 
     encoder: str
@@ -40,7 +40,7 @@ class Difference(Scores):
 
 class EvaluationMetrics(TypedDict):
     encoders: list[EncoderScores]
-    differences: list[Difference]
+    differences: list[ScoreDifference]
     tiles: int
     classes: dict[str, int]
     split_by: str
@@ -67,7 +67,7 @@ class EvaluationResult(Result):
         return self.metrics["encoders"]
 
     @property
-    def differences(self) -> list[Difference]:
+    def differences(self) -> list[ScoreDifference]:
         """For each pair of encoders, the scores of the later one minus those of the earlier one."""
         return self.metrics["differences"]
 
