@@ -90,9 +90,9 @@ def test_the_tutorials_commands(after_demo, monkeypatch):
     for command in commands:
         result = tilestream(*command)
         assert result.status == 0, result.err
-    assert ts.open_result("my-run/classify").metrics["auc"] > 0.8
-    assert list(ts.open_result("my-run/heatmaps").maps.slide_id) == ["demo-1", "demo-2"]
-    assert (after_demo / "my-run/report.html").read_text("utf-8").count("<section") == 3
+    assert ts.open_result("tutorial-run/classify").metrics["auc"] > 0.8
+    assert list(ts.open_result("tutorial-run/heatmaps").maps.slide_id) == ["demo-1", "demo-2"]
+    assert (after_demo / "tutorial-run/report.html").read_text("utf-8").count("<section") == 3
 
 
 def test_the_site_builds_with_no_broken_link(tmp_path):

@@ -104,7 +104,7 @@ def exported(tool, encoder, width, pooling=None, **record):
         ("gigapath", 1536, "cls", "gigapath", "gigapath"),
         ("virchow2", 2560, None, "virchow2", "virchow2-cls-mean"),
         ("virchow2", 1280, None, "virchow2-cls", "virchow2"),
-        ("conch_v15", 768, None, "conch_v15", "conch_v15"),
+        ("conch_v15", 768, None, "conch_v15", "conch1_5"),
     ],
 )
 def test_exports_use_each_tools_name_for_the_features(encoder, width, pooling, in_trident, in_stamp):

@@ -367,8 +367,13 @@ def compiled_with(backend, encoder, monkeypatch):
 
 @pytest.fixture
 def fp8_anywhere(monkeypatch):
-    """PyTorch multiplies e4m3 on the CPU too, slowly."""
-    monkeypatch.setattr(fp8, "require_support", lambda device: None)
+    """Recent versions of PyTorch multiply e4m3 on the CPU too, slowly."""
+
+    def require_support(device):
+        if not device.is_cuda and torch.__version__ < "2.12":
+            pytest.skip("scaled_mm has no CPU form in this PyTorch")
+
+    monkeypatch.setattr(fp8, "require_support", require_support)
 
 
 @pytest.mark.parametrize(("name", "precision"), [("uni", "auto"), ("uni", "fp8"), ("midnight", "fp8")])
