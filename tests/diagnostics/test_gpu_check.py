@@ -34,7 +34,7 @@ def test_every_file_is_collected_and_every_selector_names_something():
 
 
 def test_no_gpu_test_is_left_out(request):
-    """The first half reads every file. The second half sees the tests of this session, which in CI are all of them."""
+    """The first half reads every file. The second half sees the collected tests, which in CI are all of them."""
     for file in set(FILES) - {request.node.nodeid.partition("::")[0]}:
         source = (ROOT / file).read_text("utf-8")
         for node in ast.walk(ast.parse(source)) if "GPU" in source or "cuda" in source else ():
