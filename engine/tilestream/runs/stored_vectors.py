@@ -61,7 +61,9 @@ def find_stored(run: FeatureSource, method: str, by_patient: bool = False) -> St
         files = [each for each in run.path.glob(f"*/{VECTORS}") if not each.parent.name.startswith(".")]
         found = [each for each in map(StoredVectors.read, files) if each.method == identity]
     found = sorted((each for each in found if each.patient_ids or not by_patient), key=lambda each: -each.pooled_at)
-    flags = ["--method", method, *["--by-patient"] * by_patient]
+    flags = ["--method", method]
+    if by_patient:
+        flags.append("--by-patient")
     command = f"`{shlex.join(['tilestream', 'pool', str(run.path), *flags])}`"
     if not found:
         raise InputError(
