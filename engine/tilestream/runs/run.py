@@ -24,6 +24,7 @@ from ..core.settings import StrPath, as_list
 from ..core.user_code import is_reference, load_function
 from ..storage.urls import locate
 from .copies import comparable_fingerprints, content_of, find_copies
+from .decisions import Decision, Status, change_decisions, read_decisions
 from .slide_vectors import MEAN, PoolFunction, as_frame, pool_all
 from .store import ArrayChecksum, FeatureFingerprint, chunk_path, feature_summary
 from .stored_vectors import find_stored
@@ -133,6 +134,35 @@ class Run:
                 raise InputError(f"{fault}; run `tilestream pool` again")
             warnings.warn(f"{fault}, and are left out", stacklevel=2)
         return vectors.loc[[slide_id for slide_id in wanted if slide_id in vectors.index]]
+
+    def decisions(self) -> dict[str, Decision]:
+        """Return the decision on each slide that has one, with its `status`, `comment` and `time`."""
+        return read_decisions(self.path)
+
+    def decide(self, slide_ids: str | Sequence[str], status: Status | None, comment: str = "") -> None:
+        """Mark one slide or several as "accepted" or "rejected", or clear their decisions with None.
+
+        It is saved at once. Later analyses leave the rejected slides out.
+        """
+        decision = None if status is None else Decision.made_now(status, comment)
+        changes = dict.fromkeys(as_list(slide_ids), decision)
+        # A decision can be cleared after its slide has left the run.
+        if unknown := [
+            each for each in changes if not self.has_slide(each) and (status or each not in self.decisions())
+        ]:
+            raise self._unknown_slide(unknown[0])
+        change_decisions(self.path, changes)
+
+    def rejected(self) -> dict[str, str]:
+        """Return the comment on each rejected slide, sorted by slide id."""
+        return {name: each.comment for name, each in sorted(self.decisions().items()) if each.status == "rejected"}
+
+    def has_slide(self, slide_id: str) -> bool:
+        """Return whether the run has a record of this slide, whatever its status."""
+        return (self.record(str(slide_id)) or {}).get("slide_id") == slide_id
+
+    def _unknown_slide(self, slide_id: str) -> InputError:
+        return InputError(f"{self.path} has no slide {slide_id!r}; its slides.csv lists the ids")
 
     def count_tiles(self, slide_id: str) -> int:
         """Return the number of a slide's tiles. No array is read, unless this is a view from `select`."""
@@ -300,7 +330,7 @@ class Run:
         """
         record = self.record(slide_id)
         if record is None:
-            raise InputError(f"{self.path} has no slide {slide_id!r}; its slides.csv lists the ids")
+            raise self._unknown_slide(slide_id)
         if record["status"] == "failed":
             raise SlideError(f"{slide_id} failed: {record['reason']}")
         if not self.is_whole(record):

@@ -77,6 +77,11 @@ class Result:
         converters = dict.fromkeys(["slide_id", "patient_id", *text], unescape_formula)
         return pd.read_csv(self.path / name, converters=converters, keep_default_na=False, na_values=[""])
 
+    @property
+    def rejected(self) -> dict[str, str]:
+        """The slides that were left out because they were rejected, each with the user's comment."""
+        return {name: text for run in self.facts.get("runs", ()) for name, text in run.get("rejected", {}).items()}
+
     def source(self, kind: str) -> Path:
         """Returns the folder of the result that this was made from, also if it was kept under another name since."""
         return source_of(self.facts, self.path, kind)
