@@ -18,8 +18,10 @@ from ...slides.reader import WHITE
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from ...runs.run import Run
 
-_GAP = 4
+
+_GAP, _LARGEST_SHOWN_TILE = 4, 256
 # The palette of Okabe and Ito, whose colours colour-blind readers can tell apart.
 _OKABE_ITO = ((0, 114, 178), (213, 94, 0), (0, 158, 115), (204, 121, 167), (230, 159, 0), (86, 180, 233))
 _STYLE: dict[Any, Any] = {
@@ -68,6 +70,11 @@ def tile_sheet(rows: Sequence[Sequence[Pixels] | Pixels]) -> Pixels:
         for across, tile in enumerate(row):
             sheet[down * step :, across * step :][: len(tile), : len(tile)] = tile
     return sheet
+
+
+def shown_tile_size(run: Run) -> int:
+    """The size in pixels at which a run's tiles are saved for people to look at."""
+    return min(run.info["settings"]["size"], _LARGEST_SHOWN_TILE)
 
 
 def rasterise_tiles(

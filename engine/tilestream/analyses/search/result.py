@@ -8,6 +8,9 @@ from ...core.terminal import format_table
 from ..common.blocks import Block, Caution, Collapsed, Picture, Section, TableBlock, Text
 from ..common.result import AnalysisResult
 
+SHEET_COLUMNS = 5
+"""The number of tiles in a row of nearest.jpg."""
+
 _ROWS_IN_SUMMARY, _ROWS_IN_REPORT = 50, 100
 
 

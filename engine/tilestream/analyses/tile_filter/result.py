@@ -23,6 +23,7 @@ from ..common.result import AnalysisResult
 
 if TYPE_CHECKING:
     import pandas as pd
+    from numpy.typing import NDArray
 
 
 class FilterMetrics(TypedDict, total=False):
@@ -154,3 +155,9 @@ class FilterResult(AnalysisResult):
         rows = [[row.slide_id, row.tiles, row.kept, f"{row.fraction:.0%}", row.reason] for row in slides.itertuples()]
         table = TableBlock(["Slide", "Tiles", "Kept", "Fraction kept", "Note"], rows)
         return Collapsed("The slides with the smallest fraction of kept tiles", [table])
+
+
+def example_rows(scores: NDArray[Any], threshold: float) -> list[int]:
+    """The tiles in a slide's column of examples.jpg: the highest score, that nearest the threshold, and the lowest."""
+    scores = scores.astype(float)
+    return [int(scores.argmax()), int(abs(scores - threshold).argmin()), int(scores.argmin())]
