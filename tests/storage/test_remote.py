@@ -28,13 +28,14 @@ from tilestream.core.errors import InputError, SlideError
 from tilestream.demo.slides import write_large_slide
 from tilestream.pretraining.training_set import _copies
 from tilestream.slides.fingerprint import Fingerprint
-from tilestream.storage import urls
+from tilestream.storage import event_loop, urls
 
 pytest.importorskip("s3fs")
 pytest.importorskip("moto")
 
 import boto3
 import fsspec
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.memory import MemoryFileSystem
 from moto.server import create_backend_app
 from werkzeug.serving import make_server
@@ -87,6 +88,11 @@ class MemoryGcs(MemoryFileSystem):
         return super().info(path, **options) | {"mtime": datetime(2025, 1, 1, tzinfo=UTC), "generation": "1"}
 
 
+class AsyncGcs(AsyncFileSystemWrapper):
+    def __init__(self, **options):
+        super().__init__(MemoryGcs(), **options)
+
+
 @pytest.fixture(scope="module")
 def _server():
     server = Server()
@@ -108,9 +114,9 @@ def _server():
         patch.setenv("no_proxy", "127.0.0.1")
         patch.setenv("BOTO_CONFIG", os.devnull)
         patch.setitem(fsspec.config.conf, "s3", {})
-        patch.setattr(urls, "_stores", {})
+        event_loop.close_clients()
         for scheme in MemoryGcs.protocol:
-            patch.setitem(sys.modules["fsspec.registry"]._registry, scheme, MemoryGcs)
+            patch.setitem(sys.modules["fsspec.registry"]._registry, scheme, AsyncGcs)
         server.client = boto3.client("s3")
         server.client.create_bucket(Bucket="slides")
         yield server
@@ -124,8 +130,10 @@ def s3(_server):
 
 
 @pytest.fixture
-def new_clients(monkeypatch):
-    monkeypatch.setattr(urls, "_stores", {})
+def new_clients():
+    event_loop.close_clients()
+    yield
+    event_loop.close_clients()
 
 
 @pytest.fixture(scope="module")
@@ -343,7 +351,7 @@ def test_a_public_bucket_is_read_without_credentials(s3, cohort, new_clients, mo
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     assert errors(cohort[0])[0].startswith("no access")
-    urls._stores.clear()
+    event_loop.close_clients()
     fsspec.config.set_conf_env(configured := {}, {"FSSPEC_S3": '{"anon": true}'})
     monkeypatch.setitem(fsspec.config.conf, "s3", configured["s3"])
     assert errors(cohort[0]) == [None] and not s3.is_signed
@@ -354,7 +362,7 @@ def test_no_secret_reaches_a_run_or_a_message(s3, tmp_path):
         "s3://me:hunter2/hunter2@slides/a.svs",
         "s3://slides/b c.svs?X-Amz-Signature=hunter2&by=me@hunter2",
         "gs://hunter2@bucket/d.svs",
-        f"{s3.endpoint}/slides/e.svs?Signature=hunter2",
+        f"ftp{s3.endpoint[4:]}/slides/e.svs?Signature=hunter2",
         "s3://me:hunter2?hunter2=@slides/f.svs",
     ]
     (table := tmp_path / "list.csv").write_text(

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Self
 
 from ..core.errors import one_line
-from .urls import Location, StoreError
+from .errors import CHANGED, StoreError
+from .urls import Location
 
 TRUNCATED = "the file is truncated; download or copy it again"
-CHANGED = "the file changed while it was being read; run again once it is complete"
 
 
 def unreadable(cause: str) -> str:

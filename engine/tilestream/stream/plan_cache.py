@@ -28,7 +28,8 @@ from ..slides.files import companions, real_name
 from ..slides.fingerprint import Fingerprint
 from ..slides.reader import Level, TileIndex, to_level
 from ..slides.slide import Slide
-from ..storage.indexed_file import CHANGED, IndexedFile
+from ..storage.errors import CHANGED
+from ..storage.indexed_file import IndexedFile
 from ..storage.urls import locate
 from ..tiling.grid import Geometry, jitter_bounds
 from ..tiling.selection import TileSelection

@@ -1,0 +1,172 @@
+"""Parses a URL into the part that may be shown and stored, and the secrets that may not."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+from typing import Self
+from urllib.parse import quote, unquote
+
+# `Path` leaves one slash of the two.
+SCHEME = re.compile(r"([a-z][a-z0-9+]+)://|(s3|gs|gcs|https?):/", re.IGNORECASE)
+# A secret key may hold slashes, and an object's name may hold "@" or "?".
+_LOGIN, _QUERY = re.compile(r"^([^/]*:.*|[^/]*)@"), re.compile(r"\?.*=.*", re.DOTALL)
+_HTTP = re.compile(
+    r"(?:(?P<login>[^/?#]*)@)?(?P<host>(?:[\w.-]+|\[[\da-f:.]+\])(?::\d{1,5})?)"
+    r"(?P<path>/[^?#]*)?(?:\?(?P<query>[^#]*))?(?:#.*)?",
+    re.IGNORECASE | re.DOTALL,
+)
+_FRAGMENT = re.compile(r"#(?=name=|parts=)(?:name=(?P<name>[^&#?]*)&?)?(?:parts=(?P<parts>[^&#?]*))?$")
+_URL_CHARACTERS = "%/:?@!$&'()*+,;=[]"
+
+# Query parameters are of three kinds. These choose the file, and are stored as they are.
+_PUBLIC = re.compile(r"id|file|filename|name|path|version|versionid|generation|alt|download|dl|raw", re.IGNORECASE)
+# These grant access, or are the terms of that grant (S3, GCS, CloudFront, Azure). They change with every signing.
+_GRANT = re.compile(
+    r"(.*[-_])?(sig|signature|token|hmac|jwt|auth|authorization|password|secret|apikey)|(api|access)[-_]key",
+    re.IGNORECASE,
+)
+_TERMS = re.compile(
+    r"x-(amz|goog)-.*|response-.*|x-id|awsaccesskeyid|googleaccessid|key-pair-id|keyname|policy|expires?|expiry|exp"
+    r"|s[eiprstv]|sdd|ses|sip|spr|srt|sk(e|oid|s|t|tid|v)|s(au|uo|ao|c)o?id|rsc[cdelt]",
+    re.IGNORECASE,
+)
+# Any other parameter may be either, so only a hash of them is stored, under this name.
+_HASHED = "query-hash"
+_SHORTEST_UNKNOWN_SECRET = 12
+_SCRIPTS = ("", ".php", ".asp", ".aspx", ".ashx", ".cgi", ".jsp")
+
+
+class Secrets:
+    """What a request needs beyond the public address. It is pickled for workers, but never printed.
+
+    It is not a dataclass, so that `asdict` and pretty printers cannot look inside it.
+    """
+
+    def __init__(self, query: str = "", headers: Mapping[str, str] | None = None) -> None:
+        self.query, self.headers = query, dict(headers or {})
+
+    def __repr__(self) -> str:
+        return "<hidden>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Secrets) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self.query)
+
+    def __bool__(self) -> bool:
+        return bool(self.query or self.headers)
+
+    def appear_in(self, parameter: str) -> bool:
+        """Whether a parameter of another URL, as name=value, repeats the signature or a token."""
+        pairs = [(name, unquote(value)) for name, _, value in (each.partition("=") for each in self.query.split("&"))]
+        given_name, _, given = unquote(parameter).partition("=")
+        for name, value in pairs:
+            is_long = len(value) >= _SHORTEST_UNKNOWN_SECRET
+            if _GRANT.fullmatch(name) and not is_long and (name, value) == (given_name, given):
+                return True
+            is_known = _PUBLIC.fullmatch(name) or _TERMS.fullmatch(name)
+            if is_long and (_GRANT.fullmatch(name) or not is_known) and value in unquote(given):
+                return True
+        return any(value.split()[-1] in given for value in self.headers.values())
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where an object is. Two addresses are equal whatever their secrets, and `str` and `repr` show none."""
+
+    scheme: str
+    key: str
+    """The bucket and the name of the object, or the host and the percent-encoded path."""
+    is_malformed: bool = False
+    """Whether it was given with something that cannot be used, and that was dropped because it may be a secret."""
+    query: str = ""
+    """The part of an HTTP query that identifies the file and may be stored."""
+    file_name: str = ""
+    """The name of the file, if the path does not give it. It is written after the URL, as #name=a.svs."""
+    parts: tuple[Self, ...] = ()
+    """All the objects of a slide that has several, each with its own secrets. They are written as #parts=a,b."""
+    secrets: Secrets = field(default=Secrets(), compare=False, repr=False)
+
+    @classmethod
+    def parse(cls, scheme: str, rest: str) -> Self:
+        """`rest` is what follows `scheme://`."""
+        is_http = scheme in ("http", "https")
+        if fragment := _FRAGMENT.search(rest):
+            url = cls.parse(scheme, rest[: fragment.start()])
+            parts = [url._part(unquote(each)) for each in (fragment["parts"] or "").split(",") if each]
+            return replace(url, file_name=unquote(fragment["name"] or ""), parts=tuple(parts))
+        if is_http and (found := _HTTP.fullmatch(rest.strip())):
+            return cls._from_http(scheme, **found.groupdict(""))
+        login, query = _LOGIN.search(rest), _QUERY.search(rest)
+        # Where the two overlap, neither can be told from the name, and nothing is kept.
+        key = rest[login.end() if login else 0 : query.start() if query else None]
+        return cls(scheme, key.partition("?")[0] if is_http else key, is_http or key != rest)
+
+    @classmethod
+    def _from_http(cls, scheme: str, login: str, host: str, path: str, query: str) -> Self:
+        query, public, unknown = quote(query, _URL_CHARACTERS), [], []
+        for parameter in filter(None, query.split("&")):
+            name = parameter.partition("=")[0]
+            # A value may itself be a URL with a signature.
+            if (_PUBLIC.fullmatch(name) or name == _HASHED) and not {*"?@"} & {*unquote(parameter)}:
+                public.append(parameter)
+            elif not (_GRANT.fullmatch(name) or _TERMS.fullmatch(name)):
+                unknown.append(parameter)
+        if unknown:
+            public.append(f"{_HASHED}={hashlib.sha256('&'.join(sorted(unknown)).encode()).hexdigest()[:12]}")
+        basic = base64.b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
+        return cls(
+            scheme,
+            host.lower() + quote(path or "/", _URL_CHARACTERS),
+            query="&".join(public),
+            secrets=Secrets(
+                "" if query == "&".join(public) else query, {"Authorization": f"Basic {basic}"} if login else {}
+            ),
+        )
+
+    def __str__(self) -> str:
+        parts = ",".join(quote(each.name if each == self.parent / each.name else str(each), "") for each in self.parts)
+        fields = {"name": quote(self.file_name), "parts": parts}
+        fragment = "&".join(f"{name}={value}" for name, value in fields.items() if value)
+        return f"{self.scheme}://{self.key}{self.query and '?'}{self.query}{fragment and '#'}{fragment}"
+
+    def _part(self, text: str) -> Self:
+        """A part is given by its URL, or by its name in the same folder."""
+        scheme = SCHEME.match(text)
+        return self.parse((scheme[1] or scheme[2]).lower(), text[scheme.end() :]) if scheme else self.parent / text
+
+    @property
+    def is_http(self) -> bool:
+        return self.scheme in ("http", "https")
+
+    @property
+    def lacks_its_query(self) -> bool:
+        """Whether it was read back from a run, which stores only a hash of the query."""
+        return f"{_HASHED}=" in self.query and not self.secrets.query
+
+    @property
+    def name(self) -> str:
+        path = PurePosixPath(self.file_name or (unquote(self.key) if self.is_http else self.key))
+        if self.query and not self.file_name and path.suffix.lower() in _SCRIPTS:
+            return re.sub(r"[^\w.]+", "-", f"{path.stem}-{unquote(self.query)}")
+        return path.name
+
+    @property
+    def parent(self) -> Self:
+        """The prefix that holds the object. It keeps the secrets, which may be valid for the whole prefix."""
+        return replace(self, key=self.key.rstrip("/").rpartition("/")[0] or self.key, file_name="", parts=())
+
+    def __truediv__(self, name: str) -> Self:
+        """An object under this prefix, with the same secrets."""
+        key = f"{self.key.rstrip('/')}/{quote(name) if self.is_http else name}"
+        return replace(self, key=key, file_name="", parts=())
+
+    def with_secrets_of(self, other: "Address") -> Self:
+        """Restore the secrets of a stored address from one that the user gave, if both are on the same server."""
+        other = next((part for part in other.parts if (part.key, part.query) == (self.key, self.query)), other)
+        is_same_server = (self.scheme, self.key.partition("/")[0]) == (other.scheme, other.key.partition("/")[0])
+        return replace(self, secrets=other.secrets) if is_same_server and self.query == other.query else self
