@@ -13,7 +13,8 @@ from ..runs.run import Record, Run
 from ..slides.formats.tiff.image import choose_image
 from ..slides.formats.tiff.metadata import is_aperio, is_from_bioformats
 from ..slides.formats.tiff.pyramid import directories
-from ..storage.urls import HeaderFile, locate
+from ..storage.header_file import HeaderFile
+from ..storage.urls import locate
 
 VERIFIED = "verified"
 """The field that marks an old record as checked, so that its slide is opened only once."""

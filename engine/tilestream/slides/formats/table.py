@@ -13,7 +13,8 @@ from typing import BinaryIO, cast, get_args
 
 from ...core.errors import InputError, SlideError, one_line
 from ...storage.indexed_file import IndexedFile
-from ...storage.urls import HeaderFile, Location, Url
+from ...storage.header_file import HeaderFile
+from ...storage.urls import Location, Url
 from ..reader import OpenRequest, Reader
 from ..settings import ReaderName
 from .dicom.series import only_series, series_of
