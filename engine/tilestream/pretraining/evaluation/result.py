@@ -5,6 +5,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 import pandas as pd
 
+from ...core.notation import with_interval
 from ...core.terminal import format_table
 from ...runs.results.reader import Result
 
@@ -91,18 +92,18 @@ class EvaluationResult(Result):
 
     def score_rows(self) -> list[dict[str, str]]:
         """The scores as text, with one row for each encoder."""
-        return [{"encoder": each["name"]} | _formatted(each, "z.3f") for each in self.encoders]
+        return [{"encoder": each["name"]} | _formatted(each, signed=False) for each in self.encoders]
 
     def difference_rows(self) -> list[dict[str, str]]:
         """The differences from the first encoder as text."""
         first = self.encoders[0]["name"]
         chosen = (each for each in self.differences if each["baseline"] == first)
-        return [{f"difference from {first}": each["encoder"]} | _formatted(each, "+z.3f") for each in chosen]
+        return [{f"difference from {first}": each["encoder"]} | _formatted(each, signed=True) for each in chosen]
 
     def summary(self) -> str:
         """The text that the command prints."""
         tables = [format_table(rows) for rows in (self.score_rows(), self.difference_rows()) if rows]
-        end = f"The probes' scores are balanced accuracies, and the intervals are 95% intervals; see {self.path}"
+        end = f"The probes' scores are balanced accuracies; see {self.path}"
         return "\n\n".join([describe_tiles(self.metrics), *tables, end])
 
 
@@ -116,9 +117,6 @@ def describe_tiles(facts: Mapping[str, Any]) -> str:
     return "\n".join([describe_split(facts), *(f"note: {note}" for note in facts["notes"])])
 
 
-def _formatted(scores: Mapping[str, Any], style: str) -> dict[str, str]:
-    cells = {}
-    for name in filter(scores.__contains__, _TITLES):
-        numbers = ("-" if each is None else format(each, style) for each in (scores[name], *scores[f"{name}_interval"]))
-        cells[_TITLES[name]] = "{} ({} to {})".format(*numbers)
-    return cells
+def _formatted(scores: Mapping[str, Any], signed: bool) -> dict[str, str]:
+    names = filter(scores.__contains__, _TITLES)
+    return {_TITLES[name]: with_interval(scores[name], scores[f"{name}_interval"], 3, signed) for name in names}
