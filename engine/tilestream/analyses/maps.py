@@ -70,17 +70,35 @@ def tile_map(
         else:
             series = _as_series(values, len(coords), slide_id)
         name = str(next(each for each in (name, column, series.name, "value") if each is not None))
-        scale: Classes | ColourScale
-        if classes is not None or (limits is None and _holds_classes(series)):
-            numbers, scale = _number_classes(series, classes)
-        else:
-            numbers, scale = _scale_numbers(series, limits)
-        known = np.isfinite(numbers)
-        caption = [f"{slide_id}: {name}"]
-        if not known.all():
-            caption.append(f"Tiles without a value have no colour: {np.count_nonzero(~known):,} of {len(known):,}")
-        shown = numbers[known].astype(np.int64) if isinstance(scale, Classes) else numbers[known]
-        return TileMap(RunPixels(run, slides), slide_id, coords[known], shown, scale, caption, {name: numbers[known]})
+        return _map_of(RunPixels(run, slides), slide_id, series, name, classes, limits)
+
+
+def result_map(pixels: RunPixels, slide_id: str, result: Result, column: str | None = None) -> TileMap:
+    """Like `tile_map`, for a result that the caller has checked against the run. That check reads every record."""
+    column, stored = _aligned_column(pixels.run.coords(slide_id), *_result_columns(result, slide_id), column)
+    return _map_of(pixels, slide_id, stored.values, column, None, stored.limits)
+
+
+def _map_of(
+    pixels: RunPixels,
+    slide_id: str,
+    series: pd.Series,
+    name: str,
+    classes: Sequence[Any] | None,
+    limits: tuple[float, float] | None,
+) -> TileMap:
+    coords = pixels.run.coords(slide_id)
+    scale: Classes | ColourScale
+    if classes is not None or (limits is None and _holds_classes(series)):
+        numbers, scale = _number_classes(series, classes)
+    else:
+        numbers, scale = _scale_numbers(series, limits)
+    known = np.isfinite(numbers)
+    caption = [f"{slide_id}: {name}"]
+    if not known.all():
+        caption.append(f"Tiles without a value have no colour: {np.count_nonzero(~known):,} of {len(known):,}")
+    shown = numbers[known].astype(np.int64) if isinstance(scale, Classes) else numbers[known]
+    return TileMap(pixels, slide_id, coords[known], shown, scale, caption, {name: numbers[known]})
 
 
 def _as_series(values: Any, count: int, slide_id: str) -> pd.Series:
@@ -142,6 +160,12 @@ def _stored_column(run: Run, slide_id: str, source: StrPath, column: str | None)
             f"{os.fspath(source)} has no value for each tile; "
             "give an array, 'focus', or a result of `cluster`, `filter`, `heatmap` or `predict`"
         )
+    return _aligned_column(coords, stored_coords, columns, column)
+
+
+def _aligned_column(
+    coords: Indices, stored_coords: Indices, columns: dict[str, _Column], column: str | None
+) -> tuple[str, _Column]:
     column = column or next(iter(columns))
     if column not in columns:
         raise InputError(f"there is no column {column!r}; give --column one of {', '.join(list(columns)[:5])}")

@@ -1,14 +1,16 @@
 """The file in which a run keeps the slides that a user accepted or rejected.
 
-All decisions are in one file, so that reading them is one request on a network file system. No job writes it.
+All decisions are in one file, so that reading them is one request on a network file system.
 """
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal, get_args
+from textwrap import shorten
+from typing import Any, Literal, TypeVar, get_args
 
 from ..core.atomic_writes import ignore_missing_file, replace_file
 from ..core.errors import InputError, one_line
@@ -16,8 +18,14 @@ from ..core.locks import locked
 
 FORMAT = 1
 DECISIONS = "decisions.json"
+REJECTED = "rejected"
+"""The reason that tables of left-out slides give."""
+
+_SHARING_RUNS, _LOCK = ".runs.json", ".deciding"
+_MOST_NAMED, _LONGEST_COMMENT = 5, 60
 
 Status = Literal["accepted", "rejected"]
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Decision:
     """The user's own words, which may be empty."""
     time: str
     """When it was made, in ISO 8601 format."""
+    inherited: bool = False
+    """Whether it was copied from the run that this run was made from."""
 
     def __post_init__(self) -> None:
         if self.status not in get_args(Status):
@@ -42,25 +52,82 @@ class Decision:
         return cls(status, comment, datetime.now(UTC).isoformat(timespec="seconds"))
 
 
-def read_decisions(folder: Path) -> dict[str, Decision]:
-    file = folder / DECISIONS
+Decisions = dict[str, Decision]
+
+
+def read_decisions(run: Path) -> Decisions:
+    def parse(stored: Any) -> Decisions:
+        return {slide_id: Decision(**fields) for slide_id, fields in stored["slides"].items()}
+
+    return _read(run / DECISIONS, parse) or {}
+
+
+def change_decisions(run: Path, changes: Mapping[str, Decision | None]) -> None:
+    """Store these slides' decisions, or remove those that are None. Other processes may do the same at once."""
+    _update(run, lambda stored: {name: each for name, each in {**stored, **changes}.items() if each})
+
+
+def inherit_decisions(run: Path, decisions: Mapping[str, Decision]) -> None:
+    """Replace the decisions that a run has from other runs. Those that a user made in the run itself stay."""
+    inherited = {name: replace(each, inherited=True) for name, each in decisions.items()}
+    _update(run, lambda stored: inherited | {name: each for name, each in stored.items() if not each.inherited})
+
+
+def connect_runs(runs: Sequence[Path], coords_from: object) -> None:
+    """Let the runs of one job share their decisions, and inherit those of a run that gave them their tiles."""
+    if len(runs) > 1:
+        parent = runs[0].parent
+        with locked(parent / _LOCK):
+            names = sorted({*_sharing_names(parent), *(run.name for run in runs)})
+            _write(parent / _SHARING_RUNS, runs=names)
+        _update(runs[0], dict)
+    if isinstance(coords_from, str | os.PathLike) and Path(coords_from, "run.json").is_file():
+        inherit_decisions(runs[0], read_decisions(Path(coords_from)))
+
+
+def describe_rejected(rejected: Mapping[str, str]) -> str:
+    """A sentence for the terminal. `repr` keeps a comment's control characters from reaching it."""
+    named = [
+        f"{slide_id} ({shorten(comment, _LONGEST_COMMENT, placeholder='...')!r})" if comment else slide_id
+        for slide_id, comment in list(rejected.items())[:_MOST_NAMED]
+    ]
+    more = f" and {len(rejected) - len(named):,} more" if len(rejected) > len(named) else ""
+    subject = "1 rejected slide was" if len(rejected) == 1 else f"{len(rejected):,} rejected slides were"
+    return f"{subject} left out: {', '.join(named)}{more}."
+
+
+def _update(run: Path, change: Callable[[Decisions], Decisions]) -> None:
+    """Every run that shares the decisions gets its own copy, so that it keeps them if it is moved alone."""
+    run = run.resolve()
+    names = _sharing_names(run.parent)
+    is_shared = run.name in names
+    runs = [run.parent / name for name in names if (run.parent / name / "run.json").is_file()] if is_shared else [run]
+    try:
+        with locked((run.parent if is_shared else run) / _LOCK):
+            stored = {each: read_decisions(each) for each in runs}
+            oldest_first = sorted((item for own in stored.values() for item in own.items()), key=lambda x: x[1].time)
+            decisions = change(dict(oldest_first))
+            for each in (each for each in runs if stored[each] != decisions):
+                _write(each / DECISIONS, slides={name: vars(decision) for name, decision in decisions.items()})
+    except OSError as error:
+        raise InputError(f"cannot save the decision in {run} ({one_line(error)}); check that it is writable") from error
+
+
+def _sharing_names(parent: Path) -> list[str]:
+    return _read(parent / _SHARING_RUNS, lambda stored: [Path(name).name for name in stored["runs"]]) or []
+
+
+def _read(file: Path, parse: Callable[[Any], Value]) -> Value | None:
     with ignore_missing_file():
         try:
             stored = json.loads(file.read_bytes())
             if stored["format"] == FORMAT:
-                return {slide_id: Decision(**fields) for slide_id, fields in stored["slides"].items()}
+                return parse(stored)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{file} is damaged ({one_line(error)}); correct or restore it") from error
         raise InputError(f"{file} has format {stored['format']}, not {FORMAT}; upgrade tilestream")
-    return {}
+    return None
 
 
-def change_decisions(folder: Path, changes: Mapping[str, Decision | None]) -> None:
-    """Store these slides' decisions, or remove those that are None. Other processes may do the same at once."""
-    try:
-        with locked(folder / ".deciding"):
-            decisions = {**read_decisions(folder), **changes}
-            slides = {slide_id: vars(decision) for slide_id, decision in decisions.items() if decision}
-            replace_file(folder / DECISIONS, json.dumps({"format": FORMAT, "slides": slides}).encode() + b"\n")
-    except OSError as error:
-        raise InputError(f"cannot save the decision in {folder} ({one_line(error)})") from error
+def _write(file: Path, **content: object) -> None:
+    replace_file(file, json.dumps({"format": FORMAT, **content}).encode() + b"\n")

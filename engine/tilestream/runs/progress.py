@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ..stream.slide_report import SlideReport
+from .decisions import describe_rejected
 from .flags import summarise_flags
 from .run import Run
 
@@ -64,9 +65,12 @@ class WrittenRun(Run):
 class ExportResult:
     path: Path
     counts: JobCounts
+    rejected: dict[str, str]
+    """The slides that were left out because they were rejected, each with the user's comment."""
 
     def summary(self) -> str:
-        return self.counts.summary(self.path)
+        notes = [f"note: {describe_rejected(self.rejected)}"] if self.rejected else []
+        return "\n".join([*notes, self.counts.summary(self.path)])
 
     @property
     def failure(self) -> str:

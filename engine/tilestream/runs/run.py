@@ -21,13 +21,12 @@ from ..core.arrays import Indices
 from ..core.atomic_writes import ignore_missing_file
 from ..core.errors import InputError, SlideError, one_line
 from ..core.settings import StrPath, as_list
-from ..core.user_code import is_reference, load_function
 from ..storage.urls import locate
 from .copies import comparable_fingerprints, content_of, find_copies
 from .decisions import Decision, Status, change_decisions, read_decisions
-from .slide_vectors import MEAN, PoolFunction, as_frame, pool_all
+from .slide_vectors import MEAN, PoolFunction, as_frame, stack_vectors
 from .store import ArrayChecksum, FeatureFingerprint, chunk_path, feature_summary
-from .stored_vectors import find_stored
+from .stored_vectors import NotPooledError, vectors_by_slide
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -110,30 +109,23 @@ class Run:
     def slide_features(
         self, method: StrPath | PoolFunction = MEAN, slide_ids: Sequence[str] | None = None
     ) -> pd.DataFrame:
-        """One float32 vector for each slide that has tiles, or for each of `slide_ids`, indexed by `slide_id`.
+        """One float32 vector for each slide that has tiles and is not rejected, or for each of `slide_ids`.
 
         `mean`, a function and FILE.py:FUNCTION are computed now. The vectors of a slide encoder such as `titan`, or
         those in a result folder, are read from what `pool` stored. They are refused if the tiles have changed.
         """
-        method = method if callable(method) else os.fspath(method)
-        with_tiles = (
-            record["slide_id"]
-            for record in self.records()
-            if record["status"] == "done" and self.count_tiles(record["slide_id"])
-        )
-        wanted = list(with_tiles) if slide_ids is None else as_list(slide_ids)
-        if callable(method) or is_reference(method):
-            return as_frame(wanted, pool_all(self, wanted, method if callable(method) else load_function(method)))
-        if method.casefold() == MEAN:
-            return as_frame(wanted, pool_all(self, wanted, None))
-        stored = find_stored(self, method)
-        vectors = as_frame(stored.slide_ids, stored.vectors)
-        if missing := [slide_id for slide_id in wanted if slide_id not in vectors.index]:
-            fault = f"{len(missing):,} of the slides, such as {missing[0]}, have no stored {stored.method} vector"
-            if slide_ids is not None:
-                raise InputError(f"{fault}; run `tilestream pool` again")
+        if slide_ids is None:
+            done, rejected = (each["slide_id"] for each in self.records() if each["status"] == "done"), self.rejected()
+            wanted = [slide_id for slide_id in done if slide_id not in rejected and self.count_tiles(slide_id)]
+        else:
+            wanted = as_list(slide_ids)
+        name, outcomes = vectors_by_slide(self, method if callable(method) else os.fspath(method), wanted)
+        missing = [slide_id for slide_id, each in outcomes.items() if isinstance(each, NotPooledError)]
+        if missing and slide_ids is None:
+            fault = f"{len(missing):,} of the slides, such as {missing[0]}, have no stored {name} vector"
             warnings.warn(f"{fault}, and are left out", stacklevel=2)
-        return vectors.loc[[slide_id for slide_id in wanted if slide_id in vectors.index]]
+            wanted = [slide_id for slide_id in wanted if not isinstance(outcomes[slide_id], NotPooledError)]
+        return as_frame(wanted, stack_vectors(self, (outcomes[slide_id] for slide_id in wanted)))
 
     def decisions(self) -> dict[str, Decision]:
         """Return the decision on each slide that has one, with its `status`, `comment` and `time`."""
@@ -156,6 +148,18 @@ class Run:
     def rejected(self) -> dict[str, str]:
         """Return the comment on each rejected slide, sorted by slide id."""
         return {name: each.comment for name, each in sorted(self.decisions().items()) if each.status == "rejected"}
+
+    @cached_property
+    def _rejected_at_start(self) -> dict[str, str]:
+        rejected = {name: comment for name, comment in self.rejected().items() if self.record_path(name).exists()}
+        done = (record["slide_id"] for record in self.each_record() if record["status"] == "done")
+        if rejected and all(slide_id in rejected for slide_id in done):
+            raise InputError(f"every slide of {self.path} that has tiles is rejected; accept some in `tilestream view`")
+        return rejected
+
+    def to_leave_out(self) -> dict[str, str]:
+        """Return the rejected slides as a job sees them: they are read once, since a user may be deciding meanwhile."""
+        return self._rejected_at_start
 
     def has_slide(self, slide_id: str) -> bool:
         """Return whether the run has a record of this slide, whatever its status."""

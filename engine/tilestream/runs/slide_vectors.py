@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -44,18 +44,19 @@ class FeatureSource(Protocol):
     def selection(self, slide_id: str) -> tuple[Indices, Any]: ...
     def usable_record(self, slide_id: str) -> dict[str, Any]: ...
     def store_path(self, slide_id: str) -> Path: ...
+    def rejected(self) -> dict[str, str]: ...
     def tile_digests(self, slide_ids: Sequence[str]) -> list[str]: ...
 
 
 def mean_vectors(run: FeatureSource, slide_ids: Sequence[str]) -> Vectors:
     """Return the mean feature vector of each slide, as [len(slide_ids), width]."""
-    return pool_all(run, slide_ids, None)
+    return stack_vectors(run, pool_each(run, slide_ids, None))
 
 
-def pool_all(run: FeatureSource, slide_ids: Sequence[str], function: PoolFunction | None) -> Vectors:
-    """As `pool_each`, but the first slide that fails raises its error."""
+def stack_vectors(run: FeatureSource, outcomes: Iterable[Vectors | SlideError]) -> Vectors:
+    """The first slide that has no vector raises its error."""
     vectors = []
-    for outcome in pool_each(run, slide_ids, function):
+    for outcome in outcomes:
         if isinstance(outcome, SlideError):
             raise outcome
         vectors.append(outcome)

@@ -12,9 +12,13 @@ import numpy as np
 from ..core.atomic_writes import write_synced
 from ..core.errors import InputError, SlideError, one_line
 from ..core.user_code import code_identity, is_reference, load_function
-from .slide_vectors import MEAN, FeatureSource, Vectors, pool_each
+from .slide_vectors import MEAN, FeatureSource, PoolFunction, Vectors, pool_each
 
 VECTORS = "vectors.npz"
+
+
+class NotPooledError(SlideError):
+    """The stored vectors do not include this slide."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class StoredVectors:
     """It identifies a slide encoder's weights and revision."""
     pooled_at: int
     """The time in nanoseconds. The file's own time would change when the run is copied."""
+    rejected: list[str]
+    """The slides that were left out because they were rejected."""
 
     def write(self, file: Path) -> None:
         data = io.BytesIO()
@@ -77,22 +83,30 @@ def find_stored(run: FeatureSource, method: str, by_patient: bool = False) -> St
             f"select the same tiles as then, or run {command} again"
         )
     if by_patient:
+        rejected = run.rejected().keys()
+        if not rejected.isdisjoint(current[0].slide_ids) or not rejected >= set(current[0].rejected):
+            raise InputError(f"slides were rejected or accepted after the patients were pooled; run {command} again")
         return current[0]
     return max((each for each in current if each.model == current[0].model), key=lambda each: len(each.slide_ids))
 
 
 def vectors_by_slide(
-    run: FeatureSource, method: str, slide_ids: Sequence[str]
+    run: FeatureSource, method: str | PoolFunction, slide_ids: Sequence[str]
 ) -> tuple[str, dict[str, Vectors | SlideError]]:
     """Return the method's name, and each slide's vector or the reason why it has none.
 
     The mean and a user's function are computed now. Any other method's vectors are read from what `pool` stored.
     """
-    if is_reference(method):
-        return method, dict(zip(slide_ids, pool_each(run, slide_ids, load_function(method)), strict=True))
-    if method.casefold() == MEAN:
-        return MEAN, dict(zip(slide_ids, pool_each(run, slide_ids, None), strict=True))
-    stored = find_stored(run, method)
-    vectors = dict(zip(stored.slide_ids, stored.vectors, strict=True))
-    fault = f"has no stored {stored.method} vector; see slides.csv of `pool` for the reason, or run `pool` again"
-    return stored.method, {each: vectors.get(each, SlideError(f"{each} {fault}")) for each in slide_ids}
+    function: PoolFunction | None
+    if callable(method):
+        name, function = "function", method
+    elif is_reference(method):
+        name, function = method, load_function(method)
+    elif method.casefold() == MEAN:
+        name, function = MEAN, None
+    else:
+        stored = find_stored(run, method)
+        vectors = dict(zip(stored.slide_ids, stored.vectors, strict=True))
+        fault = f"has no stored {stored.method} vector; see slides.csv of `pool` for the reason, or run `pool` again"
+        return stored.method, {each: vectors.get(each, NotPooledError(f"{each} {fault}")) for each in slide_ids}
+    return name, dict(zip(slide_ids, pool_each(run, slide_ids, function), strict=True))

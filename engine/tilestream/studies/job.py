@@ -16,6 +16,7 @@ from ..core.errors import InputError
 from ..core.jobs import Job
 from ..core.settings import as_list, flag
 from ..core.user_code import code_files, is_reference
+from ..runs.decisions import DECISIONS
 from ..runs.results.reader import default_output, result_folders
 from ..storage.urls import locate
 from .file import Step, read_steps, unknown_name
@@ -58,8 +59,8 @@ class _CheckedStep:
     encoders: list[Path]
 
     def input_digest(self) -> str:
-        # A report also shows whatever results its run holds by now.
-        shown = result_folders(self.run) if self.step.job.name == "report" else ()
+        # A report also shows whatever results and decisions its run holds by now.
+        shown = [*result_folders(self.run), self.run / DECISIONS] if self.step.job.name == "report" else ()
         return input_digest(self.step, sorted({*self.inputs, *shown} - {self.out}), self.slides)
 
 

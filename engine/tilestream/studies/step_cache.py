@@ -29,7 +29,7 @@ def stored_status(out: Path, inputs: str) -> int | None:
     if not entry or entry["inputs"] != inputs or entry["out"] != _output_digest(out):
         return None
     # A result may depend on a run that the study file does not name.
-    if (out / MANIFEST).is_file() and Result(out).outdated():
+    if (out / MANIFEST).is_file() and (Result(out).outdated() or Result(out).changed_decisions()):
         return None
     return entry["status"]
 
@@ -57,7 +57,7 @@ def _entries() -> Record:
 
 
 def _output_digest(out: Path) -> str:
-    """A table that the user has edited is no reason to run its step again."""
+    """A table that the user has edited, or a decision on a slide, is no reason to run the step that wrote it again."""
     return _digest(list(_contents(out, with_edits=False)))
 
 
@@ -68,7 +68,10 @@ def _digest(value: object) -> str:
 def _contents(path: Path, with_edits: bool) -> Iterator[object]:
     """Values that change when a file or folder does. Our own folders count by content, so that they can be copied."""
     if (path / "run.json").is_file():
-        yield from _run_contents(Run(path))
+        run = Run(path)
+        yield from _run_contents(run)
+        if with_edits:
+            yield from run.rejected()
     elif (path / MANIFEST).is_file():
         facts, unread = Result(path).facts, _PICTURES if with_edits else _PICTURES + EDITABLE
         yield facts

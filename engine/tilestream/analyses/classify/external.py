@@ -70,6 +70,7 @@ def predict_run(config: ClassifyConfig) -> ClassifyResult:
     settings = config.part(ClassifySettings), regions, config.part(CohortSettings)
     question = {"tables": tables, "label": cohort.label}
     with write_result(out, "classify", *settings, runs=[run], question=question) as draft:
+        draft.used_slides(cohort.slides.slide_id)
         rows = pd.concat(cohort.slides.assign(fold=fold, part="test") for fold in models)
         predictions = predict(draft, source, rows, models, cohort.classes)
         facts = describe_bags(run, regions)
@@ -150,7 +151,7 @@ def _require_encoder(name: str, run: Run) -> None:
 
 
 def _from_tables(config: ClassifyConfig, run: Run, ensemble: _Ensemble) -> tuple[LabelledCohort, BagSource]:
-    cohort = cohort_of(as_list(config.table), [run.path], config.part(CohortSettings))
+    cohort = cohort_of(as_list(config.table), [run], config.part(CohortSettings))
     trained_label = ensemble.label if ensemble.label and cohort.has(ensemble.label) else None
     label = label_column(cohort, config.label or trained_label)
     source = BagSource.of(run, config.part(RegionSettings), [member.slide_id for member in cohort.members])

@@ -56,7 +56,7 @@ def _cross_validate(config: ClassifyConfig) -> ClassifyResult:
     paths, tables = as_list(config.runs), as_list(config.table)
     variants = Variants(paths, config.part(RegionSettings), config.whole_tissue_too)
     device = resolve_device(config.device)
-    cohort = cohort_of(tables, paths[:1], config.part(CohortSettings))
+    cohort = cohort_of(tables, variants.runs[:1], config.part(CohortSettings))
     if not (label := label_column(cohort, config.label)):
         raise InputError("the tables have no column named label; say which column to predict with --label")
     cohort.exclude(reasons_for_missing(cohort, label, parse_class_names(config.class_names) or ()))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ...cohorts.cohort import Cohort
 from ...core.arrays import BoolArray, all_finite
 from ...core.errors import InputError, SlideError, one_line
+from ...runs.decisions import REJECTED
 from ...runs.run import Run, digest_of
 from ...runs.signature import Signature, region_rule, signature
 from ...tiling.settings import RegionSettings
@@ -46,6 +47,9 @@ class BagSource:
         view = run.select(**asdict(regions))
         source = cls(run, view, {})
         for slide_id in slide_ids:
+            if slide_id in run.to_leave_out():
+                source.faults[slide_id] = REJECTED
+                continue
             try:
                 rows, tiles = view.selection(slide_id)
             except InputError as error:

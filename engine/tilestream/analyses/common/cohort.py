@@ -16,6 +16,7 @@ from ...cohorts.splits import PARTS, Split, make_splits
 from ...core.errors import InputError
 from ...core.settings import as_list
 from ...runs.copies import comparable_fingerprints, file_fingerprints, find_copies
+from ...runs.decisions import REJECTED
 from ...runs.run import Record, Run
 from ...runs.signature import require_one_tile_size
 from ...slides.files import without_scene
@@ -24,15 +25,16 @@ from ...slides.files import without_scene
 def cohort_of(
     tables: Tables, slides: SlideInputs | None, settings: CohortSettings, one_tile_size: bool = True
 ) -> Cohort:
-    """Join tables to `slides`, which may be runs too. Slides that cannot be used, or are copies, are left out.
+    """Join tables to `slides`, which may be runs too. Unusable, rejected and copied slides are left out.
 
+    An analysis must pass the same `Run` here and to `write_result`, so that both see the same rejected slides.
     With `one_tile_size`, a cohort whose tiles differ in physical size is refused.
     """
     inputs, runs, faults = as_list(slides), list[Run](), dict[str, str]()
     records, sources = dict[str, tuple[Run, Record]](), dict[str, SlideSource]()
     for item in inputs:
-        if isinstance(item, str | os.PathLike) and (Path(item) / "run.json").exists():
-            run = Run(Path(item))
+        if isinstance(item, Run) or (isinstance(item, str | os.PathLike) and Path(item, "run.json").exists()):
+            run = item if isinstance(item, Run) else Run(Path(item))
             runs.append(run)
             for record in run.records():
                 faults[record["slide_id"]] = "" if record["status"] == "done" else f"{record['status']} in the run"
@@ -41,8 +43,10 @@ def cohort_of(
             for source in list_slides(item):
                 faults[source.id], sources[source.id] = _fault_of(source), source
     cohort = Cohort(as_list(tables), list(faults) if inputs else None, settings)
-    cohort.exclude([faults.get(member.slide_id, "") for member in cohort.members])
+    reasons = faults | {slide_id: REJECTED for run in runs for slide_id in run.to_leave_out()}
+    cohort.exclude([reasons.get(member.slide_id, "") for member in cohort.members])
 
+    # A rejected slide is compared too, because it may show that two patients are one person.
     usable = [slide_id for slide_id in cohort.patient_of if faults.get(slide_id) == ""]
     fingerprints = comparable_fingerprints([records[slide_id] for slide_id in usable if slide_id in records])
     fingerprints |= file_fingerprints([sources[slide_id] for slide_id in usable if slide_id not in records])

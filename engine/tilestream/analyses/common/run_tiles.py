@@ -16,6 +16,7 @@ from ...core.errors import InputError, SlideError, one_line
 from ...core.prefetch import prefetch
 from ...core.settings import as_list
 from ...runs.copies import comparable_fingerprints, find_copies
+from ...runs.decisions import REJECTED
 from ...runs.pixels import RunPixels
 from ...runs.run import Run
 from ...runs.signature import require_one_tile_size
@@ -33,8 +34,8 @@ class UsableSlides:
             raise InputError("--where and the other cohort options apply to a table; give --table too")
         self._run = run
         self._records = {record["slide_id"]: record for record in run.records()}
-        self._cohort = cohort_of(tables, [run.path], settings) if tables else None
-        self.left_out = self._exclusions()
+        self._cohort = cohort_of(tables, [run], settings) if tables else None
+        self.left_out = self._exclusions() | dict.fromkeys(run.to_leave_out(), REJECTED)
         """The reason for each slide that is not used."""
         self.failed = 0
         for slide_id in sorted(self._records.keys() - self.left_out.keys()):
@@ -108,6 +109,14 @@ class TileNumbering:
             on_slide = slides == slide
             coords[on_slide] = self.run.coords(self.slide_ids[slide])[indices[on_slide] - self._starts[slide]]
         return [self.slide_ids[slide] for slide in slides], coords
+
+
+def without_rejected(rows: pd.DataFrame, run: Run) -> pd.DataFrame:
+    """Drops the rows of rejected slides from a table of an earlier result, which may be older than the decisions."""
+    kept = rows[~rows.slide_id.isin(run.to_leave_out())]
+    if kept.empty and not rows.empty:
+        raise InputError(f"all the slides that this step would use are rejected in {run.path}; accept some of them")
+    return kept.reset_index(drop=True)
 
 
 def finite_features(run: Run, slide_id: str, expected_count: int, rows: slice = slice(None)) -> NDArray[np.float16]:

@@ -16,7 +16,7 @@ from ...core.arrays import all_finite
 from ...core.errors import InputError, SlideError
 from ...core.settings import flag
 from ...core.tensor_files import read_facts, read_tensors, write_tensors
-from ...runs.results.reader import MANIFEST, Result, default_output, kind_of
+from ...runs.results.reader import MANIFEST, Result, default_output, kind_of, print_note
 from ...runs.results.writer import Draft
 from ...runs.run import Run
 from ...runs.signature import Signature, region_rule, require_same_features, signature
@@ -133,6 +133,8 @@ def find_model(path: Path, kind: str) -> Result | None:
             model = Result(folder, kind, as_model=True)
             if trained_in := model.facts.get("trained_in"):
                 raise InputError(f"{folder} holds predictions and no model; give --model {trained_in}, which made them")
+            if changed := model.changed_decisions():
+                print_note(f"{folder}: {changed}")
             return model
     return None
 

@@ -18,6 +18,7 @@ from ...runs.run import Run
 from ..classify.result import ClassifyResult
 from ..common.cohort import cohort_of
 from ..common.label_values import parse_class_names, read_classes, with_counts
+from ..common.run_tiles import without_rejected
 from .analysis import analyse
 from .charts import draw_components, draw_heatmap
 from .counts import SampleIndex, read_counts
@@ -38,8 +39,8 @@ class _PatientLabels:
 
 
 def run(config: ExpressionConfig) -> ExpressionResult:
-    run_path = Run(Path(config.run)).path
-    out, labels = Path(config.out or default_output(run_path, "expression")), _find_labels(config, run_path)
+    source = Run(Path(config.run))
+    out, labels = Path(config.out or default_output(source.path, "expression")), _find_labels(config, source)
     settings = config.part(ExpressionSettings), config.part(CohortSettings)
     question = {
         "tables": config.table,
@@ -47,7 +48,7 @@ def run(config: ExpressionConfig) -> ExpressionResult:
         "label": labels.column,
         "classification": config.classification,
     }
-    with write_result(out, "expression", *settings, question=question) as draft:
+    with write_result(out, "expression", *settings, runs=[source], question=question) as draft:
         if labels.classifier:
             draft.made_from(labels.classifier, "patients.csv")
         index = SampleIndex(labels.patients.index, labels.patient_of, config.sample_ids)
@@ -60,6 +61,9 @@ def run(config: ExpressionConfig) -> ExpressionResult:
             pc2=analysis.components[:, 1],
             heatmap_column=np.argsort(leaves_list(analysis.sample_tree)) + 1,
         )
+        patients = set(samples.patient_id)
+        slides = {slide for slide, patient in labels.patient_of.items() if patient in patients}
+        draft.used_slides(slides - source.to_leave_out().keys(), reads_tiles=False)
         genes = counts.genes.iloc[analysis.top].reset_index(drop=True)
         genes["deviation"] = analysis.normalised.std(axis=1, ddof=1)
         genes["heatmap_row"] = np.argsort(leaves_list(analysis.gene_tree)) + 1
@@ -90,11 +94,11 @@ def run(config: ExpressionConfig) -> ExpressionResult:
     return ExpressionResult(out)
 
 
-def _find_labels(config: ExpressionConfig, run_path: Path) -> _PatientLabels:
+def _find_labels(config: ExpressionConfig, run: Run) -> _PatientLabels:
     """Takes the labels from the result of `classify` if it predicts the wanted column, and else from the tables."""
     tables, names = as_list(config.table), parse_class_names(config.class_names)
-    cohort = cohort_of(tables, [run_path], config.part(CohortSettings)) if tables else None
-    folder = Path(config.classification or default_output(run_path, "classify"))
+    cohort = cohort_of(tables, [run], config.part(CohortSettings)) if tables else None
+    folder = Path(config.classification or default_output(run.path, "classify"))
     if config.classification or (folder / MANIFEST).exists():
         # A classifier of another label is not used, so it does not matter whether it is out of date.
         classified = ClassifyResult(folder, "classify", as_model=True).info["label"]
@@ -102,7 +106,7 @@ def _find_labels(config: ExpressionConfig, run_path: Path) -> _PatientLabels:
             classifier = ClassifyResult(folder, "classify")
             if names and set(names) != set(classifier.classes):
                 raise InputError(f"the classes of {folder} are {','.join(classifier.classes)}; leave out --class-names")
-            return _from_classifier(classifier, cohort)
+            return _from_classifier(classifier, cohort, run)
         if config.classification:
             raise InputError(f"{folder} predicts {classified!r}, not {config.label!r}; leave out --label")
     if not cohort or not config.label:
@@ -113,9 +117,10 @@ def _find_labels(config: ExpressionConfig, run_path: Path) -> _PatientLabels:
     return _PatientLabels(config.label, classes, patients, cohort.patient_of, cohort.notes)
 
 
-def _from_classifier(classifier: ClassifyResult, cohort: Cohort | None) -> _PatientLabels:
-    """With a cohort, only its patients are used."""
+def _from_classifier(classifier: ClassifyResult, cohort: Cohort | None, run: Run) -> _PatientLabels:
+    """With a cohort, only its patients are used. A patient whose slides are all rejected is left out."""
     patients, slides = classifier.predictions.set_index("patient_id"), classifier.slide_predictions
+    patients = patients[patients.index.isin(without_rejected(slides, run).patient_id)]
     notes = classifier.info.get("table_notes", [])
     if cohort:
         patients = patients[patients.index.isin([member.patient_id for member in cohort.members])]

@@ -29,6 +29,7 @@ from ..common.bags import BagSource
 from ..common.figures import save_picture, tile_sheet
 from ..common.maps.scales import percentiles
 from ..common.mil.stored import FoldModels
+from ..common.run_tiles import without_rejected
 from ..models import MODEL_RESULTS
 from .maps import SlideAttention, score_table
 from .result import TOP_TILES, HeatmapFacts, HeatmapResult, TopTileSheet
@@ -72,7 +73,8 @@ class _HeatmapWriter:
         ranking = models.ranking
         # By default at most half of the folds are used, so that patients remain to give training tiles.
         self.best_folds = ranking[: config.best or max(1, min(_BEST_FOLDS, len(ranking) // 2))]
-        rows = models.slide_predictions.sort_values("fold", key=lambda folds: folds.map(ranking.index), kind="stable")
+        rows = without_rejected(models.slide_predictions, self.run)
+        rows = rows.sort_values("fold", key=lambda folds: folds.map(ranking.index), kind="stable")
         self.has_training_rows = (rows.part != "test").any()
         tested = rows[rows.part == "test"]
         held_out = tested[tested.fold.isin(self.best_folds)]
@@ -83,7 +85,7 @@ class _HeatmapWriter:
         self.patients = {}
         if isinstance(models.result, ClassifyResult):
             self.patients = models.result.predictions.set_index("patient_id").to_dict("index")
-        self.drawn = _find_slides(config.only, mapped.slide_id) if config.only else set(mapped.slide_id)
+        self.drawn = _find_slides(config.only, mapped.slide_id, self.run) if config.only else set(mapped.slide_id)
         for slide_id in self.predictions.slide_id.unique():
             models.attention(self.run, slide_id)  # This refuses a changed run before any work is done.
 
@@ -249,9 +251,11 @@ def _tile_rows(attention: SlideAttention, role: str, tiles: Indices, prediction:
     return pd.DataFrame(columns)
 
 
-def _find_slides(names: list[str], tested: Iterable[str]) -> set[str]:
+def _find_slides(names: list[str], tested: Iterable[str], run: Run) -> set[str]:
     index = SlideIndex(tested)
     if unknown := [name for name in names if not index.find(name)]:
+        if SlideIndex(run.to_leave_out()).find(unknown[0]):
+            raise InputError(f"--only {unknown[0]} is rejected; accept it in `tilestream view`, or leave it out")
         raise InputError(f"--only {unknown[0]} is not a tested slide; the classifier's predictions.csv lists those")
     return {slide_id for name in names for slide_id in index.find(name)}
 

@@ -13,13 +13,14 @@ from ...core.settings import as_list
 from ...runs.pixels import RunPixels
 from ...runs.results.reader import MANIFEST, Result, default_output
 from ...runs.results.writer import Draft, write_result
-from ...runs.run import open_run
+from ...runs.run import Run, open_run
 from ..classify.result import ClassifyResult
 from ..common.figures import chart, palette, save_picture, tile_sheet
 from ..common.nuclei import Unit
 from ..common.nuclei.compare import compare_classes, compare_outcomes, compare_translated
 from ..common.nuclei.measure import MEASURE_TITLES
 from ..common.nuclei.segment import COARSEST_MPP
+from ..common.run_tiles import without_rejected
 from ..heatmap.result import TOP_TILES, HeatmapResult, open_heatmaps
 from .ratings import blank_sheet, read_ratings
 from .readers import compare_readers
@@ -42,26 +43,29 @@ def run(config: MorphometryConfig) -> MorphometryResult:
     settings = config.part(MorphometrySettings)
     notes: list[str] = []
 
-    with write_result(out, "morphometry", settings, question={"label": label}, not_in_question=["heatmaps"]) as draft:
+    with write_result(
+        out, "morphometry", settings, runs=[pixels.run], question={"label": label}, not_in_question=["heatmaps"]
+    ) as draft:
         draft.made_from(heatmaps, TOP_TILES)
         if translation := _usable_translation(config, heatmaps, notes):
             draft.made_from(translation, "tiles.csv")
         if config.readers:
             readers, reader_notes = compare_readers(
-                config.readers, ClassifyResult(heatmaps.source("classify"), "classify")
+                config.readers, ClassifyResult(heatmaps.source("classify"), "classify"), pixels.run.to_leave_out()
             )
             draft.table("readers.csv", readers)
             notes += reader_notes
 
         measurer = TileMeasurer(draft)
-        tiles = _chosen_tiles(heatmaps, notes)
+        tiles = _chosen_tiles(without_rejected(heatmaps.top_tiles, pixels.run), notes)
+        draft.used_slides(tiles.slide_id)
         tiles = tiles.join(measurer.measures(measurer.add_slides(tiles, pixels)))
         if error := next(iter(measurer.errors.values()), ""):
             if not config.readers and len(measurer.errors) == tiles.slide_id.nunique():
                 raise InputError(f"nuclei are measured on the slides, but {error}")
             notes.append(f"Slides that cannot be read were left out ({len(measurer.errors):,}): {error}.")
         if translation:
-            tiles = pd.concat([tiles, *_translated_tiles(measurer, translation)], ignore_index=True)
+            tiles = pd.concat([tiles, *_translated_tiles(measurer, translation, pixels.run)], ignore_index=True)
         if ratings:
             ratings = ratings.among(tiles.picture)
             tiles = tiles.join(ratings.majority(), on="picture")
@@ -109,9 +113,8 @@ def _usable_translation(config: MorphometryConfig, heatmaps: HeatmapResult, note
     return None
 
 
-def _chosen_tiles(heatmaps: HeatmapResult, notes: list[str]) -> pd.DataFrame:
+def _chosen_tiles(tiles: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     """Returns the held-out top tiles and the random tiles. A tile that several folds chose appears once."""
-    tiles = heatmaps.top_tiles
     tiles = tiles[tiles.role.isin(["held-out", "random"])].replace({"role": {"held-out": "top"}})
     if (tiles.label == "").all():
         tiles = tiles.assign(label=tiles.predicted, correct=1)
@@ -119,9 +122,9 @@ def _chosen_tiles(heatmaps: HeatmapResult, notes: list[str]) -> pd.DataFrame:
     return tiles[[*_TILE_COLUMNS, "correct"]].drop_duplicates(ignore_index=True)
 
 
-def _translated_tiles(measurer: TileMeasurer, translation: Result) -> list[pd.DataFrame]:
+def _translated_tiles(measurer: TileMeasurer, translation: Result, run: Run) -> list[pd.DataFrame]:
     """Returns the measured tiles before and after their translation."""
-    pairs, tables = translation.table("tiles.csv", ("label", "target")), []
+    pairs, tables = without_rejected(translation.table("tiles.csv", ("label", "target")), run), []
     for role in ("before", "after"):
         measures = measurer.measures(measurer.add_translated(translation.path, pairs[role], pairs.mpp))
         tables.append(pairs.assign(role=role)[[*_TILE_COLUMNS, "target"]].join(measures))

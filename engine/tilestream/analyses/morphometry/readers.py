@@ -1,6 +1,6 @@
 """Compares the model's predictions with human readers' predictions for the same patients."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,9 +30,11 @@ class _Answer(NamedTuple):
     row: int
 
 
-def compare_readers(tables: Tables, classifier: ClassifyResult) -> tuple[pd.DataFrame, list[str]]:
+def compare_readers(
+    tables: Tables, classifier: ClassifyResult, rejected: Collection[str] = ()
+) -> tuple[pd.DataFrame, list[str]]:
     """Returns a row for each reader, with their metrics and the model's on the same patients, and notes."""
-    test_set = _TestPatients(classifier)
+    test_set = _TestPatients(classifier, rejected)
     by_reader: dict[str, dict[str, int]] = {}
     for table in read_answer_tables(tables, _ID_COLUMNS, "add a header row that names it"):
         for answer in test_set.answers(table):
@@ -49,17 +51,17 @@ def compare_readers(tables: Tables, classifier: ClassifyResult) -> tuple[pd.Data
 class _TestPatients:
     """The labelled patients on whom a classifier was tested."""
 
-    def __init__(self, classifier: ClassifyResult) -> None:
+    def __init__(self, classifier: ClassifyResult, rejected: Collection[str]) -> None:
         self.notes: list[str] = []
         # Sensitivity refers to the second class, but a checkpoint of CLAM's may have the positive class first.
         positive = classifier.metrics.get("positive_class")
         self._classes = sorted(classifier.classes, key=lambda name: name == positive)
         self._choices = " or ".join(self._classes)
         self._label = column_key(classifier.info["label"] or "label")
-        patients = classifier.predictions
-        self._patients = patients[patients.label != ""].set_index("patient_id")
+        patients, slides = classifier.predictions, classifier.slide_predictions
+        has_slides = patients.patient_id.isin(slides.patient_id[~slides.slide_id.isin(rejected)])
+        self._patients = patients[has_slides & (patients.label != "")].set_index("patient_id")
         self._by_name = {name.casefold(): name for name in self._patients.index}
-        slides = classifier.slide_predictions
         self._by_slide = dict(zip(slides.slide_id, slides.patient_id, strict=True))
         self._slides = SlideIndex(self._by_slide)
 

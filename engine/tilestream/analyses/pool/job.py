@@ -106,6 +106,7 @@ def run(config: PoolConfig) -> PoolResult:
             by_patient.to_numpy(),
             "@".join(filter(None, model.values())),
             time.time_ns(),
+            list(selected.to_leave_out()),
         )
         stored.write(draft.file(VECTORS))
 

@@ -16,10 +16,10 @@ from ...core.errors import InputError, SlideError, one_line
 from ...core.prefetch import prefetch
 from ...runs.flags import find_flags
 from ...runs.pixels import RunPixels
-from ...runs.results.provenance import describe_run
-from ...runs.results.reader import kind_of
+from ...runs.results.provenance import describe_run, find_run, place_of
+from ...runs.results.reader import Result, kind_of, rejected_in
 from ...runs.results.writer import Draft, write_result
-from ...runs.run import Run, join_notes
+from ...runs.run import Record, Run, join_notes
 from ...runs.slide_vectors import Vectors, mean_vectors
 from ..common.figures import save_picture
 from ..common.maps.scales import ATTENTION_RANKS, ColourScale, percentiles
@@ -74,7 +74,11 @@ def run(config: PredictConfig) -> PredictResult:
     features = ModelFeatures(config, model)
     with write_result(out, "predict", question={"label": model.target}) as draft:
         predictor = _Predictor(model, features.embed(sources).select(**vars(features.regions)))
-        draft.facts["runs"] = [describe_run(predictor.run, draft.folder)]
+        draft.facts["runs"] = _describe_runs(draft, predictor.run, model.result, [source.id for source in sources])
+        rejected = rejected_in(draft.facts)
+        if not (sources := [source for source in sources if source.id not in rejected]):
+            raise InputError(f"every slide is rejected, such as {min(rejected)}; accept some in `tilestream view`")
+        draft.applies(model.result)
         predictions = predictor.write(draft, sources, with_maps=not config.no_maps)
         draft.facts |= PredictFacts(
             model=str(model.result.path.resolve()),
@@ -88,6 +92,28 @@ def run(config: PredictConfig) -> PredictResult:
         # A result replaces only one that was made at the same time, so any other is kept beside it.
         draft.ask(made=_time_of_repeated_result(out, draft, predictions) or f"{datetime.now():%Y-%m-%d-%H%M%S.%f}"[:-3])
     return PredictResult(out)
+
+
+def _describe_runs(draft: Draft, run: Run, model: Result, slide_ids: list[str]) -> list[Record]:
+    """The run of the features, and then the model's run if it has some of the slides. Either may reject a slide."""
+
+    def fingerprints(holder: Run, slide_id: str) -> set[str]:
+        record = holder.record(slide_id)
+        return holder.fingerprints(record, may_read_features=False) if record else set()
+
+    def rejected(holder: Run, among: list[str]) -> dict[str, str]:
+        comments = holder.rejected()
+        return {slide_id: comments[slide_id] for slide_id in among if slide_id in comments}
+
+    described = [describe_run(run, draft.folder) | {"rejected": rejected(run, slide_ids)}]
+    place = model.facts.get("runs", [{"path": model.facts["run"]}])[0]  # Version 0.3.0 stored only `run`.
+    if training := find_run(place, model.path):
+        # An equal id alone may be that of a slide in another cohort.
+        shared = [each for each in slide_ids if fingerprints(run, each) & fingerprints(training, each)]
+        if shared:
+            facts = {"slides": dict.fromkeys(shared, ""), "rejected": rejected(training, shared)}
+            described.append(place_of(training.path, draft.folder) | facts)
+    return described
 
 
 class _Predictor:

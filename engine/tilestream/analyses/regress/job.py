@@ -65,7 +65,7 @@ class MeasuredCohort:
     def read(cls, config: RegressConfig, variants: Variants) -> Self:
         assert config.target
         run, column = variants.runs[0], config.target
-        cohort = cohort_of(as_list(config.table), [run.path], config.part(CohortSettings))
+        cohort = cohort_of(as_list(config.table), [run], config.part(CohortSettings))
         cohort.exclude(reasons_for_missing(cohort, column))
         variants.find_bags(cohort)
         target_of = read_measurements(cohort, column)

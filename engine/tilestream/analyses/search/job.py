@@ -22,7 +22,7 @@ from ...runs.run import Run, open_run
 from ...runs.stored_vectors import vectors_by_slide
 from ...slides.reader import WHITE
 from ...tiling.settings import RegionSettings
-from ..common.figures import save_picture, tile_sheet
+from ..common.figures import save_picture, shown_tile_size, tile_sheet
 from ..common.neighbours import NeighbourSearch
 from ..common.run_tiles import (
     SLIDES_AT_ONCE,
@@ -32,10 +32,10 @@ from ..common.run_tiles import (
     read_available_tiles,
     tile_table,
 )
-from .result import Query, SearchFacts, SearchResult
+from .result import SHEET_COLUMNS, Query, SearchFacts, SearchResult
 from .settings import SearchConfig, SearchSettings
 
-_MAX_SHOWN, _SHEET_COLUMNS, _TILE_SIZE = 40, 5, 192
+_MAX_SHOWN = 40
 _VALUES_PER_CHUNK = 1 << 22
 
 
@@ -68,7 +68,7 @@ def run(config: SearchConfig) -> SearchResult:
         errors: list[SlideError] = []
         if point:
             features = finite_features(whole_run, slide_id, 1, slice(row, row + 1))
-            table = _nearest_tiles(tiles, features, query, config.count)
+            table = nearest_tiles(tiles, features, query, config.count)
         else:
             table, errors = _nearest_slides(selected, config.method, slide_id, searched)
             table = table.head(config.count)
@@ -84,6 +84,10 @@ def run(config: SearchConfig) -> SearchResult:
         if point:
             corners = np.vstack([corner, table[["x", "y"]]])
             notes = _draw(draft, RunPixels(selected, config.slides), [slide_id, *table.slide_id], corners)
+        if slide_id in selected.to_leave_out():
+            notes.append(
+                f"The query slide, {slide_id}, is rejected, so it was not among the slides that were searched."
+            )
         if config.other_patients and not patient:
             notes.append(f"The patient of {slide_id} is unknown, so only that slide is left out; give --table.")
         draft.facts |= SearchFacts(
@@ -134,7 +138,7 @@ def _nearest_slides(run: Run, method: str, slide_id: str, searched: list[str]) -
     return table.sort_values("cosine", ascending=False, kind="stable").round(6), errors
 
 
-def _nearest_tiles(tiles: TileNumbering, features: NDArray[np.float16], query: Query, count: int) -> pd.DataFrame:
+def nearest_tiles(tiles: TileNumbering, features: NDArray[np.float16], query: Query, count: int) -> pd.DataFrame:
     cosines, indices = _nearest(tiles, features, count + 1)
     table = tile_table(*tiles.locate(indices), cosine=cosines.astype(np.float64).round(6))
     is_query = (table.slide_id == query["slide_id"]) & (table.x == query["x"]) & (table.y == query["y"])
@@ -144,15 +148,20 @@ def _nearest_tiles(tiles: TileNumbering, features: NDArray[np.float16], query: Q
 def _nearest(tiles: TileNumbering, query: NDArray[np.float16], count: int) -> tuple[NDArray[np.float32], Indices]:
     """Returns the highest cosines in descending order, and the indices of their tiles."""
 
-    def read(_: int, number: int) -> NDArray[np.float16]:
-        return finite_features(tiles.run, tiles.slide_ids[number], tiles.counts[number])
+    def read(_: int, chunk: tuple[int, int]) -> NDArray[np.float16]:
+        number, first = chunk
+        size = min(chunk_rows, tiles.counts[number] - first)
+        is_last = first + size == tiles.counts[number]  # Reading to the end shows whether the slide has grown.
+        return finite_features(
+            tiles.run, tiles.slide_ids[number], size, slice(first, None if is_last else first + size)
+        )
 
     search, best = NeighbourSearch(count, faiss.METRIC_INNER_PRODUCT), faiss.ResultHeap(1, count, keep_max=True)
     unit_query, chunk_rows, start = _normalised(query), max(1, _VALUES_PER_CHUNK // query.shape[1]), 0
-    for features in prefetch(read, range(len(tiles.slide_ids)), SLIDES_AT_ONCE):
-        for first in range(0, len(features), chunk_rows):
-            cosines, indices = search(unit_query, _normalised(features[first : first + chunk_rows]))
-            best.add_result(cosines, start + first + indices)
+    chunks = ((number, first) for number, size in enumerate(tiles.counts) for first in range(0, size, chunk_rows))
+    for features in prefetch(read, chunks, SLIDES_AT_ONCE):
+        cosines, indices = search(unit_query, _normalised(features))
+        best.add_result(cosines, start + indices)
         start += len(features)
     best.finalize()
     return best.D[best.I >= 0], best.I[best.I >= 0]
@@ -166,13 +175,13 @@ def _normalised(features: NDArray[np.float16]) -> NDArray[np.float32]:
 
 def _draw(draft: Draft, pixels: RunPixels, slide_ids: list[str], coords: Indices) -> list[str]:
     """The first tile is the query. A tile that cannot be read leaves a gap, so that the others keep their positions."""
-    count = min(len(coords), 1 + _MAX_SHOWN)
-    images, notes = read_available_tiles(pixels, slide_ids[:count], coords[:count], _TILE_SIZE)
+    count, size = min(len(coords), 1 + _MAX_SHOWN), shown_tile_size(pixels.run)
+    images, notes = read_available_tiles(pixels, slide_ids[:count], coords[:count], size)
     if 0 in images:
         save_picture(draft.file("query.jpg"), images.pop(0))
     if images:
-        blank = np.full((_TILE_SIZE, _TILE_SIZE, 3), WHITE, np.uint8)
+        blank = np.full((size, size, 3), WHITE, np.uint8)
         ranked = [images.get(rank, blank) for rank in range(1, count)]
-        rows = [ranked[start : start + _SHEET_COLUMNS] for start in range(0, len(ranked), _SHEET_COLUMNS)]
+        rows = [ranked[start : start + SHEET_COLUMNS] for start in range(0, len(ranked), SHEET_COLUMNS)]
         save_picture(draft.file("nearest.jpg"), tile_sheet(rows))
     return notes

@@ -276,5 +276,6 @@ def _split_for_validation(
 
 
 def _tile_microns(run: Run) -> float:
-    sides = [record["tile_side"] * record["slide_mpp"] for record in run.each_record() if record["status"] == "done"]
+    done = (record for record in run.each_record() if record["status"] == "done")
+    sides = [each["tile_side"] * each["slide_mpp"] for each in done if each["slide_id"] not in run.to_leave_out()]
     return float(np.median(sides))

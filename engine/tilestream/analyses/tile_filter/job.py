@@ -76,13 +76,11 @@ def run(config: FilterConfig) -> FilterResult:
     question = {"tables": tables, "splits": config.splits}
     with write_result(out, "filter", *map(config.part, _STORED_SETTINGS), runs=[view], question=question) as draft:
         slide_ids = [record["slide_id"] for record in records]
-        tile_counts, failures = _tile_counts(
-            view, slide_ids, is_selection=bool(config.masks) or config.keep is not None
-        )
+        used = [slide for slide in slide_ids if slide not in view.to_leave_out()]
+        draft.used_slides(used)
+        tile_counts, failures = _tile_counts(view, used, is_selection=bool(config.masks) or config.keep is not None)
         notes: list[str] = []
-        cohort = cohort_of(
-            tables or [_patients_table(slide_ids, config, notes)], [view.path], config.part(FilterCohort)
-        )
+        cohort = cohort_of(tables or [_patients_table(slide_ids, config, notes)], [view], config.part(FilterCohort))
         labels = read_labels(view, cohort, tile_counts, config)
         patient_of = {slide: cohort.patient_of.get(slide) or patient_from_name(slide) for slide in slide_ids}
         if unused := labels.unused_annotations:

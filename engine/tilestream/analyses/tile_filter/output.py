@@ -12,36 +12,35 @@ from scipy.special import expit
 from ...cohorts.cohort import Cohort
 from ...core.arrays import BoolArray, Floats, Pixels
 from ...core.errors import InputError, SlideError
+from ...core.notation import with_interval
+from ...runs.decisions import REJECTED
 from ...runs.pixels import RunPixels
 from ...runs.results.writer import Draft
 from ...runs.run import Record
 from ...tiling.regions.tile_lists import ROW, TileScores, is_listed, write_tile_scores
-from ..common.figures import chart, save_picture, tile_sheet
+from ..common.figures import chart, save_picture, shown_tile_size, tile_sheet
 from ..common.maps.scales import Classes
 from ..common.maps.tile_map import TileMap
 from .classifiers import SlideLogits
 from .labels import TileLabels
 from .metrics import TileMetric, TilesByPatient
-from .result import FilterMetrics
+from .result import FilterMetrics, example_rows
 
 _CLASSES = Classes(("dropped", "kept"))
 _MAPS = 6
-_EXAMPLE_SLIDES, _EXAMPLE_SIZE, _EXAMPLE_BAR_HEIGHT = 8, 128, 8
 
 _FEW_PATIENTS = 10
 
 
 def draw_roc(path: Path, curve: tuple[Floats, Floats], auc: TileMetric, at_threshold: tuple[float, float]) -> None:
-    label = f"AUC {auc.value:.3f}"
-    if np.isfinite(auc.interval).all():
-        label += f" ({auc.interval[0]:.3f} to {auc.interval[1]:.3f})"
+    label = f"AUC {with_interval(auc.value, auc.interval, 3)}"
     with chart(path, 3.8, 3.8) as figure:
         axes = figure.subplots()
         axes.plot([0, 1], [0, 1], color="0.8", linewidth=1)
         axes.plot(*curve, label=label)
         axes.plot(*at_threshold, "o", label="The threshold")
         axes.set(xlabel="Fraction of normal tiles kept", ylabel="Fraction of tumour tiles kept", aspect="equal")
-        axes.legend(loc="lower right")
+        axes.legend(loc="lower right", fontsize=8)
 
 
 def draw_slides(
@@ -56,26 +55,25 @@ def draw_slides(
     shown = sorted(
         (slide for slide in scores if len(slide.rows)),
         key=lambda slide: (slide.was_fitted_on, slide.slide_id not in outlined, not slide.rows["keep"].any()),
-    )[:_EXAMPLE_SLIDES]
-    for number, slide in enumerate(shown[:_MAPS]):
+    )[:_MAPS]
+    for number, slide in enumerate(shown):
         slide_map = TileMap(pixels, slide.slide_id, slide.coords, slide.rows["keep"].astype(int), _CLASSES)
         save_picture(draft.file(f"maps/{number}.jpg"), slide_map.overlay(outlined.get(slide.slide_id)))
     try:
         save_picture(draft.file("examples.jpg"), _examples(pixels, shown, threshold))
     except SlideError as error:
         notes.append(f"No tiles are shown: {error}.")
-    return [slide.slide_id for slide in shown[:_MAPS]]
+    return [slide.slide_id for slide in shown]
 
 
 def _examples(pixels: RunPixels, slides: list[TileScores], threshold: float) -> Pixels:
     """Each slide has a column with its highest-scoring tile, the tile nearest the threshold, and the lowest one."""
-    columns = []
+    columns, size = [], shown_tile_size(pixels.run)
     for slide in slides:
-        scores = slide.rows["score"].astype(float)
-        rows = [scores.argmax(), np.abs(scores - threshold).argmin(), scores.argmin()]
-        tiles = pixels.tiles([slide.slide_id] * len(rows), slide.coords[rows], _EXAMPLE_SIZE)
+        rows = example_rows(slide.rows["score"], threshold)
+        tiles = pixels.tiles([slide.slide_id] * len(rows), slide.coords[rows], size)
         colours = _CLASSES.colours[slide.rows["keep"][rows].astype(int)]
-        tiles[:, -_EXAMPLE_BAR_HEIGHT:] = colours[:, None, None]
+        tiles[:, -size // 16 :] = colours[:, None, None]
         columns.append(tiles)
     return tile_sheet(list(np.stack(columns, axis=1)))
 
@@ -124,7 +122,7 @@ class FilterOutput:
         metrics: FilterMetrics = {
             "tiles": int(slides.tiles.sum()),
             "kept": int(slides.kept.sum()),
-            "slides": len(scores),
+            "slides": sum(not each.was_rejected for each in scores),
             "failed_slides": len(self.failures),
             "fitted_patients": fitted_patients,
             **self._evaluate(draft, seed),
@@ -146,10 +144,14 @@ class FilterOutput:
         slide = record["slide_id"]
         size = (record["width"], record["height"]) if record["width"] else None
         rows = self._rows.get(slide, np.empty(0, ROW))
-        return TileScores(slide, rows, record["tile_side"] or 0, size, slide in self.seen)
+        return TileScores(
+            slide, rows, record["tile_side"] or 0, size, slide in self.seen, slide in self.pixels.run.to_leave_out()
+        )
 
     def _slide_table(self, cohort: Cohort) -> pd.DataFrame:
         reasons = {each.slide_id: each.reason for each in cohort.exclusions} | self.labels.unlabelled | self.failures
+        rejected = dict.fromkeys(self.pixels.run.to_leave_out(), REJECTED)
+        statuses, reasons = dict.fromkeys(self.failures, "failed") | rejected, reasons | rejected
         parts = dict.fromkeys(self.seen, "fitted") | dict.fromkeys(self.held_out, "held out")
         table = []
         for slide, patient in self.patient_of.items():
@@ -158,11 +160,11 @@ class FilterOutput:
                 {
                     "slide_id": slide,
                     "patient_id": patient,
-                    "status": "failed" if slide in self.failures else "scored",
+                    "status": statuses.get(slide, "scored"),
                     "tiles": len(rows),
                     "kept": int(rows["keep"].sum()),
                     "labels": self.labels.source.get(slide, ""),
-                    "part": parts.get(slide, ""),
+                    "part": "" if slide in rejected else parts.get(slide, ""),
                     "reason": reasons.get(slide, ""),
                 }
             )

@@ -18,9 +18,10 @@ from ...runs.pixels import RunPixels
 from ...runs.progress import plain_console
 from ...runs.results.reader import default_output
 from ...runs.results.writer import write_result
-from ...runs.run import open_run
+from ...runs.run import Run, open_run
 from ...training.ranks import Ranks
 from ...training.settings import LoopSettings
+from ..common.run_tiles import without_rejected
 from ..heatmap.result import TOP_TILES, HeatmapResult, open_heatmaps
 from .evaluation import TrainedGenerators, resize_tiles, write_evaluation, write_losses
 from .result import TranslateFacts, TranslateResult
@@ -41,7 +42,7 @@ def run(config: TranslateConfig) -> TranslateResult:
     limit_cores(core_count())
     pixels = RunPixels(open_run(config.run), config.slides)
     heatmaps = open_heatmaps(pixels.run, config.heatmaps)
-    tiles = _top_tiles(heatmaps, config.between)
+    tiles = _top_tiles(heatmaps, pixels.run, config.between)
     held_out_images, held_out_mpp = _read_tiles(pixels, tiles.held_out)
     images, training_mpp = _read_tiles(pixels, tiles.training)
     size, mpp = images.shape[1], float(training_mpp.median())
@@ -52,7 +53,7 @@ def run(config: TranslateConfig) -> TranslateResult:
     out, label = Path(config.out or default_output(pixels.run.path, "translate")), heatmaps.info["label"]
     checkpoint = out.resolve().with_name(f"{out.resolve().name}.training") / STATE
     with (
-        write_result(out, "translate", settings, loop, question={"label": label}) as draft,
+        write_result(out, "translate", settings, loop, runs=[pixels.run], question={"label": label}) as draft,
         lock_folder(checkpoint.parent),
     ):
         if config.restart and not _has_same_inputs(checkpoint, CHECKPOINT, inputs):
@@ -72,6 +73,7 @@ def run(config: TranslateConfig) -> TranslateResult:
         sheets = write_evaluation(draft, generators, held_out, held_out_images, config.by)
         write_losses(draft, trained["history"].numpy())
         draft.made_from(heatmaps, TOP_TILES)
+        draft.used_slides([*tiles.training.slide_id, *tiles.held_out.slide_id])
         draft.table("training_tiles.csv", tiles.training)
         draft.facts |= TranslateFacts(
             sheets=sheets,
@@ -115,9 +117,9 @@ class _TranslationTiles:
         return [int((self.training.label == name).sum()) for name in self.classes]
 
 
-def _top_tiles(heatmaps: HeatmapResult, between: str | None) -> _TranslationTiles:
+def _top_tiles(heatmaps: HeatmapResult, run: Run, between: str | None) -> _TranslationTiles:
     classes = _two_classes(heatmaps.info["classes"], between)
-    rows = heatmaps.top_tiles
+    rows = without_rejected(heatmaps.top_tiles, run)
     training, held_out = (rows[rows.role == role] for role in ("training", "held-out"))
     if shared := sorted(set(training.patient_id) & set(held_out.patient_id)):
         raise InputError(

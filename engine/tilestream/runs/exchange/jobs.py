@@ -20,6 +20,7 @@ from ...slides.slide import MPP_FROM_OPTION
 from ...stream.slide_report import SlideReport
 from ...tiling.settings import RegionSettings
 from ..copies import content_of
+from ..decisions import inherit_decisions
 from ..progress import ExportResult, JobCounts, JobProgress, WrittenRun
 from ..run import NO_LEVEL0, Record, Run, join_notes, missing_focus
 from ..settings import ExportConfig, ImportConfig, SelectConfig
@@ -108,12 +109,15 @@ def select(config: SelectConfig) -> WrittenRun:
     run, records = in_regions.select(min_focus=config.min_focus), in_regions.records()
     if out.resolve() == path.resolve():
         raise InputError("select does not change the run that it reads; choose another --out")
-    settings = run.info["settings"] | regions.stored() | {"images": None, "selected_from": str(path.resolve())}
+    # The regions that chose the run's tiles still apply to these, and a model that is trained on them needs to know.
+    chosen = {name: value or run.info["settings"].get(name) for name, value in regions.stored().items()}
+    settings = run.info["settings"] | chosen | {"images": None, "selected_from": str(path.resolve())}
     settings["min_focus"] = max(config.min_focus or 0, settings.get("min_focus") or 0) or None
     done = [record for record in records if record["status"] == "done"]
     if config.min_focus and done and all(map(missing_focus, done)):
         raise InputError(f"--min-focus cannot be used on {path}: {done[0]['slide_id']} {missing_focus(done[0])}")
     writer = RunWriter(out, settings, run.info["encoder"])
+    inherit_decisions(out, run.decisions())
 
     def select_slide(report: SlideReport) -> None:
         record = run.record(report.slide_id) or {}
@@ -144,17 +148,25 @@ def export(config: ExportConfig) -> ExportResult:
 
     if config.method and config.by_patient:
         return _export_patients(run, config.method, out, config.overwrite)
-    slide_ids = [record["slide_id"] for record in run.records()]
+    slide_ids, rejected = [record["slide_id"] for record in run.records()], run.to_leave_out()
     to_files = _vector_layout(run, config.method, tool, slide_ids) if config.method else LAYOUTS[tool]
 
-    def export_slide(report: SlideReport) -> None:
+    def files_of(report: SlideReport) -> Files:
         arrays = _selected(run, report, feature_rows=slice(0 if config.method else None))
         record = run.usable_record(report.slide_id) | {"seen_by_filter": run.seen_by_filter(report.slide_id)}
         name, pooling = (encoder["name"], encoder.get("pooling")) if encoder else ("", None)
-        bag = Bag(record, run.info["settings"], name, arrays["coords"], arrays.get("features"), pooling)
-        _write_files(out, to_files(bag), config.overwrite, is_empty=not report.tiles)
+        return to_files(Bag(record, run.info["settings"], name, arrays["coords"], arrays.get("features"), pooling))
 
-    return ExportResult(out, _for_each(slide_ids, export_slide))
+    def export_slide(report: SlideReport) -> None:
+        _write_files(out, files_of(report), config.overwrite, is_empty=not report.tiles)
+
+    for slide_id in rejected:
+        try:
+            earlier = files_of(SlideReport(slide_id))
+        except SlideError:  # A slide that cannot be exported has no files to remove.
+            continue
+        _write_files(out, earlier, config.overwrite, is_empty=True)
+    return ExportResult(out, _for_each([each for each in slide_ids if each not in rejected], export_slide), rejected)
 
 
 def _vector_layout(run: Run, method: str, tool: str, slide_ids: list[str]) -> Callable[[Bag], Files]:
@@ -165,10 +177,11 @@ def _vector_layout(run: Run, method: str, tool: str, slide_ids: list[str]) -> Ca
 
     def to_files(bag: Bag) -> Files:
         slide_id = bag.record["slide_id"]
-        # An empty slide's file is only named, so that an earlier one can be removed.
-        vector = vectors[slide_id] if len(bag.coords) else np.zeros(width, np.float32)
-        if isinstance(vector, SlideError):
-            raise vector
+        if isinstance(vector := vectors[slide_id], SlideError):
+            if len(bag.coords) and slide_id not in run.to_leave_out():
+                raise vector
+            # The file of an empty or rejected slide is only named, so that an earlier one can be removed.
+            vector = np.zeros(width, np.float32)
         return trident_vector(bag, name, vector) if tool == "trident" else stamp_vector(slide_id, "slide", name, vector)
 
     return to_files
@@ -185,7 +198,7 @@ def _export_patients(run: Run, method: str, out: Path, overwrite: bool) -> Expor
         _write_files(out, stamp_vector(patient, "patient", _exported_name(stored.method), vectors[patient]), overwrite)
         report.reason = "one vector"
 
-    return ExportResult(out, _for_each(vectors, export_patient))
+    return ExportResult(out, _for_each(vectors, export_patient), run.to_leave_out())
 
 
 def _exported_name(method: str) -> str:

@@ -29,7 +29,11 @@ def candidates(place: Record, folder: Path) -> Iterator[Path]:
 
 def describe_run(run: Run, folder: Path) -> Record:
     encoder = (run.info["encoder"] or {}).get("name")
-    return place_of(run.path, folder) | {"encoder": encoder, "slides": run.slide_digests()}
+    return place_of(run.path, folder) | {
+        "encoder": encoder,
+        "slides": run.slide_digests(),
+        "rejected": run.to_leave_out(),
+    }
 
 
 def find_run(place: Record, folder: Path) -> Run | None:
@@ -39,7 +43,7 @@ def find_run(place: Record, folder: Path) -> Run | None:
 def changed_slides(recorded: Record, run: Run) -> list[str]:
     """Returns the recorded slides that the run has lost, or whose tiles or features are different now."""
     digests = run.slide_digests()
-    return sorted(slide_id for slide_id, digest in recorded["slides"].items() if digests.get(slide_id) != digest)
+    return sorted(name for name, digest in recorded["slides"].items() if digest and digests.get(name) != digest)
 
 
 def paths_in(value: Any) -> list[Path]:

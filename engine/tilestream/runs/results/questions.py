@@ -37,10 +37,12 @@ def changed_settings(earlier: Facts, later: Facts) -> Facts:
         # It did not store its tables, so it may be about other patients.
         changed = {name: value for name, value in changed.items() if name in old} or {"version": earlier["version"]}
     if earlier.get("runs") and later.get("runs"):
+        # A run that is recorded without its encoder gave only its decisions on slides.
+        old_runs, new_runs = ([run for run in each["runs"] if "encoder" in run] for each in (earlier, later))
         for name, key in (("run", "path"), ("encoder", "encoder")):
-            values = [run[key] for run in earlier["runs"]]
-            if values != [run[key] for run in later["runs"]]:
-                changed[name] = [run["absolute"] for run in earlier["runs"]] if name == "run" else values
+            values = [run[key] for run in old_runs]
+            if values != [run[key] for run in new_runs]:
+                changed[name] = [run["absolute"] for run in old_runs] if name == "run" else values
     return changed
 
 

@@ -80,7 +80,7 @@ class Result:
     @property
     def rejected(self) -> dict[str, str]:
         """The slides that were left out because they were rejected, each with the user's comment."""
-        return {name: text for run in self.facts.get("runs", ()) for name, text in run.get("rejected", {}).items()}
+        return rejected_in(self.facts)
 
     def source(self, kind: str) -> Path:
         """Returns the folder of the result that this was made from, also if it was kept under another name since."""
@@ -136,7 +136,12 @@ class Result:
 
     def cautions(self) -> list[str]:
         """Returns sentences on the changes that may matter, although the result is still true of what it read."""
-        cautions = []
+        cautions = [changed] if (changed := self.changed_decisions()) else []
+        for kind in dict.fromkeys(each.kind for each in self._ancestors() if each.changed_decisions()):
+            cautions.append(
+                f"This uses a result of `{kind}` that was made before slides were rejected or accepted again. "
+                f"Run `tilestream {kind}` again, and then the steps that use it."
+            )
         if self._is_old and not ((run := self._old_run) and self._matches_old(run)):
             cautions.append(
                 f"An earlier version made this result and did not record its features. If any slide was embedded again "
@@ -158,9 +163,41 @@ class Result:
                     cautions.append(f"Slides that the run gained after `{self.kind}` are not included: {len(added):,}.")
         return cautions
 
+    def changed_decisions(self) -> str:
+        """Returns sentences if it used slides that are rejected now, or left out slides that no longer are."""
+        runs = [(each, provenance.find_run(each, self.path)) for each in self.facts.get("runs", ())]
+        if old_run := self._old_run:  # Version 0.3.0 did not record its slides, so any of them may have been used.
+            runs = [({"slides": old_run.rejected()}, old_run)]
+        runs_now = [(recorded, run.rejected()) for recorded, run in runs if run]
+        used = {name for recorded, rejected in runs_now for name in rejected if name in recorded["slides"]}
+        left_out = {name for recorded, _ in runs_now for name in recorded.get("rejected", ())}
+        changes = {
+            "includes slides that were rejected after it was made": used - left_out,
+            "leaves out slides that are no longer rejected": left_out.difference(*(each for _, each in runs_now)),
+        }
+        sentences = [f"This result {text} ({len(ids):,}, such as {min(ids)})." for text, ids in changes.items() if ids]
+        return " ".join([*sentences, f"Run `tilestream {self.kind}` again."]) if sentences else ""
+
+    def _ancestors(self) -> list[Result]:
+        """The results that this was made from or whose model it applied, and theirs in turn."""
+        found, waiting = {self.path.resolve(): self}, [self]
+        while waiting:
+            result = waiting.pop()
+            folders = list(map(result.source, result.facts.get("sources", ())))
+            if place := result.facts.get("applied_model"):
+                folders += [each for each in provenance.candidates(place, result.path) if kind_of(each)][:1]
+            for folder in (each.resolve() for each in folders):
+                if folder not in found and kind_of(folder):
+                    waiting.append(found.setdefault(folder, Result(folder)))
+        return list(found.values())[1:]
+
     def is_users(self, name: str) -> bool:
         """Whether the user added or edited this file, which a rerun therefore keeps."""
         return (self.path / name).exists() and self.facts["files"].get(name) != editable_checksum(self.path / name)
+
+
+def rejected_in(facts: Facts) -> dict[str, str]:
+    return dict(sorted(item for run in facts.get("runs", ()) for item in run.get("rejected", {}).items()))
 
 
 def kind_of(folder: Path) -> str:

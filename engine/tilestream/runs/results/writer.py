@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from ...cohorts.tables import is_frame, to_csv
 from ...core.atomic_writes import remove_abandoned, replace_folder, temporary_path, write_synced
 from ...core.errors import InputError
+from ..decisions import describe_rejected
 from ..run import Run
 from . import provenance
 from .questions import Facts, changed_settings, question_checksum, suffix_for
@@ -30,11 +31,14 @@ from .reader import (
     editable_checksum,
     kind_of,
     print_note,
+    rejected_in,
     source_of,
 )
 
 if TYPE_CHECKING:
     import pandas as pd
+
+REJECTED_TABLE = "rejected.csv"
 
 _FILTER_TABLE = "slides.csv"
 
@@ -55,12 +59,18 @@ class Draft:
         used = {"path": path, "file": name, "checksum": source.facts["files"][name]}
         self.facts.setdefault("sources", {})[source.kind] = used
 
-    def used_slides(self, slide_ids: Iterable[str]) -> None:
-        """Says that only these slides were read, so that a change to another one does not outdate the result."""
+    def applies(self, model: Result) -> None:
+        """Records the result whose fitted model this one uses."""
+        self.facts["applied_model"] = provenance.place_of(model.path, self.folder)
+
+    def used_slides(self, slide_ids: Iterable[str], reads_tiles: bool = True) -> None:
+        """Says that only these slides were used, so that a change to another one does not outdate the result."""
         used = set(slide_ids)
         for run in self.facts["runs"]:
             run["unused"] = sorted({*run["slides"], *run.get("unused", ())} - used)
-            run["slides"] = {slide_id: digest for slide_id, digest in run["slides"].items() if slide_id in used}
+            run["slides"] = {
+                name: digest if reads_tiles else "" for name, digest in run["slides"].items() if name in used
+            }
 
     def ask(self, **question: Any) -> None:
         """Adds to the question what the settings do not hold, such as the tables or the label that was found."""
@@ -75,10 +85,10 @@ class Draft:
             if name == "model" and paths:
                 # The same folder holds a model of another question after that was fitted there.
                 folders = (paths[0], default_output(paths[0], self.facts["kind"]))
-                models = (Result(folder) for folder in folders if kind_of(folder))
-                self.facts["question"]["model_question"] = next(
-                    (question_checksum(each.facts) for each in models), None
-                )
+                model = next((Result(folder) for folder in folders if kind_of(folder)), None)
+                self.facts["question"]["model_question"] = question_checksum(model.facts) if model else None
+                if model:
+                    self.applies(model)
 
     def replaces(self, out: Path) -> Result | None:
         """Returns the result in `out` if it answers the same question, so that this one will take its place."""
@@ -136,6 +146,8 @@ def write_result(
             if kind != "filter":  # A filter may take the place of the one that chose its tiles.
                 draft.made_from(chooser, _FILTER_TABLE)
         yield draft
+        if rejected := rejected_in(draft.facts):
+            write_synced(draft.file(REJECTED_TABLE), to_csv([("slide_id", "comment"), *rejected.items()]))
         draft.json(MANIFEST, draft.facts | {"files": _checksums(draft.folder)})
         if earlier := draft.replaces(out):
             _carry_over(earlier, draft, _users_files(earlier))
@@ -146,6 +158,8 @@ def write_result(
             _carry_over(earlier, draft, [name for name in _users_files(earlier) if str(out / name) in given])
             _keep_beside(earlier, suffix_for(_differences(earlier, later.facts, later.path)))
         shutil.rmtree(replace_folder(out, draft.folder), ignore_errors=True)
+        if rejected and not draft.facts.get("is_compared"):  # The main result of a comparison says it for all.
+            print_note(describe_rejected(rejected))
     finally:
         shutil.rmtree(draft.folder, ignore_errors=True)
 

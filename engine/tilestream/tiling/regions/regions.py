@@ -202,7 +202,9 @@ class RegionSelector:
 
 
 def _kept_by_filter(scores: StoredTileScores, tiles: SlideTiles) -> BoolArray:
-    kept, known = scores.of(tiles.slide_id).apply_to(tiles.coords, tiles.side, tiles.slide_size)
+    if (own := scores.of(tiles.slide_id)).was_rejected:
+        return tiles.keep(np.zeros(len(tiles.coords), bool), "the filter left it out, because it was rejected")
+    kept, known = own.apply_to(tiles.coords, tiles.side, tiles.slide_size)
     tiles.keep(known, "the filter scored no tile where its tiles are; apply it to a run of these")
     if (unscored := int((~known).sum())) > _USUAL_UNSCORED_FRACTION * len(known):
         tiles.notes.append(f"{unscored} of {len(known)} tiles lie where the filter scored none, and are left out")

@@ -95,6 +95,8 @@ class TileScores:
     slide_size: tuple[int, int] | None
     was_fitted_on: bool
     """Whether the filter learnt from this slide's patient."""
+    was_rejected: bool = False
+    """Whether the filter left the slide out because the user had rejected it. It then has no rows."""
 
     @property
     def coords(self) -> Indices:
@@ -168,7 +170,7 @@ class StoredTileScores:
             )
         own = self._slides[found[0]]
         rows, size = np.asarray(self._rows[own["start"] : own["stop"]]), tuple(own["size"]) if own["size"] else None
-        return TileScores(slide_id, rows, own["side"], size, own["fitted_on"])
+        return TileScores(slide_id, rows, own["side"], size, own["fitted_on"], own.get("rejected", False))
 
 
 def write_tile_scores(folder: Path, slides: Iterable[TileScores]) -> None:
@@ -176,7 +178,7 @@ def write_tile_scores(folder: Path, slides: Iterable[TileScores]) -> None:
     for each in slides:
         start, stop = stop, stop + len(each.rows)
         index[each.slide_id] = {"start": start, "stop": stop, "side": each.side, "size": each.slide_size}
-        index[each.slide_id]["fitted_on"] = each.was_fitted_on
+        index[each.slide_id] |= {"fitted_on": each.was_fitted_on, "rejected": each.was_rejected}
         rows.append(each.rows)
     np.save(folder / ROWS, np.concatenate(rows))
     write_synced(folder / INDEX, to_json({"format": FORMAT, "slides": index}))

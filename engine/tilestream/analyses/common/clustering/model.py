@@ -19,7 +19,8 @@ from ....runs.pixels import RunPixels
 from ....runs.results.writer import Draft
 from ....runs.run import Run
 from ....runs.signature import Signature, require_same_features, signature
-from ..figures import save_picture, tile_sheet
+from ....slides.reader import WHITE
+from ..figures import save_picture, shown_tile_size, tile_sheet
 from ..run_tiles import TileNumbering, finite_features, read_available_tiles
 from .gaussians import COVARIANCE_TYPES, ExpectationMaximisation, Gaussians
 from .kmeans import Centroids, fit_kmeans, initial_centroids
@@ -27,7 +28,6 @@ from .matrix import ChunkedMatrix, Projection, fit_pca
 from .settings import ClusterSettings
 
 _TYPICAL_PER_CLUSTER, _TYPICAL_PER_SLIDE = 10, 2
-_ATLAS_TILE_SIZE = 128
 
 
 class TileFeatures(TileNumbering):
@@ -206,10 +206,17 @@ def _most_typical(labels: Tensor, scores: Tensor, slides: Tensor) -> Tensor:
 
 
 def draw_atlas(draft: Draft, pixels: RunPixels, typical: TypicalTiles) -> list[str]:
-    """Writes the typical tiles of cluster N to `atlas/N.jpg`. Returns a note if some slides cannot be read."""
-    images, notes = read_available_tiles(pixels, typical.slide_ids, typical.coords, _ATLAS_TILE_SIZE)
+    """Writes the typical tiles of cluster N to `atlas/N.jpg`. Returns a note if some slides cannot be read.
+
+    A tile that cannot be read leaves a gap, so that the report can tell where the others lie.
+    """
+    size = shown_tile_size(pixels.run)
+    images, notes = read_available_tiles(pixels, typical.slide_ids, typical.coords, size)
+    blank = np.full((size, size, 3), WHITE, np.uint8)
     for cluster in np.unique(typical.clusters):
         members = np.flatnonzero(typical.clusters == cluster).tolist()
-        if row := [images[index] for index in members if index in images]:
-            save_picture(draft.file(f"atlas/{cluster}.jpg"), tile_sheet([row]))
+        if images.keys() & members:
+            save_picture(
+                draft.file(f"atlas/{cluster}.jpg"), tile_sheet([[images.get(each, blank) for each in members]])
+            )
     return notes

@@ -41,14 +41,16 @@ class Variants:
                 )
         self._variants = [(run, each) for run in self.runs for each in all_regions]
         self._sources: list[BagSource] = []
+        self._slide_ids: list[str] = []
 
     def find_bags(self, cohort: Cohort) -> None:
         """Finds the tiles of every variant, and excludes the slides that lack them in any."""
         slide_ids = [member.slide_id for member in cohort.members]
         self._sources = [BagSource.of(*variant, slide_ids) for variant in self._variants]
         exclude_slides_without_bags(cohort, self._sources)
+        self._slide_ids = [member.slide_id for member in cohort.members]
         for other in self.runs[1:]:
-            require_one_tile_size(other, [member.slide_id for member in cohort.members])
+            require_one_tile_size(other, self._slide_ids)
 
     def write(
         self,
@@ -68,6 +70,7 @@ class Variants:
             checkpoints_for(out) as checkpoints,
             write_result(out, kind, *settings, regions, runs=self.runs, question=question) as main,
         ):
+            main.used_slides(self._slide_ids)
             facts = describe_bags(run, regions)
             first = write_one(main, sources[0], facts, checkpoints)
             rows = [_comparison_row(facts, compare(first, first), ".")]
@@ -76,6 +79,7 @@ class Variants:
                 name = f"compared/{number}-" + re.sub(r"[^\w.-]+", "-", f"{other.path.name}-{facts['tissue']}")
                 with write_result(main.folder / name, kind, *settings, chosen, runs=[other], question=question) as own:
                     own.facts["is_compared"] = True
+                    own.used_slides(self._slide_ids)
                     scores = write_one(own, sources[number], facts, checkpoints)
                 rows.append(_comparison_row(facts, compare(scores, first), name))
             if len(rows) > 1:

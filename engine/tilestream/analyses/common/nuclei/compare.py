@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from ....core.arrays import Floats
-from ..blocks import Block, TableBlock, with_interval
+from ....core.notation import with_interval, with_range
+from ..blocks import Block, TableBlock
 from . import Unit
 from .measure import MEASURE_TITLES, MEASURES
 
@@ -193,8 +194,8 @@ def comparison_blocks(comparisons: pd.DataFrame) -> list[Block]:
     blocks: list[Block] = []
     for (first, second, unit), rows in comparisons.groupby(["first", "second", "unit"], sort=False):
         groups = _group_title(first, rows.first_n.max(), unit), _group_title(second, rows.second_n.max(), unit)
-        header = "", *groups, "Difference (95% interval)", "Test", "p", "p, Holm"
-        caption = f"Measures are the mean (range) over {unit}s. The difference is the second group minus the first."
+        header = "", *groups, "Difference", "Test", "p", "p, Holm"
+        caption = f"Measures are means over {unit}s. The difference is the second group minus the first."
         if rows.measure.isin(FEATURES).any():
             caption += f" A rated feature is the number of {unit}s in which it was seen."
         blocks.append(TableBlock(header, [_report_row(row) for row in rows.to_dict("records")], caption))
@@ -222,16 +223,12 @@ def _report_row(row: GroupComparison) -> list[object]:
         difference = None if pd.isna(row["difference"]) else f"{100 * row['difference']:+.0f} points"
     else:
         digits = 3 if row["measure"] == "circularity" else 1
-        first = _format_range(row["first_mean"], row["first_min"], row["first_max"], digits)
-        second = _format_range(row["second_mean"], row["second_min"], row["second_max"], digits)
-        difference = _format_range(row["difference"], row["low"], row["high"], digits)
+        first = with_range(row["first_mean"], row["first_min"], row["first_max"], digits)
+        second = with_range(row["second_mean"], row["second_min"], row["second_max"], digits)
+        difference = with_interval(row["difference"], (row["low"], row["high"]), digits)
     test = row["test"].replace(" ", "\N{NO-BREAK SPACE}")
     return [measure_title(row["measure"]), first, second, difference, test, format_p(row["p"]), format_p(row["p_holm"])]
 
 
 def _format_count(total: int, proportion: float) -> str | None:
     return f"{total * proportion:.0f} of {total} ({proportion:.0%})" if total else None
-
-
-def _format_range(value: float, low: float, high: float, digits: int) -> str:
-    return with_interval(None if pd.isna(value) else value, (None, None) if pd.isna(low) else (low, high), digits)
