@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from tilestream_kernels.runtime import scratch
 
+from .daemon_pool import DaemonCall, current_call
 from .errors import InputError, one_line
 from .gpu_support import kernel_problem, survey_gpus
 from .host_memory import host_bytes
@@ -134,6 +135,16 @@ class Device:
         with _side_stream_users.counted(), self.selected(), _on_stream(_stream(self, lane, priority=-1)):
             yield
             self.synchronize()
+
+    def on_current_stream(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Wrap `work`, so that it uses this thread's current stream in whichever thread it is called."""
+        stream = torch.cuda.current_stream(self.memory) if self.is_cuda else None
+
+        def wrapped() -> T:
+            with self.selected(), _on_stream(stream):
+                return work()
+
+        return wrapped
 
     @contextmanager
     def forked_stream(self) -> Iterator[Callable[[], None]]:
@@ -283,26 +294,30 @@ class GraphedFunction(Generic[T]):
 
 
 class _ThreadCounter:
-    """Counts the threads inside `counted`, so that `excluded` can wait until there is none."""
+    """Counts the threads inside `counted`, so that `excluded` can wait until there is none.
+
+    It does not wait for an overdue call, which may never return.
+    """
 
     def __init__(self) -> None:
-        self._changed, self._threads = threading.Condition(), 0
+        self._changed, self._calls = threading.Condition(), list[DaemonCall[Any] | None]()
 
     @contextmanager
     def counted(self) -> Iterator[None]:
         with self._changed:
-            self._threads += 1
+            self._calls.append(current_call())
         try:
             yield
         finally:
             with self._changed:
-                self._threads -= 1
+                self._calls.remove(current_call())
                 self._changed.notify_all()
 
     @contextmanager
     def excluded(self) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._threads)
+            while not all(call and call.is_overdue for call in self._calls):
+                self._changed.wait(timeout=1)
             yield
 
 

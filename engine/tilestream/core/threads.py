@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
+from .daemon_pool import submit
 from .errors import InputError
 
 T = TypeVar("T")
@@ -60,27 +61,18 @@ def _quota(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgr
 
 def run_in_threads(count: int, work: Callable[[int, int], object]) -> None:
     """Call `work(start, stop)` over `range(count)` on all cores. `work` must not call this itself."""
-    _run_slices(count, work, 4 * core_count(), _pool("tilestream", core_count()))
+    _run_slices(count, work, 4 * core_count(), "tilestream", core_count())
 
 
 def run_in_io_threads(count: int, work: Callable[[int, int], T], slices: int) -> list[T]:
     """Like `run_in_threads`, for work that waits on storage."""
-    return _run_slices(count, work, slices, _pool("tilestream-read", _READING_THREADS))
+    return _run_slices(count, work, slices, "tilestream-read", _READING_THREADS)
 
 
-def _run_slices(count: int, work: Callable[[int, int], T], slices: int, pool: ThreadPoolExecutor) -> list[T]:
+def _run_slices(count: int, work: Callable[[int, int], T], slices: int, pool: str, threads: int) -> list[T]:
     if min(count, slices) == 1:
         return [work(0, count)]
     step = max(1, -(-count // slices))
-    futures = [pool.submit(work, start, min(start + step, count)) for start in range(0, count, step)]
+    futures = [submit(pool, threads, partial(work, start, min(start + step, count))) for start in range(0, count, step)]
     wait(futures)
     return [future.result() for future in futures]
-
-
-@cache
-def _pool(name: str, threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, thread_name_prefix=name)
-
-
-# A forked child, such as a DataLoader worker, has the pools but none of their threads.
-os.register_at_fork(after_in_child=_pool.cache_clear)

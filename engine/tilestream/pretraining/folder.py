@@ -19,6 +19,7 @@ from ..core.locks import locked
 from ..core.tensor_files import Tensors, read_facts, read_tensors, write_tensors
 from ..encoders.checkpoint import TILE_SETTINGS, WEIGHTS, EncoderCheckpoint
 from ..runs.results.reader import MANIFEST, Result
+from ..stream.hung_slides import HUNG
 from ..stream.slide_report import SlideReport
 from ..stream.tile_stream import TileStream
 from ..training.stepper import Stepper, strip_prefix
@@ -93,7 +94,8 @@ class CheckpointManager:
         return sum(fault["status"] == "failed" for fault in self.progress.faults.values())
 
     def save(self, step: int, state: Tensors) -> None:
-        faults = dict(self.progress.faults)
+        # A slide that hung counts as failed only for as long as a rank still reports it.
+        faults = {slide: fault for slide, fault in self.progress.faults.items() if fault["reason"] != HUNG}
         own = {
             report.slide_id: {name: getattr(report, name) for name in FAULT_FIELDS}
             for report in self._stream.reports.values()
@@ -101,7 +103,9 @@ class CheckpointManager:
         }
         for found in self.stepper.ranks.gather(own):
             faults |= {slide: max(fault, faults.get(slide, fault), key=_severity) for slide, fault in found.items()}
-        self.progress = replace(self.progress, step=step, faults=faults, precision=self.stepper.precision)
+        self.progress = replace(
+            self.progress, step=step, faults=faults, tile_counts=self._tile_counts(), precision=self.stepper.precision
+        )
         if self.stepper.ranks.is_first:
             # The kept encoder comes first, because a job that resumes from the state does not repeat this step.
             every = self._method.config.keep_every
@@ -178,15 +182,22 @@ class CheckpointManager:
         model.load_state_dict(fitting, strict=False)
         console.print(f"continuing {earlier.file.parent}, with {len(fitting):,} of its {len(stored):,} tensors")
 
+    def _tile_counts(self) -> str:
+        """They change if a slide whose planning hung has answered."""
+        return hashlib.sha256(self._stream.plan().counts.tobytes()).hexdigest()[:16]
+
     def _load_progress(self, settings: dict[str, Any], console: Console) -> TrainingProgress:
-        config, ranks, counts = self._stream.config, self.stepper.ranks, self._stream.plan().counts
-        stored = stored_progress(self.folder, settings)
-        usable = [slide.id for slide, count in zip(self._stream.slides, counts.sum(axis=0), strict=True) if count]
+        config, ranks, access = self._stream.config, self.stepper.ranks, self._stream.plan()
+        stored, counts = stored_progress(self.folder, settings), access.counts
+        # A slide whose planning hangs may join later, so it counts towards the steps and as seen.
+        usable = [
+            slide.id for at, slide in enumerate(self._stream.slides) if counts[:, at].any() or at in access.unplanned
+        ]
         # The ranks may be able to read different slides, but they must agree on the number of steps.
         found = ranks.gather((usable, stored.step if stored else 0))
         if len({step for _, step in found}) > 1:
             raise InputError(f"the ranks see different checkpoints in {self.folder}; put it on shared storage")
-        tile_counts = hashlib.sha256(counts.tobytes()).hexdigest()[:16]
+        tile_counts = self._tile_counts()
         if stored and stored.step == stored.steps:
             # The counts may differ if a slide failed in only one of the two runs.
             failed = {each.slide_id for each in self._stream.reports.values() if each.status == "failed"}

@@ -16,6 +16,7 @@ from ..core.threads import core_count, limit_cores
 from ..embedding.stream_config import stored_settings
 from ..encoders.checkpoint import Architecture
 from ..runs.progress import plain_console
+from ..stream.hung_slides import StorageHangsError
 from ..stream.samplers import Sampler, TwoLevelSampler, UniformSampler
 from ..stream.settings import CacheSettings
 from ..stream.slide_report import SlideReport
@@ -159,7 +160,7 @@ class _ViewLoader:
                         delays = iter(_RETRY_SECONDS)
                         yield self._method.inputs(batch.views, self._stream.step)
             except SlideError as error:
-                if (seconds := next(delays, None)) is None:
+                if isinstance(error, StorageHangsError) or (seconds := next(delays, None)) is None:
                     raise
                 self._console.print(f"trying again in {seconds} s: {error}", style="yellow")
                 time.sleep(seconds)
@@ -188,7 +189,7 @@ def _train(
         is_evaluated = step % _EVALUATION_STEPS == 0 or step == steps
         if logger:
             if is_evaluated:
-                metrics |= evaluator.evaluate()
+                metrics |= evaluator.evaluate(loop.first_of)
             logger.add(step, metrics)
         has_collapsed = collapse.update(step, metrics)
         # A model can recover, so only a collapse that lasts to the end fails the job.

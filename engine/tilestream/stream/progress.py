@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,11 @@ import numpy as np
 from ..cohorts.slide_list import SlideSource
 from ..core.arrays import Indices
 from ..core.errors import InputError, SlideError
-from ..core.prefetch import prefetch
+from ..core.hung_calls import call_each
 from .plan import ListedTiles, StreamConfig
 from .samplers import Sampler
 
 _STATE_FORMAT = 1
-_FILES_AT_ONCE = 16
 # An endless sampler does not know where a trainer ends its epochs, so it resumes beyond every step that was used.
 _ENDLESS_EPOCH_STEPS = 10**9
 
@@ -112,7 +112,7 @@ class StreamIdentity:
         for name in ("rank", "ranks", "steps", "reader"):
             settings.pop(name, None)
 
-        def file_digest(_: int, slide: SlideSource) -> str:
+        def file_digest(slide: SlideSource) -> str:
             try:
                 size = 0 if isinstance(slide.path, Path) and slide.path.is_dir() else slide.path.stat().st_size
                 listed = config.tiles_of.fingerprint(slide.id) if isinstance(config.tiles_of, ListedTiles) else ""
@@ -122,7 +122,9 @@ class StreamIdentity:
 
         # `torch.load` refuses NumPy's numbers.
         plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in settings.items()}
-        return cls(plain, _digest([slide.id for slide in slides]), list(prefetch(file_digest, slides, _FILES_AT_ONCE)))
+        calls = call_each({number: [partial(file_digest, slide)] for number, slide in enumerate(slides)})
+        files = [calls[number].result() if calls[number].done() else "" for number in range(len(slides))]
+        return cls(plain, _digest([slide.id for slide in slides]), files)
 
     def state(self, position: Position) -> dict[str, Any]:
         return {"format": _STATE_FORMAT} | asdict(position) | asdict(self)

@@ -6,8 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from ..core.prefetch import prefetch
 from ..core.tensor_files import Tensors
 from .ranks import Ranks
 from .stepper import Stepper
+
+T = TypeVar("T")
 
 StepMetrics = dict[str, float]
 StepInputs = Sequence[torch.Tensor]
@@ -71,14 +74,15 @@ class TrainingLoop:
     """It is called with the number of finished steps, to set scheduled values other than the learning rate."""
     after_save: Callable[[], object] = lambda: None
     """It is called after each save, unless the job must stop."""
+    _signals: list[int] = field(default_factory=list, init=False)
 
     def run(self, batches: Iterator[StepInputs], first: int = 0) -> tuple[int, int]:
         """Return the number of finished steps, and the signal that stopped the training early or 0.
 
         The last step is always saved. If the batches fail or stall on one rank, every rank then raises an error.
         """
-        ranks, steps = self.stepper.ranks, self.schedule.steps
-        with _caught_signals() as caught, cudnn_benchmark(), closing(_BatchReader(batches, caught)) as reader:
+        ranks, steps, caught = self.stepper.ranks, self.schedule.steps, self._signals
+        with _caught_signals(caught), cudnn_benchmark(), closing(_BatchReader(batches, caught)) as reader:
             inputs, saved_at = reader.next(), time.perf_counter()
             reader.raise_any(ranks)
             ended_at = saved_at
@@ -105,9 +109,16 @@ class TrainingLoop:
                         self.after_save()
                     saved_at = ended_at = time.perf_counter()
                 if must_stop and step + 1 < steps:
-                    reader.raise_any(ranks, f"; step {step + 1} is saved")
+                    if not any(ranks.gather(bool(caught))):
+                        reader.raise_any(ranks, f"; step {step + 1} is saved")
                     return step + 1, caught[0] if caught else signal.SIGTERM
         return steps, 0
+
+    def first_of(self, batches: Iterator[T]) -> T:
+        """Read a batch for `observe`. If it stalls, raise `SlideError`, so that a signal can still save the job."""
+        check = partial(_check_timeout, time.perf_counter(), self._signals)
+        with closing(prefetch(lambda _, batch: batch, batches, 1, check)) as read:
+            return next(read)
 
     def _save(self, taken: int) -> None:
         state = self.stepper.state()
@@ -145,19 +156,23 @@ class _BatchReader:
         self._batches.close()
 
     def _check_timeout(self) -> None:
-        waited = time.perf_counter() - self._asked_at
-        if waited > (_TIMEOUT_AFTER_SIGNAL if self._caught else _TIMEOUT_SECONDS):
-            raise SlideError(f"no batch has arrived for {waited:.0f} s; check the slides' storage")
+        _check_timeout(self._asked_at, self._caught)
+
+
+def _check_timeout(asked_at: float, caught: list[int]) -> None:
+    waited = time.perf_counter() - asked_at
+    if waited > (_TIMEOUT_AFTER_SIGNAL if caught else _TIMEOUT_SECONDS):
+        raise SlideError(f"no batch has arrived for {waited:.0f} s; check the slides' storage")
 
 
 @contextmanager
-def _caught_signals() -> Iterator[list[int]]:
+def _caught_signals(caught: list[int]) -> Iterator[None]:
     """Record SIGTERM and Ctrl-C instead of ending the process. Under torchrun each may arrive twice."""
-    caught: list[int] = []
+    caught.clear()
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
     try:
-        yield caught
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
