@@ -40,7 +40,7 @@ def comparable_fingerprints(slides: Sequence[tuple[HasFingerprints, dict[str, An
 def file_fingerprints(sources: Sequence[SlideSource]) -> dict[str, set[str]]:
     """Return the hashes of each slide's file and pixels, for slides that are in no run."""
     with ThreadPoolExecutor() as pool:
-        return dict(zip((source.id for source in sources), pool.map(_fingerprints_of_file, sources), strict=True))
+        return dict(zip((source.id for source in sources), pool.map(fingerprints_of_file, sources), strict=True))
 
 
 def find_copies(fingerprints: Mapping[str, set[str]]) -> dict[str, str]:
@@ -63,7 +63,7 @@ def _shape(record: dict[str, Any]) -> tuple[int | None, ...]:
     return record["tiles"], record["width"], record["height"]
 
 
-def _fingerprints_of_file(source: SlideSource) -> set[str]:
+def fingerprints_of_file(source: SlideSource) -> set[str]:
     found = set()
     with suppress(SlideError, OSError):  # The job that reads the slide reports why it cannot.
         if source.path.stat().st_size:
