@@ -8,11 +8,14 @@ from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 
-from ..analyses.common.blocks import STYLE, Block, Caution, Collapsed, Section, TableBlock, Text, load_template
+from ..analyses.common.blocks import Block, Caution, Collapsed, Picture, Section, TableBlock, Text, Tile, cautions
+from ..analyses.common.rendering import STYLE, data_url, load_template
+from ..analyses.common.result import AnalysisResult
 from ..analyses.registry import ANALYSES
 from ..analyses.results import result_class
 from ..core.atomic_writes import replace_file
 from ..core.errors import InputError, one_line
+from ..core.notation import counted
 from ..core.settings import as_list
 from ..pretraining.evaluation.result import KIND as EVALUATE, EvaluationResult, describe_split
 from ..runs.pixels import RunPixels
@@ -20,19 +23,29 @@ from ..runs.results.reader import Result, default_output, print_note, result_fol
 from ..runs.run import Run
 from . import slides as slides_section
 from .settings import ReportConfig
+from .summary import warnings_of
+
+MOST_BYTES = 18_000_000
+"""Mail encodes a file of this size in just under 25 MB, which is a common limit."""
 
 _GENERATOR = b'<meta name="generator" content="tilestream">'
 _HEAD_BYTES = 1024
+_ENCODERS_IN_FINDING = 3
+
+PictureUrls = dict[Picture | Tile, str]
 
 
 def _evaluation_section(result: EvaluationResult) -> Section:
     metrics = result.metrics
-    meaning = "The probes' scores are balanced accuracies, and every score has its 95% confidence interval."
+    meaning = "The probes' scores are balanced accuracies."
     blocks: list[Block] = [Text(f"The encoders were tested on {describe_split(metrics)} {meaning}")]
     for rows in filter(None, (result.score_rows(), result.difference_rows())):
         header = [title if title == "kNN" else title[0].upper() + title[1:] for title in rows[0]]
         blocks.append(TableBlock(header, [list(row.values()) for row in rows]))
-    return Section("Comparison of encoders", [*blocks, *map(Caution, metrics["notes"])])
+    scores = [f"{row['linear probe']} for {row['encoder']}" for row in result.score_rows()]
+    more = " The section has the other encoders." if scores[_ENCODERS_IN_FINDING:] else ""
+    finding = f"A linear probe has a balanced accuracy of {', and '.join(scores[:_ENCODERS_IN_FINDING])}.{more}"
+    return Section("Comparison of encoders", finding, [*blocks, *cautions(metrics["notes"])])
 
 
 @dataclass(frozen=True)
@@ -63,39 +76,76 @@ def write_report(settings: ReportConfig) -> Report:
         if not (found := list(result_folders(other))):
             raise InputError(f"{other} holds no result; give --include an analysis's --out folder")
         folders += found
-    sections, left_out = _result_sections(list(dict.fromkeys(folder.resolve() for folder in folders)))
-    slides_part = slides_section.section(RunPixels(run, slides), settings.masks)
-    page = load_template(Path(__file__).with_name("page.html")).render(
-        title=settings.title or path.resolve().name,
-        note=settings.note,
-        style=STYLE,
-        sections=[(slides_part.title, slides_part.to_html()), *sections],
-        version=version("tilestream"),
-        today=date.today(),
-    )
+    left_out = list[str]()
+    by_folder = _result_sections(list(dict.fromkeys(folder.resolve() for folder in folders)), left_out)
+    sections = {path / "masks": slides_section.section(RunPixels(run, slides), settings.masks)} | by_folder
+
+    def page(urls: PictureUrls) -> bytes:
+        shown = list(sections.values())
+        if left_out:
+            finding = f"This page lacks {counted(len(left_out), 'damaged section')}."
+            shown.append(Section("Left out", finding, [Caution(each, "serious") for each in left_out]))
+        text = load_template(Path(__file__).with_name("page.html")).render(
+            title=settings.title or path.resolve().name,
+            note=settings.note,
+            style=STYLE,
+            sections=shown,
+            serious=warnings_of(shown, "serious"),
+            notes=warnings_of(shown, "note"),
+            urls=urls,
+            not_shown=sum(picture not in urls for section in shown for picture, _ in section.pictures()),
+            version=version("tilestream"),
+            today=date.today(),
+        )
+        return text.encode(errors="backslashreplace")
+
+    text_bytes = len(page({picture: "" for section in sections.values() for picture, _ in section.pictures()}))
+    urls = _encode_pictures(sections, MOST_BYTES - text_bytes, left_out)
     out.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(out, page.encode(errors="backslashreplace"))
+    replace_file(out, page(urls))
     return Report(out, left_out)
 
 
-def _result_sections(folders: list[Path]) -> tuple[list[tuple[str, str]], list[str]]:
-    """The title and HTML of each result, and why any was left out. A damaged result costs only its own section."""
-    found, left_out = list[tuple[int, Path, Section]](), list[str]()
+def _encode_pictures(sections: dict[Path, Section], room: int, left_out: list[str]) -> PictureUrls:
+    """Encodes the pictures in the order of their ranks, until the page is full. Removes sections with damaged ones."""
+    ranked = [(rank, folder, each) for folder, section in sections.items() for each, rank in section.pictures()]
+    urls = PictureUrls()
+    for _, folder, picture in sorted(ranked, key=lambda each: each[0]):
+        if folder not in sections:
+            continue
+        url = None
+        with _left_out_if_damaged(folder, left_out):
+            url = data_url(picture.image, picture.most_pixels)
+        if url is None:
+            del sections[folder]
+        elif (room := room - len(url)) < 0:
+            break
+        else:
+            urls[picture] = url
+    return urls
+
+
+def _result_sections(folders: list[Path], left_out: list[str]) -> dict[Path, Section]:
+    """The section of each result, in the order of the analyses. A damaged result costs only its own section."""
+    results = list[AnalysisResult | EvaluationResult]()
     for folder in folders:
         with _left_out_if_damaged(folder, left_out):
             result = Result(folder)
             if missing := [name for name in result.facts["files"] if not (folder / name).exists()]:
                 raise InputError(f"{missing[0]} is gone; run `tilestream {result.kind}` again")
-            found.append(([EVALUATE, *ANALYSES].index(result.kind), folder, _section(result)))
-    titles, rendered = Counter(section.title for *_, section in found), []
-    for _, folder, section in sorted(found, key=lambda each: each[:2]):
+            results.append((EvaluationResult if result.kind == EVALUATE else result_class(result.kind))(folder))
+    # The sort is stable, so the run's own clusters come before included ones, and keep their plain numbers.
+    results.sort(key=lambda each: [EVALUATE, *ANALYSES].index(each.kind))
+    sections = {}
+    for each in results:
+        with _left_out_if_damaged(each.path, left_out):
+            section = _evaluation_section(each) if isinstance(each, EvaluationResult) else each.section_among(results)
+            sections[each.path] = _with_history(section, each)
+    titles = Counter(section.title for section in sections.values())
+    for folder, section in sections.items():
         if titles[section.title] > 1:
-            section = replace(section, title=f"{section.title} ({_short_name(folder, folders)})")
-        with _left_out_if_damaged(folder, left_out):
-            rendered.append((section.title, section.to_html()))
-    if left_out:
-        rendered.append(("Left out", Section("Left out", list(map(Caution, left_out))).to_html()))
-    return rendered, left_out
+            sections[folder] = replace(section, title=f"{section.title} ({_short_name(folder, folders)})")
+    return sections
 
 
 @contextmanager
@@ -106,22 +156,25 @@ def _left_out_if_damaged(folder: Path, left_out: list[str]) -> Iterator[None]:
         left_out.append(f"{folder} is left out: {one_line(error)}")
 
 
-def _section(result: Result) -> Section:
-    if result.kind == EVALUATE:
-        section = _evaluation_section(EvaluationResult(result.path))
-    else:
-        section = result_class(result.kind)(result.path).section()
+def _with_history(section: Section, result: Result) -> Section:
+    """Adds the rejected slides that the result left out, and what has changed since it was made."""
+    blocks = list(section.blocks)
+    if rejected := result.rejected:
+        table = TableBlock(("Slide", "Comment"), list(rejected.items()))
+        blocks.append(Collapsed(f"This result leaves out {counted(len(rejected), 'rejected slide')}", [table]))
     if fault := result.outdated():
         print_note(f"{result.path} is out of date: {fault}")
-        blocks: list[Block] = [
-            Caution(f"This section is out of date: {fault}."),
-            Collapsed("The outdated result", section.blocks),
+        # The summary should not repeat the warnings of a result whose numbers it does not show.
+        hidden = [replace(each, level="general") if isinstance(each, Caution) else each for each in blocks]
+        blocks = [
+            Caution(f"This section is out of date: {fault}.", "serious"),
+            Collapsed("The outdated result", [Text(section.finding), *hidden]),
         ]
-        return replace(section, title=f"Out of date: {section.title}", blocks=blocks)
-    cautions = result.cautions()
-    for caution in cautions:
-        print_note(f"{result.path}: {caution}")
-    return replace(section, blocks=[*map(Caution, cautions), *section.blocks])
+        return Section(f"Out of date: {section.title}", "This result is out of date, and should not be quoted.", blocks)
+    changes = result.cautions()
+    for change in changes:
+        print_note(f"{result.path}: {change}")
+    return replace(section, blocks=[*(Caution(change, "serious") for change in changes), *blocks])
 
 
 def _short_name(folder: Path, among: list[Path]) -> str:

@@ -5,15 +5,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..analyses.common.blocks import Block, Caution, Collapsed, Heading, Headline, Picture, Section, TableBlock, Text
-from ..analyses.common.figures import tile_sheet
+from ..analyses.common.blocks import (
+    Block,
+    Caution,
+    Collapsed,
+    Heading,
+    Headline,
+    Picture,
+    Section,
+    TableBlock,
+    Text,
+    Tile,
+    Tiles,
+    collapsed,
+)
+from ..analyses.common.figures import shown_tile_size
 from ..core.errors import SlideError
+from ..core.notation import counted, format_range
+from ..runs.flags import summarise_flags
 from ..runs.pixels import RunPixels, background_colour_of
 from ..runs.run import Record, Run
 from ..stain.vahadane import Vahadane
 
-_OPEN_MASKS, _MASK_WIDTH = 10, 196
-_STAINED_SLIDES, _STAIN_FIT_TILES, _STAINED_TILES, _TILE_SIDE = 6, 24, 4, 160
+_OPEN_MASKS, _MASK_WIDTH, _MASK_PIXELS = 5, 200, 1000
+_MOST_SLIDES_TO_CHECK, _MOST_SLIDES = 1000, 5000
+_STAINED_SLIDES, _STAIN_FIT_TILES, _STAINED_TILES = 6, 24, 4
 _LARGEST_MPP_RATIO = 1.2
 _COLUMNS = {"Slide": "slide_id", "Status": "status", "Tiles": "tiles", "Tissue, mm²": "tissue_mm2"}
 _COLUMNS |= {"Scan, µm/px": "slide_mpp", "Decoder": "decoder", "Notes": "notes"}
@@ -30,27 +46,59 @@ def section(pixels: RunPixels, most_masks: int) -> Section:
     unusable = {record["slide_id"]: [record["reason"]] for record in records if record["status"] != "done"}
     flagged = {slide_id: flags for slide_id, flags in run.flags().items() if slide_id in done}
     status = {each["slide_id"]: each["status"] for each in records}
+    rejected = {slide_id: comment for slide_id, comment in run.rejected().items() if slide_id in status}
+    decisions = {slide_id: each.status for slide_id, each in run.decisions().items() if slide_id in status}
 
-    counts = Counter(status.values())
+    counts, tiles = Counter(status.values()), sum(each["tiles"] for each in records)
     figures = [(f"{counts[name]:,}", f"slides {name}") for name in ("done", "empty", "failed")]
-    figures += [(f"{len(flagged):,}", "slides flagged"), (f"{sum(each['tiles'] for each in records):,}", "tiles")]
-    blocks: list[Block] = [Headline(figures), Text(_method(run, list(done.values())))]
-    if to_check := unusable | flagged:
-        rows = [(slide_id, status[slide_id], "; ".join(why)) for slide_id, why in to_check.items()]
-        blocks.append(
-            TableBlock(("Slide", "Status", "Why"), rows, "Slides to look at. Flagged slides stay in every analysis.")
-        )
-    blocks += _quality(list(done.values()))
-    columns = _COLUMNS | _QUALITY
-    everything = TableBlock(list(columns), [[record.get(name) for name in columns.values()] for record in records])
-    blocks.append(Collapsed(f"All {len(records):,} slides", [everything]))
-    blocks += _masks(run, to_check | {slide_id: [] for slide_id in done if slide_id not in flagged}, most_masks)
+    figures += [
+        (f"{len(flagged):,}", "slides flagged"),
+        (f"{len(rejected):,}", "slides rejected"),
+        (f"{tiles:,}", "tiles"),
+    ]
+    unjudged = [flags for slide_id, flags in flagged.items() if slide_id not in decisions]
+    blocks: list[Block] = [Headline(figures), *_warnings(counts, unjudged, len(rejected))]
+    to_check = unusable | flagged
+    if to_check:
+        rows = [(name, status[name], "; ".join(why), decisions.get(name)) for name, why in to_check.items()]
+        caption = "Slides to look at. The run's slides.csv lists all of them."
+        blocks.append(TableBlock(("Slide", "Status", "Why", "Decision"), rows, caption, _MOST_SLIDES_TO_CHECK))
+    if rejected:
+        caption = "Rejected slides. The run's decisions.json lists all of them."
+        blocks.append(TableBlock(("Slide", "Comment"), list(rejected.items()), caption, _MOST_SLIDES_TO_CHECK))
+    reasons = to_check | {slide_id: [] for slide_id in done if slide_id not in flagged}
+    for slide_id in rejected:
+        reasons[slide_id] = ["rejected", *reasons[slide_id]]
+    blocks += _masks(run, dict(sorted(reasons.items(), key=lambda item: not item[1])), most_masks)
     # Half are flagged, so that there are usual slides to compare them with.
     examples = list(flagged)[: _STAINED_SLIDES // 2]
     usual = [slide_id for slide_id in done if slide_id not in examples]
     examples += [usual[row] for row in _spread(len(usual), _STAINED_SLIDES - len(examples))]
-    blocks += _stains(pixels, [done[slide_id] for slide_id in examples], flagged)
-    return Section("Slides", blocks)
+    stains = list(_stains(pixels, [done[slide_id] for slide_id in examples], flagged))
+    blocks += collapsed("Stain, before and after normalisation", stains)
+    blocks += collapsed("Quality measures", list(_quality(list(done.values()))))
+    columns = _COLUMNS | _QUALITY
+    cells = [[record.get(name) for name in columns.values()] for record in records]
+    blocks.append(Collapsed(f"All {len(records):,} slides", [TableBlock(list(columns), cells, "", _MOST_SLIDES)]))
+    blocks.append(Collapsed("Method", [Text(_method(run, list(done.values())))]))
+    finding = (
+        f"{counts['done']:,} of {counted(len(records), 'slide')} gave tiles ({tiles:,} in all). "
+        f"Failed: {counts['failed']:,}. Flagged: {len(flagged):,}. Rejected: {len(rejected):,}."
+    )
+    return Section("Slides", finding, blocks)
+
+
+def _warnings(statuses: Counter[str], unjudged: list[list[str]], rejected: int) -> Iterator[Block]:
+    """`unjudged` has the flags of each flagged slide that nobody has accepted or rejected."""
+    if statuses["failed"] or statuses["empty"]:
+        text = f"{counted(statuses['failed'], 'slide')} failed and {statuses['empty']:,} gave no tile"
+        yield Caution(f"{text}. No analysis can use such a slide.", "serious")
+    if unjudged:
+        text = f"Of the slides without a decision, {summarise_flags(unjudged)}"
+        yield Caution(f"{text}. A flagged slide stays in every analysis unless you reject it.", "serious")
+    if rejected:
+        text = f"{counted(rejected, 'slide')} {'is' if rejected == 1 else 'are'} rejected"
+        yield Caution(f"{text}. Analyses that run after a rejection leave that slide out.", "serious")
 
 
 def _method(run: Run, records: list[Record]) -> str:
@@ -59,7 +107,7 @@ def _method(run: Run, records: list[Record]) -> str:
     # A preset may take each slide's own pixels, whatever the run's setting says.
     sizes = [record["mpp"] for record in records if record["mpp"]]
     if sizes and max(sizes) > _LARGEST_MPP_RATIO * min(sizes):
-        scale = f" at {min(sizes):.3g} to {max(sizes):.3g} µm/px, depending on the slide"
+        scale = f" at {format_range(min(sizes), max(sizes))} µm/px, depending on the slide"
     described = f", each described by {encoder['width']:,} features of {encoder['name']}" if encoder else ""
     detectors = Counter(record["tissue_detector"] for record in records if record["tissue_detector"])
     with_counts = [f"{name} ({count:,} slides)" for name, count in detectors.items()]
@@ -87,29 +135,39 @@ def _quality(records: list[Record]) -> Iterator[Block]:
 
 def _masks(run: Run, reasons: dict[str, list[str]], most: int) -> Iterator[Block]:
     files = {slide_id: path for slide_id in reasons if (path := run.path / "masks" / f"{slide_id}.jpg").exists()}
-    pictures = [Picture(path, _caption(slide_id, reasons), _MASK_WIDTH) for slide_id, path in files.items()][:most]
+    pictures = [
+        Picture(path, _caption(slide_id, reasons), _MASK_WIDTH, _MASK_PIXELS)
+        for slide_id, path in list(files.items())[:most]
+    ]
     if pictures:
         yield Heading("Tissue found")
-        yield Text("Tissue is outlined in green, pen ink in orange, and the tiles in blue. The grey area is left out.")
+        yield Text(
+            "Tissue is outlined in green, pen ink in orange, and the tiles in blue. The grey area is left out. "
+            "`tilestream view RUN` shows the masks of all slides, and lets you accept or reject each slide."
+        )
         yield from pictures[:_OPEN_MASKS]
     if more := pictures[_OPEN_MASKS:]:
-        yield Collapsed(f"{len(more):,} more of {len(files):,} slides", more)
+        yield Collapsed(f"More of the {len(files):,} masks", more)
 
 
 def _stains(pixels: RunPixels, records: list[Record], reasons: dict[str, list[str]]) -> Iterator[Block]:
     if not records:
         return
     is_applied = pixels.run.info["settings"].get("stain", "none") != "none"
-    use = "The encoder saw the lower row." if is_applied else "This is a preview: the encoder saw the upper row."
-    yield Heading("Stain")
-    yield Text(f"Tiles as scanned (above) and after Vahadane normalisation (below). {use}")
+    use = (
+        "The encoder saw the normalised tiles."
+        if is_applied
+        else "This is a preview: the encoder saw the scanned tiles."
+    )
+    yield Text(f"Each tile is shown as scanned, and then after Vahadane normalisation. {use}")
+    size = shown_tile_size(pixels.run)
     try:
         for record in records:
             coords = pixels.run.coords(record["slide_id"])[_spread(record["tiles"], _STAIN_FIT_TILES)]
-            before = pixels.tiles([record["slide_id"]] * len(coords), coords, _TILE_SIDE)
+            before = pixels.tiles([record["slide_id"]] * len(coords), coords, size)
             caption = _caption(record["slide_id"], reasons)
             if is_applied:
-                after = pixels.tiles([record["slide_id"]] * len(coords), coords, _TILE_SIDE, normalised=True)
+                after = pixels.tiles([record["slide_id"]] * len(coords), coords, size, normalised=True)
             else:
                 fitted = Vahadane().fit(before, background_colour_of(record)[0])
                 after = fitted.transform(before)
@@ -117,9 +175,15 @@ def _stains(pixels: RunPixels, records: list[Record], reasons: dict[str, list[st
                     caption += f" (not normalised: {fitted.flag_})"
             darker_half = np.argsort(before.mean(axis=(1, 2, 3)))[: max(_STAINED_TILES, len(before) // 2)]
             shown = darker_half[_spread(len(darker_half), _STAINED_TILES)]
-            yield Picture(tile_sheet([before[shown], after[shown]]), caption, 336)
+            side_um = record["tile_side"] * record["slide_mpp"]
+            tiles = [
+                Tile(images[row], (record["slide_id"], *coords[row].tolist()), side_um, note)
+                for row in shown
+                for images, note in ((before, "as scanned"), (after, "normalised"))
+            ]
+            yield Tiles(tiles, caption)
     except SlideError as error:
-        yield Caution(f"Tiles cannot be shown: {error}.")
+        yield Caution(f"Tiles cannot be shown: {error}.", "general")
 
 
 def _caption(slide_id: str, reasons: dict[str, list[str]]) -> str:

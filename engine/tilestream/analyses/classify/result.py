@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict, cast
 
 from ...core.arrays import BoolArray
+from ...core.notation import compared_with, counted, with_interval
 from ...runs.run import Run
 from ..common.bags import BagFacts
 from ..common.blocks import (
     Block,
     Caution,
     Collapsed,
-    Heading,
     Headline,
     Picture,
     Section,
     TableBlock,
-    Text,
+    cautions,
+    collapsed,
     input_notes,
-    with_interval,
+    method_block,
 )
 from ..common.mil.result import TISSUES, ModelResult, describe_model
 from ..common.mil.stored import AttentionScores, FoldModels
@@ -165,7 +166,7 @@ class ClassifyResult(ModelResult):
 
     def section(self) -> Section:
         metrics = self.metrics
-        blocks: list[Block] = [*map(Text, input_notes(self)), *map(Caution, self.info["notes"])]
+        blocks = cautions(self.info["notes"])
         if metrics["labelled_patients"]:
             blocks += self._performance_blocks(metrics)
         else:
@@ -174,19 +175,33 @@ class ClassifyResult(ModelResult):
             caption = "No patient has a label. Each patient's prediction is in patients.csv."
             blocks.append(TableBlock(("Predicted", "Patients"), rows, caption))
         if compared := self._comparison_rows():
-            header = ["Run", "Encoder", "Magnification", "Tissue", "Mean AUC (95% interval)", "Minus the first"]
+            header = ["Run", "Encoder", "Magnification", "Tissue", "Mean AUC", "Minus the first"]
             header += ["SD", "Best fold", "Mean accuracy", "SD", "Best fold"]
             caption = (
                 "All settings have the same patients and folds, so the differences are paired. Compare the means, "
                 "since the score of the best fold depends heavily on chance."
             )
-            blocks += [Heading("Settings compared"), TableBlock(header, compared, caption)]
-        title, method = f"Predicting {self.info['label'] or 'a label'}", Text(self._method(metrics))
+            blocks.append(Collapsed("Settings compared", [TableBlock(header, compared, caption)]))
+        blocks.append(method_block(self, self._method(metrics)))
+        title, finding = f"Predicting {self.info['label'] or 'a label'}", self._finding(metrics)
         if "trained_in" in self.info:
             title += " in another cohort"
         if self.info.get("is_compared"):
-            return Section(f"{title}: {self._model_name}", [method, Collapsed("Results", blocks)])
-        return Section(title, [method, *blocks])
+            return Section(f"{title}: {self._model_name}", finding, [Collapsed("Results", blocks)])
+        return Section(title, finding, blocks)
+
+    def _finding(self, metrics: ClassifyMetrics) -> str:
+        start = f"The model predicted {self.info['label'] or 'a label'} for"
+        if not metrics["labelled_patients"]:
+            return f"{start} {counted(metrics['patients'], 'patient')}. None has a label, so it was not tested."
+        start += f" {counted(metrics['labelled_patients'], 'test patient')}"
+        if metrics["auc"] is None:
+            return f"{start}. There is no AUC, because that needs patients of two classes in one fold."
+        interval = metrics["intervals"]["auc"]
+        verdict = f"{compared_with(interval, 0.5)} chance"
+        if linear := metrics.get("linear"):
+            verdict += f", and {compared_with(linear['model_gain_interval'], 0)} a linear model"
+        return f"{start} with an AUC of {with_interval(metrics['auc'], interval)}, which is {verdict}."
 
     @property
     def _model_name(self) -> str:
@@ -220,26 +235,24 @@ class ClassifyResult(ModelResult):
             f"{self._model_name} predicts {' or '.join(self.classes)} for {metrics['patients']} patients "
             f"({metrics['slides']} slides). {method} The probabilities of a patient's slides are averaged."
         )
+        if "trained_in" not in self.info:
+            text += " The AUC is the mean over the folds. The other metrics count each patient once."
         return text if len(self.classes) == 2 else f"{text} The metrics are means over the classes."
 
     def _performance_blocks(self, metrics: ClassifyMetrics) -> list[Block]:
-        meaning = "An AUC of 0.5 is chance, and 1 is perfect. The ranges are 95% confidence intervals."
-        if "trained_in" not in self.info:
-            meaning += " The AUC is the mean over the folds. The other metrics count each patient once."
-        blocks: list[Block] = [Headline(self._headline(metrics)), Text(meaning), *self._baseline_blocks(metrics)]
+        blocks: list[Block] = [Headline(self._headline(metrics))]
         if (low := metrics["intervals"]["auc"][0]) is not None and low <= 0.5:
             blocks.append(Caution("The AUC's interval reaches down to chance, so the models may have learnt nothing."))
         if (fewest := min(map(sum, metrics["confusion"]))) < _FEW_PATIENTS:
             blocks.append(Caution(f"The smallest class has only {fewest} test patients, so the intervals are rough."))
-        pictures = {
-            "roc.png": "ROC curves of the test patients. A better model has its curve nearer to the top left corner.",
-            "validation.png": "Each fold kept the model with the lowest loss on its validation patients.",
-        }
-        blocks += [Picture(self.path / name, text, 420) for name, text in pictures.items() if self._has(name)]
+        if self._has("roc.png"):
+            caption = "ROC curves of the test patients. A better model has its curve nearer to the top left corner."
+            blocks.append(Picture(self.path / "roc.png", caption, 400))
         header = ["Label", *(f"Predicted {name}" for name in self.classes)]
         rows = [[name, *counts] for name, counts in zip(self.classes, metrics["confusion"], strict=True)]
         blocks.append(TableBlock(header, rows, "The number of test patients with each label and predicted class."))
-        return [*blocks, Collapsed("Metrics of each fold", [self._fold_table(metrics)])]
+        blocks += collapsed("Comparison with simpler models", self._baseline_blocks(metrics))
+        return [*blocks, self._fold_block(self._fold_table(metrics))]
 
     def _fold_table(self, metrics: ClassifyMetrics) -> TableBlock:
         names, rows = self._metric_names(metrics), []
@@ -264,7 +277,7 @@ class ClassifyResult(ModelResult):
             "All are tested on the same patients. The baseline is a logistic regression that sees no tissue. If it is "
             "better than chance, the model may have learnt where or how the slides were made."
         )
-        blocks: list[Block] = [TableBlock(("Model", "AUC (95% interval)", "Gain of CLAM over it"), rows, caption)]
+        blocks: list[Block] = [TableBlock(("Model", "AUC", "Gain of CLAM over it"), rows, caption)]
         if self._has("batches.csv"):
             counts = self.table("batches.csv", ["group"])
             names = [f"Patients: {name.removeprefix('n_')}" for name in counts.columns[2:-1]]

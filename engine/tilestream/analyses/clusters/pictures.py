@@ -11,22 +11,20 @@ from torch import Tensor
 
 from tilestream_kernels.caches import with_writable_cache
 
-from ...core.arrays import Indices
 from ...core.devices import Device
 from ...core.prefetch import prefetch
 from ...runs.pixels import RunPixels
 from ...runs.results.writer import Draft
 from ..common.clustering.matrix import ChunkedMatrix, fit_pca
 from ..common.clustering.model import ClusterAssignment, TileFeatures
-from ..common.figures import chart, palette, save_picture, shorten
+from ..common.figures import save_picture
 from ..common.maps.legend import draw_legend
 from ..common.maps.scales import Classes
 from ..common.maps.tile_map import TileMap
 from ..common.neighbours import NeighbourSearch
 from ..common.run_tiles import SLIDES_AT_ONCE, tile_table
+from .charts import chart_proportions, chart_umap
 
-_MAX_NAMED_SLIDES, _HIGHLIGHTED_SLIDES = 60, 8
-_LEGEND_WIDTH = 1800
 _UMAP_NEIGHBOURS = 15
 
 
@@ -43,23 +41,12 @@ def draw_maps(draft: Draft, pixels: RunPixels, assignment: ClusterAssignment, li
     chosen = np.linspace(0, len(labels) - 1, min(len(labels), limit)).round().astype(int)
     drawn = list(prefetch(draw, chosen.tolist(), SLIDES_AT_ONCE))
     if drawn:
-        save_picture(draft.file("maps/key.png"), draw_legend(classes, width=_LEGEND_WIDTH))
+        save_picture(draft.file("maps/key.png"), draw_legend(classes))
     return drawn
 
 
 def draw_proportions(draft: Draft, assignment: ClusterAssignment) -> None:
-    """Draws a row for each slide. The slides are sorted by their largest cluster."""
-    proportions, count = assignment.proportions, len(assignment.proportions)
-    has_names = count <= _MAX_NAMED_SLIDES
-    order = np.lexsort((-proportions.max(axis=1), proportions.argmax(axis=1)))
-    with chart(draft.file("shares.png"), 7.5, max(2.2, 1 + 0.115 * count) if has_names else 5) as figure:
-        axes = figure.subplots()
-        image = axes.imshow(100 * proportions[order], cmap="magma_r", aspect="auto", vmin=0)
-        axes.set(xlabel="Cluster", ylabel="" if has_names else f"{count:,} slides", yticks=[])
-        axes.locator_params("x", integer=True)
-        if has_names:
-            axes.set_yticks(range(count), [shorten(assignment.slide_ids[each]) for each in order], fontsize=6.5)
-        figure.colorbar(image, label="% of the slide's tiles", aspect=30)
+    chart_proportions(draft.file("shares.png"), assignment.slide_ids, assignment.proportions)
 
 
 def draw_umap(draft: Draft, tiles: TileFeatures, assignment: ClusterAssignment, size: int, seed: int) -> None:
@@ -71,31 +58,7 @@ def draw_umap(draft: Draft, tiles: TileFeatures, assignment: ClusterAssignment, 
     points, labels = umap_embedding(tiles.rows.take(indices), seed), assignment.labels[indices]
     table = tile_table(*tiles.locate(indices), cluster=labels, umap_1=points[:, 0], umap_2=points[:, 1])
     draft.table("umap.csv", table)
-
-    order = np.random.default_rng(seed).permutation(size)  # No slide should be drawn on top of all the others.
-    points, labels, slides = points[order], labels[order], tiles.slides_of(indices)[order]
-    dot_size = float(np.clip(25_000 / size, 1, 16))
-    with chart(draft.file("umap.png"), 9.5, 4.6) as figure:
-        by_cluster, by_slide = figure.subplots(1, 2, sharex=True, sharey=True)
-        cluster_colours = palette(assignment.proportions.shape[1]) / 255
-        by_cluster.scatter(*points.T, c=cluster_colours[labels], s=dot_size, linewidths=0)
-        box = {"boxstyle": "round,pad=0.12", "facecolor": "white", "alpha": 0.75, "linewidth": 0}
-        for label in np.unique(labels):
-            x, y = _central_point(points[labels == label])
-            by_cluster.text(x, y, str(label), size=6, ha="center", va="center", bbox=box)
-
-        # As in the paper, only a few slides are coloured, because thousands of colours could not be told apart.
-        largest = _most_frequent(slides, _HIGHLIGHTED_SLIDES)
-        is_highlighted = np.isin(slides, largest)
-        colours = np.zeros((len(assignment.slide_ids), 3))
-        colours[largest] = palette(len(largest)) / 255
-        by_slide.scatter(*points[~is_highlighted].T, color="0.85", s=dot_size, linewidths=0)
-        by_slide.scatter(*points[is_highlighted].T, c=colours[slides[is_highlighted]], s=max(5, dot_size), linewidths=0)
-        handles = [by_slide.scatter([], [], color=colours[slide]) for slide in largest]
-        names = [shorten(assignment.slide_ids[slide]) for slide in largest]
-        figure.legend(handles, names, loc="outside right center", fontsize=7, handletextpad=0.1)
-        for axes, title in ((by_cluster, "By cluster"), (by_slide, "By slide")):
-            axes.set(title=title, xticks=[], yticks=[], xlabel="UMAP 1", ylabel="UMAP 2")
+    chart_umap(draft.file("umap.png"), table, assignment.proportions.shape[1])
 
 
 def umap_embedding(rows: Tensor, seed: int) -> NDArray[np.float32]:
@@ -131,13 +94,3 @@ def _pca_layout(rows: Tensor, seed: int) -> NDArray[np.float32]:
 def _import_umap() -> ModuleType:
     """The first import after an installation compiles for about a minute, and Numba stores the code on disk."""
     return with_writable_cache(lambda: import_module("umap"))
-
-
-def _most_frequent(values: Indices, count: int) -> Indices:
-    distinct, counts = np.unique(values, return_counts=True)
-    return distinct[np.argsort(-counts, kind="stable")[:count]]
-
-
-def _central_point(points: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Returns the point nearest to the median, because the median of a cluster in two parts may lie between them."""
-    return points[np.square(points - np.median(points, axis=0)).sum(axis=1).argmin()]

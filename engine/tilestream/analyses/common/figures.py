@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from ...runs.run import Run
 
 
+ChartFile = Path | io.BytesIO
+
 _GAP, _LARGEST_SHOWN_TILE = 4, 256
 # The palette of Okabe and Ito, whose colours colour-blind readers can tell apart.
 _OKABE_ITO = ((0, 114, 178), (213, 94, 0), (0, 158, 115), (204, 121, 167), (230, 159, 0), (86, 180, 233))
@@ -34,7 +37,7 @@ _STYLE: dict[Any, Any] = {
 
 
 @contextmanager
-def chart(path: Path, width: float = 5.5, height: float = 4) -> Iterator[Figure]:
+def chart(file: ChartFile, width: float = 5.5, height: float = 4) -> Iterator[Figure]:
     """Yields a Matplotlib figure of this size in inches, and saves it at the end of the `with` block."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -43,7 +46,13 @@ def chart(path: Path, width: float = 5.5, height: float = 4) -> Iterator[Figure]
     with rc_context(_STYLE | {"axes.prop_cycle": cycler(color=palette(len(_OKABE_ITO)) / 255)}):
         figure = Figure((width, height), layout="constrained")
         yield figure
-        figure.savefig(path, dpi=150)
+        figure.savefig(file, dpi=200, format="png")
+
+
+def chart_content(draw: Callable[..., None], *arguments: object) -> bytes:
+    """The PNG that `draw(file, *arguments)` writes."""
+    draw(file := io.BytesIO(), *arguments)
+    return file.getvalue()
 
 
 def palette(count: int) -> Pixels:
@@ -70,6 +79,24 @@ def tile_sheet(rows: Sequence[Sequence[Pixels] | Pixels]) -> Pixels:
         for across, tile in enumerate(row):
             sheet[down * step :, across * step :][: len(tile), : len(tile)] = tile
     return sheet
+
+
+def read_sheet(path: Path, *, rows: int = 0, columns: int = 0) -> list[list[Pixels]]:
+    """The rows of tiles in a saved `tile_sheet`, of which the number of either rows or columns is known."""
+    with Image.open(path) as image:
+        sheet = np.asarray(image.convert("RGB"))
+    height, width = sheet.shape[:2]
+    step = (height + _GAP) // rows if rows else (width + _GAP) // columns
+    return [
+        [sheet[top : top + step - _GAP, left : left + step - _GAP].copy() for left in range(0, width, step)]
+        for top in range(0, height, step)
+    ]
+
+
+def is_blank(tile: Pixels) -> bool:
+    """Whether this is a gap in a sheet. JPEG compression may have coloured its edges."""
+    margin = len(tile) // 4
+    return bool(tile[margin:-margin, margin:-margin].min(initial=WHITE) >= WHITE - 1)
 
 
 def shown_tile_size(run: Run) -> int:

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
 
-from ..common.blocks import Block, Caution, Collapsed, Headline, Picture, Section, TableBlock, Text, input_notes
+from ...core.notation import counted
+from ..common.blocks import (
+    Block,
+    Caution,
+    Collapsed,
+    Headline,
+    Picture,
+    Section,
+    TableBlock,
+    Text,
+    input_notes,
+    method_block,
+)
 from ..common.result import AnalysisResult
 from .settings import ExpressionSettings
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_MOST_ROWS = 200
 
 
 class ExpressionFacts(TypedDict):
@@ -78,21 +88,12 @@ class ExpressionResult(AnalysisResult):
                 " Rings mark wrong predictions. A ring among the patients of another class suggests that the tumour "
                 "resembles that class."
             )
-        blocks: list[Block] = [
-            Headline(headline),
-            Text(
-                f"The patients are arranged by their RNA counts alone, without using {info['label']} or the slides. "
-                f"Of {info['genes']:,} genes, those with at least {settings.min_cpm:g} counts per million in "
-                f"{settings.min_samples} samples were kept, and were corrected for each sample's sequencing depth."
-            ),
-            *map(Text, input_notes(self)),
-            Picture(
-                self.path / "heatmap.png",
-                f"The {len(self.genes):,} most variable genes. Each column is a patient, and similar patients are "
-                "next to each other.",
-            ),
-            Picture(self.path / "pca.png", components),
-        ]
+        method = (
+            f"The patients are arranged by their RNA counts alone, without using {info['label']} or the slides. "
+            f"Of {info['genes']:,} genes, those with at least {settings.min_cpm:g} counts per million in "
+            f"{settings.min_samples} samples were kept, and were corrected for each sample's sequencing depth."
+        )
+        blocks: list[Block] = [Headline(headline), Picture(self.path / "pca.png", components, 600)]
         if missing := info["patients_without_counts"]:
             total = missing + len(samples)
             blocks.append(
@@ -102,14 +103,22 @@ class ExpressionResult(AnalysisResult):
             blocks.append(Text(f"{info['missing_values']:,} missing counts were replaced by their gene's median."))
         if info["duplicate_genes"]:
             blocks.append(Text(f"{info['duplicate_genes']:,} rows were left out because they repeat a gene."))
+        genes = Picture(
+            self.path / "heatmap.png", "Each column is a patient, and similar patients are next to each other."
+        )
+        blocks.append(Collapsed(f"The {len(self.genes):,} most variable genes", [genes]))
         if len(wrong):
-            rows = wrong[["patient_id", "label", "predicted", "pc1", "pc2"]].head(_MOST_ROWS).to_numpy().tolist()
+            rows = wrong[["patient_id", "label", "predicted", "pc1", "pc2"]].to_numpy().tolist()
             table = TableBlock(("Patient", "Label", "Predicted", "PC 1", "PC 2"), rows)
             blocks.append(Collapsed("Wrong predictions", [table]))
         if len(left_out):
-            table = TableBlock(("Column", "Reason"), left_out.head(_MOST_ROWS).to_numpy().tolist())
+            table = TableBlock(("Column", "Reason"), left_out.to_numpy().tolist())
             blocks.append(Collapsed(f"{len(left_out):,} columns left out", [table]))
-        return Section("Gene expression", blocks)
+        finding = (
+            f"The RNA of {counted(len(samples), 'patient')} is plotted by {info['label']}, on two components that hold "
+            f"{sum(info['explained_variance'][:2]):.0%} of the variance. No statistical test was made."
+        )
+        return Section("Gene expression", finding, [*blocks, method_block(self, method)])
 
 
 def is_mispredicted(samples: pd.DataFrame) -> pd.Series:

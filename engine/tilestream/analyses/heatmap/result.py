@@ -3,16 +3,34 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
+
+import numpy as np
 
 from ...core.errors import InputError
+from ...core.notation import counted
+from ...core.parsing import parse_number
 from ...core.settings import StrPath
 from ...runs.results.reader import Result, default_output
 from ...runs.run import Run
 from ...tiling.settings import RegionSettings
 from ..classify.result import describe_clam
 from ..common.bags import describe_bags
-from ..common.blocks import Block, Caution, Collapsed, Heading, Picture, Section, Text
+from ..common.blocks import (
+    Block,
+    Caution,
+    Heading,
+    Legend,
+    Picture,
+    Section,
+    Text,
+    Tile,
+    Tiles,
+    cautions,
+    collapsed,
+    method_block,
+)
+from ..common.maps.scales import scale_colours
 from ..common.result import AnalysisResult
 
 if TYPE_CHECKING:
@@ -20,7 +38,8 @@ if TYPE_CHECKING:
 
 TOP_TILES = "top_tiles.csv"
 
-_MAPS_PER_CLASS, _MOST_MAPS, _MAP_WIDTH, _SHEET_WIDTH = 2, 6, 520, 420
+_MAPS_PER_CLASS, _MOST_MAPS, _EXPANDED_MAPS, _MAP_WIDTH = 2, 6, 2, 520
+_TILES_IN_A_ROW, _TILES_PER_SLIDE = 8, 4
 
 TopTileSheet = TypedDict("TopTileSheet", {"class": str, "file": str, "slides": list[str]})
 """A picture of one class's top tiles, with a row for each of the slides."""
@@ -85,32 +104,55 @@ class HeatmapResult(AnalysisResult):
             which_class = "They do not show which class a tile supports."
         else:
             which_class = "They do not show whether a tile raises or lowers the prediction."
+        finding = (
+            f"In the median of {counted(len(maps), 'test slide')}, a tenth of the tiles gets "
+            f"{maps.top_tenth_share.median():.0%} of the model's attention. "
+            "The maps show which tissue the model used, and do not show that it is right."
+        )
+        method = (
+            f"{title} gives each tile a weight, called attention. Tiles without colour were not used. Each map comes "
+            f"from a model that was not trained on its patient. {self.path.name}/maps has all {len(maps):,} maps, and "
+            "`tilestream view` shows them at any zoom."
+        )
+        names = "Least attention", "Median", "Most attention"
+        pictures = self._pictures(maps[~is_wrong])
         blocks: list[Block] = [
-            Text(
-                f"{title} gives each tile a weight, "
-                "called attention. Red tiles have the most attention and blue tiles the least. Tiles without colour "
-                "were not used. Each map comes from a model that was not trained on its patient. These are a few of "
-                f"the {len(maps)} maps in {self.path.name}/maps."
-            ),
             Caution(
                 "Colours rank the tiles within one slide, so every slide has red areas. They are not probabilities. "
-                + which_class
+                + which_class,
+                "general",
             ),
-            *map(Caution, info["notes"]),
-            *self._pictures(maps[~is_wrong]),
+            *cautions(info["notes"]),
+            Legend(dict(zip(names, scale_colours(np.linspace(0, 1, len(names))).tolist(), strict=True))),
+            *pictures[:_EXPANDED_MAPS],
+            *collapsed(f"More of the {len(maps):,} maps", pictures[_EXPANDED_MAPS:]),
+            *collapsed(f"Slides that were predicted wrongly ({is_wrong.sum():,})", self._pictures(maps[is_wrong])),
+            *self._top_tile_blocks(is_checked=bool(info["classes"]) and (maps.label != "").all()),
+            method_block(self, method),
         ]
-        if is_wrong.any():
-            title = f"Slides that were predicted wrongly ({is_wrong.sum()})"
-            blocks.append(Collapsed(title, self._pictures(maps[is_wrong])))
-        if info["sheets"]:
-            slides = (
-                "correctly predicted test slides" if info["classes"] and (maps.label != "").all() else "test slides"
-            )
-            blocks += [Heading("Top tiles"), Text(f"These tiles have the most attention in {slides} of {self._folds}.")]
-        for sheet in info["sheets"]:
-            caption = f"{sheet['class']}. The rows show {', '.join(sheet['slides'])}, with the top tile at the left."
-            blocks.append(Picture(self.path / sheet["file"], caption, _SHEET_WIDTH))
-        return Section("Where the model looked", blocks)
+        return Section("Where the model looked", finding, blocks)
+
+    def _top_tile_blocks(self, is_checked: bool) -> list[Block]:
+        tiles, best, further = self.top_tiles.query("role == 'held-out' and correct != 0"), [], []
+        for sheet in self.info["sheets"]:
+            rows = tiles[tiles.slide_id.isin(sheet["slides"]) & (tiles["rank"] <= _TILES_PER_SLIDE)]
+            name = sheet["class"]
+            if self.info["classes"]:
+                rows, name = rows[rows.predicted == name], f"Predicted {name}"
+            # A slide may have been tested in several folds, of which the best comes first.
+            rows = rows.drop_duplicates(["slide_id", "rank"]).sort_values("rank", kind="stable")
+            shown = list(map(self._top_tile, rows.itertuples()))
+            best.append(Tiles(shown[:_TILES_IN_A_ROW], name))
+            further += [Tiles(shown[_TILES_IN_A_ROW:], name)] if shown[_TILES_IN_A_ROW:] else []
+        if not best:
+            return []
+        slides = "correctly predicted test slides" if is_checked else "test slides"
+        about = Text(f"These tiles have the most attention in {slides} of {self._folds}.")
+        return [Heading("Top tiles"), about, *best, *collapsed("More top tiles", further)]
+
+    def _top_tile(self, row: Any) -> Tile:
+        file = self.path / f"top_tiles/{row.slide_id}.fold-{row.fold}.rank-{row.rank}.jpg"
+        return self._tile(file, row.slide_id, row.x, row.y, f"rank {row.rank} in its slide")
 
     @property
     def _text_columns(self) -> list[str]:
@@ -122,17 +164,29 @@ class HeatmapResult(AnalysisResult):
         return f"the best {'folds' if len(folds) > 1 else 'fold'} (number {', '.join(map(str, folds))})"
 
     def _pictures(self, maps: pd.DataFrame) -> list[Block]:
+        """The first maps are of different classes, or have the lowest and the highest prediction."""
         if self.info["classes"]:
-            shown = maps.groupby("predicted").head(_MAPS_PER_CLASS).head(_MOST_MAPS)
-            shown = shown.sort_values("predicted", kind="stable")
+            turns = maps.groupby("predicted").cumcount()
         else:
-            ordered = maps.sort_values("predicted", ignore_index=True)
-            shown = ordered.drop(ordered.index[_MAPS_PER_CLASS:-_MAPS_PER_CLASS])
-            shown = shown.assign(predicted=shown.predicted.map("{:.4g}".format))
+            ranks = maps.predicted.rank(method="first")
+            turns = np.minimum(ranks - 1, len(maps) - ranks)
+        shown = maps.assign(turn=turns).query(f"turn < {_MAPS_PER_CLASS}").sort_values(["turn", "predicted"])
+        # The legend of version 0.3.0 is too small to read if two maps share a row.
+        width = _MAP_WIDTH if "title" in self.info else 2 * _MAP_WIDTH
         return [
-            Picture(self.path / f"maps/{row.slide_id}.jpg", f"{row.slide_id}: predicted {row.predicted}", _MAP_WIDTH)
-            for row in shown.itertuples()
+            Picture(self.path / f"maps/{row.slide_id}.jpg", self._caption(row), width)
+            for row in shown.head(_MOST_MAPS).itertuples()
         ]
+
+    def _caption(self, row: Any) -> str:
+        label = row.label
+        if self.info["classes"]:
+            predicted = f"{row.predicted} (probability {row.probability:.2f})"
+        elif (number := parse_number(label)) is None:  # A survival model's label is an outcome.
+            predicted = f"risk {row.predicted:.4g}"
+        else:
+            predicted, label = f"{row.predicted:.4g}", f"{number:.4g}"
+        return f"{row.slide_id}: predicted {predicted}; true label: {label or 'unknown'}"
 
 
 def open_heatmaps(run: Run, folder: StrPath | None) -> HeatmapResult:

@@ -5,7 +5,22 @@ from typing import NotRequired, TypedDict, cast
 
 import pandas as pd
 
-from ..common.blocks import Block, Caution, Collapsed, Heading, Headline, Picture, Section, TableBlock, Text
+from ...core.notation import counted, with_interval
+from ..common.blocks import (
+    Block,
+    Caution,
+    Collapsed,
+    Heading,
+    Headline,
+    Picture,
+    Section,
+    TableBlock,
+    Text,
+    Tile,
+    Tiles,
+    cautions,
+    collapsed,
+)
 from ..common.nuclei import Unit
 from ..common.nuclei.compare import comparison_blocks, format_p, measure_title
 from ..common.result import AnalysisResult
@@ -13,6 +28,7 @@ from ..common.result import AnalysisResult
 READER_METRICS = ("accuracy", "sensitivity", "specificity")
 
 _SIGNIFICANCE_LEVEL = 0.05
+_EXAMPLES = 4
 
 ExampleStrip = TypedDict("ExampleStrip", {"tiles": str, "class": str, "file": str, "count": int})
 
@@ -82,18 +98,33 @@ class MorphometryResult(AnalysisResult):
 
     def section(self) -> Section:
         facts, comparisons = self.info, self.comparisons
-        blocks: list[Block] = [Headline(self._headline())]
-        blocks += map(Caution, facts["notes"])
+        blocks: list[Block] = [Headline(self._headline()), *cautions(facts["notes"])]
         if self._settings["by"] == "tile":
-            blocks.append(
-                Caution("These tests count tiles. Tiles of one patient are alike, so the p values are too small.")
-            )
+            warning = "These tests count tiles. Tiles of one patient are alike, so the p values are too small."
+            blocks.append(Caution(warning, "serious"))
         if facts["examples"]:
             blocks += self._nuclei_blocks(comparisons)
-        if translated := comparison_blocks(comparisons[comparisons.table == "translated"]):
-            blocks.append(Heading("Translated tiles"))
-            blocks.append(Collapsed("Compared with their originals and with real tiles", translated))
-        return Section(f"Morphometry: {facts['label']}", blocks + self._rating_blocks() + self._reader_blocks())
+        translated = comparison_blocks(comparisons[comparisons.table == "translated"])
+        blocks += collapsed("Translated tiles, compared with their originals and with real tiles", translated)
+        blocks += [Collapsed("Ratings", self._rating_blocks()), *self._reader_blocks()]
+        return Section(f"Morphometry: {facts['label']}", self._finding(comparisons), blocks)
+
+    def _finding(self, comparisons: pd.DataFrame) -> str:
+        """Only random tiles count, because top tiles would differ between the classes even if the tumours did not."""
+        tests = comparisons[comparisons.table == "random"].dropna(subset="p")
+        if tests.empty:
+            return "The classes were not compared, because too few patients have measured tiles."
+        differing = tests[tests.p_holm < _SIGNIFICANCE_LEVEL]
+        finding = (
+            f"In random tiles, {len(differing)} of {counted(len(tests), 'test')} found a difference between the "
+            f"classes (Holm p < {_SIGNIFICANCE_LEVEL})."
+        )
+        if (clear := differing.dropna(subset="low")).empty:
+            return finding
+        row = clear.loc[clear.p.idxmin()]
+        difference = with_interval(row.difference, (row.low, row.high), 3 if row.measure == "circularity" else 1, True)
+        measure = measure_title(row.measure)
+        return f'{finding} The clearest is "{measure}", where {row["second"]} minus {row["first"]} is {difference}.'
 
     def _headline(self) -> list[tuple[str, str]]:
         real = self.tiles.dropna(subset="count").query("role in ('top', 'random')")
@@ -106,10 +137,6 @@ class MorphometryResult(AnalysisResult):
             return comparison_blocks(comparisons[comparisons.table == name]) or [Text(if_empty)]
 
         facts = self.info
-        examples = [
-            Picture(self.path / strip["file"], f"{strip['tiles']}, {strip['class']}", 200 * strip["count"])
-            for strip in facts["examples"]
-        ]
         blocks: list[Block] = [
             Text(
                 f"Nuclei were outlined automatically, in tiles {facts['side_um']:.0f} µm wide. Top tiles are those "
@@ -117,22 +144,34 @@ class MorphometryResult(AnalysisResult):
                 "predicted classes even if the tumours did not. Random tiles show whether the tumours differ too."
             ),
             Picture(self.path / "measures.png", "A dot is one patient's mean, and a line is the mean over patients."),
-            Collapsed("Examples of the outlines, with one tile for each of a few patients", examples),
-            Heading("Top tiles of correctly predicted slides"),
+            Collapsed("Examples of the outlines, with one tile for each of a few patients", self._examples()),
         ]
-        blocks += tables("top", "Fewer than two classes have a correctly predicted slide in the best folds.")
-        blocks.append(Heading("Random tiles of all tested patients"))
         if facts["random_from"] != "annotations":
-            blocks.append(
-                Caution("These tiles come from the whole tissue. To sample only tumour, run `heatmap --annotations`.")
-            )
-        blocks += tables("random", "Fewer than two classes have random tiles.")
+            remedy = "To sample only tumour, run `heatmap --annotations`."
+            blocks.append(Caution(f"The random tiles come from the whole tissue. {remedy}"))
+        no_top = "Fewer than two classes have a correctly predicted slide in the best folds."
         no_errors = "No class has both correct and incorrect predictions among these patients."
-        blocks += [
-            Heading("Correct compared with incorrect predictions"),
-            Collapsed("In top tiles", tables("top errors", no_errors)),
-            Collapsed("In random tiles", tables("random errors", no_errors)),
+        errors = [Heading("In top tiles"), *tables("top errors", no_errors)]
+        errors += [Heading("In random tiles"), *tables("random errors", no_errors)]
+        return [
+            *blocks,
+            Collapsed("Random tiles of all tested patients", tables("random", "Fewer than two classes have them.")),
+            Collapsed("Top tiles of correctly predicted slides", tables("top", no_top)),
+            Collapsed("Correct compared with incorrect predictions", errors),
         ]
+
+    def _examples(self) -> list[Block]:
+        """The tiles are chosen by their blinded names, so without bias."""
+        measured = self.tiles.dropna(subset="count").sort_values("picture")
+        sets = {"Top tiles": "role == 'top' and correct == 1", "Random tiles": "role == 'random'"}
+        blocks: list[Block] = []
+        for title, condition in sets.items():
+            for name, rows in measured.query(condition).groupby("label"):
+                tiles = [
+                    Tile(self.path / f"overlays/{row.picture}.jpg", (row.slide_id, row.x, row.y), row.side_um)
+                    for row in rows.drop_duplicates("patient_id").head(_EXAMPLES).itertuples()
+                ]
+                blocks.append(Tiles(tiles, f"{title}, {name}"))
         return blocks
 
     def _rating_blocks(self) -> list[Block]:
@@ -141,10 +180,9 @@ class MorphometryResult(AnalysisResult):
                 "No pathologist has rated bridges, halos, nucleoli, keratin pearls and necrosis yet. The blinded "
                 f"sheet is in {self.path.name}/rating. Raters must not see this report, because it shows the tiles."
             )
-            return [Heading("Ratings"), Text(text)]
+            return [Text(text)]
         raters = "One rater" if self.info["raters"] == 1 else f"{self.info['raters']} raters"
         blocks: list[Block] = [
-            Heading("Ratings"),
             Text(
                 f"{raters} saw the tiles in shuffled order, under meaningless names. A tile has a feature if most of "
                 "its raters saw it, and a patient has the feature if any of their tiles has it."

@@ -7,7 +7,10 @@ import pandas as pd
 from ...core.errors import InputError
 from ...runs.slide_vectors import as_frame
 from ...runs.stored_vectors import VECTORS, StoredVectors
-from ..common.blocks import Block, Caution, Section, Text
+from ..common.blocks import (
+    Section,
+    cautions,
+)
 from ..common.result import AnalysisResult
 
 
@@ -62,8 +65,7 @@ class PoolResult(AnalysisResult):
         return "\n".join([*notes, f"{self._description()}; see {self.path}"])
 
     def section(self) -> Section:
-        blocks: list[Block] = [Text(f"There are {self._description()}."), *map(Caution, self._facts["notes"])]
-        return Section("Slide vectors", blocks)
+        return Section("Slide vectors", f"There are {self._description()}.", cautions(self._facts["notes"]))
 
     def _description(self) -> str:
         facts = self._facts

@@ -6,9 +6,19 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from ...core.errors import InputError
+from ...core.notation import counted
 from ...runs.results.provenance import find_run
 from ...runs.run import Run
-from ..common.blocks import Block, Caution, Collapsed, Picture, Section, TableBlock, Text
+from ..common.blocks import (
+    Block,
+    Caution,
+    Collapsed,
+    Picture,
+    Section,
+    TableBlock,
+    cautions,
+    collapsed,
+)
 from ..common.result import AnalysisResult
 
 if TYPE_CHECKING:
@@ -16,7 +26,7 @@ if TYPE_CHECKING:
 
 PREDICTIONS, FAILED = "predictions.csv", "failed.csv"
 
-_MOST_ROWS, _MOST_MAPS, _MAP_WIDTH = 200, 6, 520
+_MOST_MAPS, _MAP_WIDTH = 6, 520
 
 
 class PredictFacts(TypedDict):
@@ -77,25 +87,33 @@ class PredictResult(AnalysisResult):
 
     def section(self) -> Section:
         info, predictions, failed = self.info, self.predictions, self.failed
-        cautions = {
-            "Slides that the model was trained on, whose predictions do not test it": predictions.trained_on,
-            "Slides that are unlike the training slides, whose predictions may be wrong": predictions.unlike_training,
+        trained_on, unlike = predictions.trained_on.sum(), predictions.unlike_training.sum()
+        doubts = {
+            "Slides that the model was trained on, whose predictions do not test it": trained_on,
+            "Slides that are unlike the training slides, whose predictions may be wrong": unlike,
+            "Slides that could not be predicted": len(failed),
         }
         answers = sorted(self._answers(), key=lambda answer: not answer[2])
-        more = f"The first {_MOST_ROWS} slides of {PREDICTIONS}, flagged first." if len(answers) > _MOST_ROWS else ""
+        finding = (
+            f"{info['title']} predicted {info['target'] or 'a class'} for {counted(len(answers), 'slide')}. "
+            "These predictions were not compared with true values."
+        )
+        caption = f"The model is from {info['model']}. Flagged slides come first, and {PREDICTIONS} has every slide."
         blocks: list[Block] = [
-            Text(f"The model is {info['title']}, from {info['model']}. Slides predicted: {len(answers):,}."),
-            *(Caution(f"{text}: {flagged.sum():,}.") for text, flagged in cautions.items() if flagged.any()),
-            *map(Caution, info["notes"]),
-            TableBlock(["Slide", "Prediction", "Flags"], answers[:_MOST_ROWS], more),
+            *(Caution(f"{text}: {count:,.0f}.", "serious") for text, count in doubts.items() if count),
+            *cautions(info["notes"]),
+            TableBlock(["Slide", "Prediction", "Flags"], answers, caption),
         ]
         if len(failed):
-            table = TableBlock(["Slide", "Reason"], failed[["slide_id", "reason"]].to_numpy().tolist()[:_MOST_ROWS])
+            table = TableBlock(["Slide", "Reason"], failed[["slide_id", "reason"]].to_numpy().tolist())
             blocks.append(Collapsed(f"Slides that could not be predicted ({len(failed):,})", [table]))
-        for slide_id in predictions.slide_id[:_MOST_MAPS]:
-            if (path := self.path / f"maps/{slide_id}.jpg").exists():
-                blocks.append(Picture(path, slide_id, _MAP_WIDTH))
-        return Section("Predictions for new slides", blocks)
+        maps = [
+            Picture(self.path / name, f"{slide_id}: predicted {answer}", _MAP_WIDTH)
+            for slide_id, answer, _ in answers[:_MOST_MAPS]
+            if (name := f"maps/{slide_id}.jpg") in self.facts["files"]
+        ]
+        blocks += collapsed(f"Maps of {len(maps)} of the {len(answers):,} slides", maps)
+        return Section("Predictions for new slides", finding, blocks)
 
     def _answers(self) -> list[tuple[str, str, str]]:
         return [

@@ -7,19 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypedDict, cast
 
+from ...core.notation import compared_with, counted, with_interval
 from ...core.terminal import format_table
 from ..common.blocks import (
     Block,
     Caution,
     Collapsed,
-    Heading,
     Headline,
     Picture,
     Section,
     TableBlock,
-    Text,
+    cautions,
     input_notes,
-    with_interval,
+    method_block,
 )
 from ..common.mil.result import TISSUES, ModelResult, describe_model
 from ..common.mil.stored import FoldModels
@@ -36,7 +36,7 @@ METRICS: dict[_Metric, str] = {"pearson": "Pearson r", "spearman": "Spearman r",
 _ABOUT_METRICS = (
     "A correlation of 0 is chance, and 1 is perfect. R² is the fraction of the variance that the predictions explain. "
     "It is below 0 if they are worse than the mean of all patients. MAE is the mean absolute error, in the units of "
-    "the target. The metrics count each patient once, and the ranges are 95% confidence intervals."
+    "the target. The metrics count each patient once."
 )
 _ABOUT_BASELINES = (
     "All are tested on the same patients. The baseline is a ridge regression that sees no tissue. If it is better "
@@ -110,35 +110,44 @@ class RegressResult(ModelResult):
 
     def section(self) -> Section:
         metrics, target = self.metrics, self.facts["target"]
-        method = Text(
+        method = (
             f"{self._model_name} predicts {target} for {metrics['patients']} patients ({metrics['slides']} slides). "
             f"In each of {len(metrics['folds'])} folds a model was trained, and then tested on patients that it had "
             "not seen. The predictions of a patient's slides are averaged."
         )
-        blocks: list[Block] = [*map(Text, input_notes(self)), *map(Caution, self.facts["notes"])]
-        blocks += [Headline(self._headline()), Text(_ABOUT_METRICS), _table(self._baseline_rows(), _ABOUT_BASELINES)]
+        blocks: list[Block] = [Headline(self._headline()), *cautions(self.facts["notes"])]
         if (metrics["intervals"]["pearson"][0] or 0) <= 0:
             blocks.append(
                 Caution("The correlation's interval reaches down to 0, so the models may have learnt nothing.")
             )
-        pictures = {
-            "predictions.png": "Each dot is a test patient. A perfect prediction lies on the dotted line.",
-            "validation.png": "Each fold kept the model with the lowest loss on its validation patients.",
-        }
-        blocks += [Picture(self.path / name, text, 420) for name, text in pictures.items() if self._has(name)]
+        if self._has("predictions.png"):
+            caption = "Each dot is a test patient. A perfect prediction lies on the dotted line."
+            blocks.append(Picture(self.path / "predictions.png", caption, 400))
+        blocks.append(Collapsed("Comparison with simpler models", [_table(self._baseline_rows(), _ABOUT_BASELINES)]))
         header = ["Fold", "Test patients", *METRICS.values(), "Validation loss", "Best epoch", "Epochs"]
         folds = TableBlock(header, [list(fold.values()) for fold in metrics["folds"]])
-        blocks.append(Collapsed("Metrics of each fold", [folds]))
+        blocks.append(self._fold_block(folds))
         if self._has("batches.csv"):
             header = ["Factor", "Group", "Patients", f"Median {target}", "Kruskal-Wallis p of the factor"]
             batches = TableBlock(header, self.table("batches.csv", ["group"]).to_numpy().tolist())
             blocks.append(Collapsed("The target by site, scanner and preparation", [batches]))
         if compared := self._comparison_rows():
             caption = "All settings have the same patients and folds, so the differences are paired."
-            blocks += [Heading("Settings compared"), _table(compared, caption)]
+            blocks.append(Collapsed("Settings compared", [_table(compared, caption)]))
+        blocks.append(method_block(self, method, _ABOUT_METRICS))
         if self.facts.get("is_compared"):
-            return Section(f"Predicting {target}: {self._model_name}", [method, Collapsed("Results", blocks)])
-        return Section(f"Predicting {target}", [method, *blocks])
+            return Section(f"Predicting {target}: {self._model_name}", self._finding(), [Collapsed("Results", blocks)])
+        return Section(f"Predicting {target}", self._finding(), blocks)
+
+    def _finding(self) -> str:
+        metrics = self.metrics
+        start = f"The model predicted {self.facts['target']} for {counted(metrics['patients'], 'test patient')}"
+        if metrics["pearson"] is None:
+            return f"{start}. There is no correlation, because the predictions or the true values are all equal."
+        return (
+            f"{start} with a Pearson correlation of {_formatted(metrics, 'pearson')}, "
+            f"which is {compared_with(metrics['intervals']['pearson'], 0)} chance."
+        )
 
     @property
     def _model_name(self) -> str:

@@ -4,14 +4,22 @@ from typing import NotRequired, TypedDict, cast
 
 import pandas as pd
 
+from ...core.notation import counted
 from ...core.terminal import format_table
-from ..common.blocks import Block, Caution, Collapsed, Picture, Section, TableBlock, Text
+from ..common.blocks import (
+    Collapsed,
+    Section,
+    TableBlock,
+    Tiles,
+    cautions,
+)
+from ..common.figures import is_blank, read_sheet
 from ..common.result import AnalysisResult
 
 SHEET_COLUMNS = 5
 """The number of tiles in a row of nearest.jpg."""
 
-_ROWS_IN_SUMMARY, _ROWS_IN_REPORT = 50, 100
+_ROWS_IN_SUMMARY, _EXPANDED_TILES = 50, 7
 
 
 class Query(TypedDict):
@@ -71,27 +79,39 @@ class SearchResult(AnalysisResult):
         return self._tile_section() if "x" in self.query else self._slide_section()
 
     def _slide_section(self) -> Section:
-        facts, rows = self._facts, list(self.nearest.head(_ROWS_IN_REPORT).itertuples(index=False))
-        text = (
-            f"Of {facts['slides']:,} slides, these have the vectors most similar to that of {self.query['slide_id']}. "
-            f"The vectors were pooled by {facts['method']}."
+        facts, rows = self._facts, list(self.nearest.itertuples(index=False))
+        finding = (
+            f"Of {counted(facts['slides'], 'slide')}, {rows[0].slide_id} is the most similar to "
+            f"{self.query['slide_id']}, with a cosine similarity of {rows[0].cosine:.3f}."
         )
-        table = TableBlock(
-            ["Slide", "Patient", "Similarity (1 is identical)"], [(*row[:2], f"{row[2]:.4f}") for row in rows]
+        header, cells = (
+            ["Slide", "Patient", "Similarity (1 is identical)"],
+            [(*row[:2], f"{row[2]:.4f}") for row in rows],
         )
-        return Section("Similar slides", [Text(text), *map(Caution, facts["notes"]), table])
+        table = TableBlock(header, cells, f"The slides' vectors were pooled by {facts['method']}.")
+        return Section("Similar slides", finding, [*cautions(facts["notes"]), table])
 
     def _tile_section(self) -> Section:
-        query = f"{self.query['slide_id']} at x={self.query['x']}, y={self.query['y']}"
-        blocks: list[Block] = [
-            Text(f"Of {self._facts['tiles']:,} tiles, these have the features most similar to the tile of {query}.")
-        ]
-        blocks += map(Caution, self._facts["notes"])
-        if (path := self.path / "query.jpg").exists():
-            blocks.append(Picture(path, query, 140))
-        if (path := self.path / "nearest.jpg").exists():
-            blocks.append(Picture(path, "The tiles are in order of similarity, row by row.", 700))
-        rows = list(self.nearest.head(_ROWS_IN_REPORT).itertuples(index=False))
-        table = TableBlock(["Slide", "x", "y", "Similarity (1 is identical)"], rows)
-        blocks.append(Collapsed("Their positions", [table]))
-        return Section("Similar tiles", blocks)
+        query, nearest, files = self.query, self.nearest, self.facts["files"]
+        finding = (
+            f"Of {counted(self._facts['tiles'], 'tile')}, the {len(nearest):,} most similar to that of "
+            f"{query['slide_id']} at x={query['x']}, y={query['y']} "
+            f"lie on {counted(nearest.slide_id.nunique(), 'slide')}."
+        )
+        searched, matches = [], []
+        if "query.jpg" in files:
+            searched = [self._tile(self.path / "query.jpg", query["slide_id"], query["x"], query["y"], "the query")]
+        if "nearest.jpg" in files:
+            sheet = read_sheet(self.path / "nearest.jpg", columns=min(SHEET_COLUMNS, len(nearest)))
+            pairs = zip((image for row in sheet for image in row), nearest.itertuples(), strict=False)
+            matches = [
+                self._tile(image, row.slide_id, row.x, row.y, f"similarity {row.cosine:.3f}")
+                for image, row in pairs
+                if not is_blank(image)
+            ]
+        blocks = cautions(self._facts["notes"])
+        if first := searched + matches[:_EXPANDED_TILES]:
+            blocks.append(Tiles(first, "The tiles are in order of cosine similarity, where 1 is identical."))
+        table = TableBlock(["Slide", "x", "y", "Similarity"], list(nearest.itertuples(index=False)))
+        rest = [Tiles(matches[_EXPANDED_TILES:])] if matches[_EXPANDED_TILES:] else []
+        return Section("Similar tiles", finding, [*blocks, Collapsed("More tiles, and all positions", [*rest, table])])

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 from lifelines import KaplanMeierFitter
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator
 
 from ..common.figures import chart
 from .result import Interval, ModelMetrics, format_p
 from .settings import DAYS_IN
 from .statistics import Outcomes
 
-_MAX_CURVES, _MAX_RATIOS = 6, 50
+_MAX_CURVES = 6
 _ROW_INCHES = 0.17
 
 
@@ -92,23 +92,3 @@ def _draw_metric(axes: Axes, row: int, mean: float | None, interval: Interval, s
     axes.plot(np.array(splits, float), np.full(len(splits), row + 0.22), "|", color="0.6", markersize=4)
     axes.plot(np.array(interval, float), (row, row), color=colour)
     axes.plot(np.array(mean, float), row, "o", color=colour)
-
-
-def draw_ratios(path: Path, ratios: pd.DataFrame) -> None:
-    """`ratios` must be sorted. If there are many, only the highest and the lowest are drawn."""
-    if len(ratios) > _MAX_RATIOS:
-        ratios = pd.concat([ratios.head(_MAX_RATIOS // 2), ratios.tail(_MAX_RATIOS // 2)])
-    with chart(path, 5, 0.9 + _ROW_INCHES * max(len(ratios), 6)) as figure:
-        axes, rows = figure.subplots(), np.arange(len(ratios))
-        colours = np.select([ratios.low > 1, ratios.high < 1], ["C1", "C0"], "0.45").tolist()
-        axes.hlines(rows, ratios.low, ratios.high, colours, linewidth=1.2)
-        axes.scatter(ratios.light_ratio, rows, 18, "white", edgecolors=colours, linewidths=0.8, zorder=2)
-        axes.scatter(ratios.hazard_ratio, rows, 14, colours, zorder=3)
-        axes.axvline(1, color="0.6", linestyle=":", zorder=0)
-        axes.set(xscale="log", xlabel="Hazard ratio for 10% of the tissue", ylim=(len(ratios) - 0.4, -0.6))
-        axes.set_yticks(rows, [f"Cluster {number}" for number in ratios.cluster], size=8)
-        span = ratios.high.max() / ratios.low.min()
-        if span < 1000:
-            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)) if span > 8 else MaxNLocator(6))
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        axes.xaxis.set_minor_formatter(NullFormatter())

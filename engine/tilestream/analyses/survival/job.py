@@ -21,22 +21,25 @@ from ...runs.run import Run
 from ...runs.signature import require_one_tile_size
 from ...runs.slide_vectors import mean_vectors
 from ...tiling.settings import RegionSettings
+from ..common.atlas import BEST_TILES, sample_tiles
 from ..common.bags import BagSource, describe_bags
 from ..common.clustering.model import draw_atlas
 from ..common.cohort import cohort_of, pretrained_on, pretraining_note, splits_of
 from ..common.confounders import association_note
 from ..common.mil.checkpoints import Checkpoints, checkpoints_for
+from ..common.run_tiles import tile_table
 from ..common.stored_models import write_training_slides
 from .attention import AttentionPredictions, TestedModel, train_attention, write_attention_models
 from .baselines import Covariates, batch_table, linear_baseline, possible_baselines, quick_baseline
-from .charts import draw_ratios
 from .cluster_model import ClusterSweep, FinalModel, hazard_ratios, sweep_clusters
 from .cox import predictions_of
 from .evaluation import EvaluatedModel, FoldPredictions, ModelComparison
 from .neural import LabelledPatients, NeuralFold, baseline_network, neural_scores
 from .outcomes import describe_events, read_outcomes, require_enough
 from .patients import PatientSlides, exclude_normal_tissue, exclude_slides_without_tiles, fold_masks
+from .ratio_chart import PREFIX, draw_ratios
 from .result import (
+    TILE_SAMPLE,
     CoxSplitMetrics,
     FinalModelChoice,
     SplitScores,
@@ -106,7 +109,7 @@ class _SurvivalJob:
         self.config, self.device, self.log = config, resolve_device(config.device), plain_console(quiet=False).print
         for each in runs:
             _ = each.encoder  # This refuses a run without features.
-        self.cohort = cohort = cohort_of(as_list(config.table), [runs[0].path], config.part(CohortSettings))
+        self.cohort = cohort = cohort_of(as_list(config.table), runs[:1], config.part(CohortSettings))
         exclude_normal_tissue(cohort, runs[0], config)
         self.outcome_of = read_outcomes(cohort, config)
         self.notes = exclude_slides_without_tiles(cohort, runs)
@@ -299,7 +302,11 @@ class _SurvivalJob:
         ratios = hazard_ratios(model.cox, patients.proportions(assignment.proportions, assignment.tiles), outcomes)
         draft.table("hazard_ratios.csv", ratios)
         draw_ratios(draft.file("hazard_ratios.png"), ratios)
-        self.notes += draw_atlas(draft, self.pixels[0], assignment.best)
+        draft.facts["cluster_prefix"] = PREFIX
+        best, labels = assignment.best, dict(zip(assignment.slide_ids, assignment.labels_by_slide(), strict=True))
+        self.notes += draw_atlas(draft, self.pixels[0], best)
+        draft.table(BEST_TILES, tile_table(best.slide_ids, best.coords, cluster=best.clusters))
+        draft.table(TILE_SAMPLE, sample_tiles(assignment.slide_ids, lambda slide: (run.coords(slide), labels[slide])))
         return {"k": clustering.k, "method": clustering.method, "alpha": model.cox.alpha, "run": str(run.path)}
 
     def _strata_notes(self) -> list[str]:

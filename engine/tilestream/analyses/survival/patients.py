@@ -14,6 +14,7 @@ from ...cohorts.ids import normalise_name, read_barcode
 from ...cohorts.splits import Split
 from ...core.arrays import BoolArray, Floats
 from ...core.errors import InputError, SlideError, one_line
+from ...runs.decisions import REJECTED
 from ...runs.run import Run
 from ...runs.signature import region_rule
 from ...tiling.settings import RegionSettings
@@ -107,6 +108,8 @@ def _is_cptac(slide_id: str) -> bool:
 
 def missing_tiles_reason(run: Run, slide_id: str) -> str:
     """Why a slide has no tile to use, or "" if it has some."""
+    if slide_id in run.to_leave_out():
+        return REJECTED
     record = run.record(slide_id)
     if not record:
         return f"not in {run.path}"
@@ -122,7 +125,7 @@ def exclude_slides_without_tiles(cohort: Cohort, runs: Sequence[Run]) -> list[st
     """Excludes the slides that have no tile in one of the runs. Returns a note if a patient loses every slide."""
     for run in runs:
         cohort.exclude([missing_tiles_reason(run, member.slide_id) for member in cohort.members])
-    reasons = (_NO_TILE, "empty in the run", "failed in the run", *(f"not in {run.path}" for run in runs))
+    reasons = (_NO_TILE, REJECTED, "empty in the run", "failed in the run", *(f"not in {run.path}" for run in runs))
     affected = {each.patient_id for each in cohort.exclusions if each.reason.startswith(reasons)}
     return lost_patients_note(affected, cohort.members)
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from ...core.errors import InputError
+from ...core.notation import compared_with, counted, with_interval
 from ...core.terminal import format_table
+from ...runs.results.reader import Result
+from ..common.atlas import BEST_TILES, ResultWithClusters
 from ..common.blocks import (
     Block,
-    Caution,
     Collapsed,
     Heading,
     Headline,
@@ -18,11 +21,15 @@ from ..common.blocks import (
     Section,
     TableBlock,
     Text,
+    cautions,
+    collapsed,
     input_notes,
-    with_interval,
+    method_block,
 )
+from ..common.figures import chart_content
 from ..common.mil.result import ModelResult
 from ..common.mil.stored import FoldModels
+from .ratio_chart import PREFIX, draw_ratios
 from .settings import ATTENTION, CLUSTERS, STAGE, TITLES
 
 if TYPE_CHECKING:
@@ -142,18 +149,22 @@ class SurvivalFacts(TypedDict, total=False):
     region_rule: dict[str, str]
     attention_models: dict[str, list[int]]
     """The folds of each attention model that was saved. The best on its validation patients comes first."""
+    cluster_prefix: str
+    """What precedes the clusters' numbers in hazard_ratios.png. Version 0.3.0 wrote nothing there."""
     trained_in: str
     table_notes: list[str]
     label_notes: list[str]
 
 
-_CLUSTERS_AT_EACH_END, _MAX_PATIENT_ROWS, _MAX_REASONS = 4, 500, 12
+TILE_SAMPLE = "sampled_tiles.csv"
+
+_MAX_CLUSTERS_SHOWN, _MAX_REASONS = 100, 12
 _ABOUT_METRICS = (
     "The tiles were grouped into clusters of similar tissue. A Cox model predicts the event from the proportion of "
     "each cluster in a patient's tissue. The C-index is the fraction of pairs of patients that a model puts in the "
     "right order: 0.5 is chance, and 1 is perfect. The Brier score is the squared error of the predicted probability "
     "of having no event by day {days:g}, so lower is better. Both are measured on patients whom the model had not "
-    "seen. Brackets give 95% intervals from resampling patients. The C-index's intervals and the log-rank p are "
+    "seen. The confidence intervals come from resampling patients. The C-index's intervals and the log-rank p are "
     "corrected for the overlap between the splits."
 )
 _ABOUT_RATIOS = (
@@ -161,12 +172,14 @@ _ABOUT_RATIOS = (
     "patients who differ only in 10% of their tissue. That tissue belongs to this cluster in the first patient, and "
     "is an even mix of all clusters in the second. A ratio above 1 means an earlier event. The penalty shrinks ratios "
     "towards 1, so the intervals come from a second fit with a very small penalty. One interval in twenty excludes 1 "
-    "by chance. The ratios show associations, not causes. The cluster numbers apply only to this model."
+    "by chance. The ratios show associations, not causes."
 )
 
 
-class SurvivalResult(ModelResult):
+class SurvivalResult(ModelResult, ResultWithClusters):
     """What `survival` returns: models that were fitted and tested, or the scores of a stored model."""
+
+    _model_file, _first_prefix = "clusters.safetensors", PREFIX
 
     @cached_property
     def metrics(self) -> SurvivalMetrics:
@@ -240,22 +253,40 @@ class SurvivalResult(ModelResult):
         lines += [f"left out {count:,}: {reason}" for reason, count in metrics["left_out"].items()][:_MAX_REASONS]
         return "\n".join([*lines, f"see {self.path}"])
 
-    def section(self) -> Section:
-        metrics = self.metrics
-        blocks: list[Block] = [self._headline(), *map(Text, input_notes(self)), *map(Caution, metrics["notes"])]
+    def section_among(self, results: Sequence[Result]) -> Section:
+        metrics, method = self.metrics, []
+        blocks: list[Block] = [self._headline(), *cautions(metrics["notes"])]
         if "models" in metrics:
-            blocks += map(Text, self._conclusion())
-            blocks.append(Text(_ABOUT_METRICS.format(days=metrics["horizon_days"])))
-            blocks += self._comparison_blocks()
             caption = "Test patients, divided at the median risk of their own split. Ticks mark censored patients."
-            width = 920 if STAGE in metrics["models"] else 520
-            blocks += [Heading("Time to the event"), Picture(self.path / "kaplan_meier.png", caption, width)]
-        blocks += self._score_blocks() if self.trained_in else self._cluster_blocks() + self._detail_blocks()
+            blocks.append(Picture(self.path / "kaplan_meier.png", caption, 860 if STAGE in metrics["models"] else 480))
+            blocks += collapsed("Comparison with other models", self._comparison_blocks())
+            method.append(_ABOUT_METRICS.format(days=metrics["horizon_days"]))
+        if self.trained_in:
+            blocks.append(self._score_block())
+        else:
+            blocks += self._cluster_blocks(results) + self._detail_blocks()
+            method.append(_ABOUT_RATIOS.format(k=metrics["final"]["k"], alpha=metrics["final"]["alpha"]))
         if metrics["left_out"]:
             reasons = list(metrics["left_out"].items())
             table = TableBlock(("Reason", "Rows or slides"), reasons, "excluded.csv lists each of them.")
             blocks.append(Collapsed("What was left out", [table]))
-        return Section(f"Survival: {self._facts['settings']['event'] or 'predicted risks'}", blocks)
+        title = f"Survival: {self._facts['settings']['event'] or 'predicted risks'}"
+        return Section(title, self._finding(), [*blocks, method_block(self, *method)])
+
+    def _finding(self) -> str:
+        metrics = self.metrics
+        if "models" not in metrics:
+            return f"A stored model scored {counted(metrics['scored'], 'patient')}. It was not tested on them."
+        patients = f"{counted(metrics['patients'], 'unseen patient')} ({counted(metrics['events'], 'event')})"
+        if metrics["c_index"] is None:
+            return f"There is no C-index, because no two of the {patients} can be compared."
+        return (
+            f"Cluster proportions ranked {patients} by their risk with a C-index of {_c_index(metrics, 2)}, "
+            f"which is {self._comparisons()}."
+        )
+
+    def _sample(self) -> pd.DataFrame | None:
+        return self.table(TILE_SAMPLE) if self._has(TILE_SAMPLE) else None
 
     def _headline(self) -> Headline:
         metrics, items = self.metrics, []
@@ -285,10 +316,13 @@ class SurvivalResult(ModelResult):
         """One sentence that compares the clusters with chance and with stage, if there is a C-index."""
         if self.metrics["c_index"] is None:
             return []
-        comparisons = [f"{_compared_with(self.metrics['c_index_interval'], 0.5)} chance"]
+        return [f"The clusters' ranking of patients is {self._comparisons()}."]
+
+    def _comparisons(self) -> str:
+        comparisons = [f"{compared_with(self.metrics['c_index_interval'], 0.5)} chance"]
         if gain := self.metrics["models"][CLUSTERS].get("minus_stage"):
-            comparisons.append(f"{_compared_with(gain['c_index_interval'], 0)} stage")
-        return [f"The clusters' ranking of patients is {', and '.join(comparisons)}."]
+            comparisons.append(f"{compared_with(gain['c_index_interval'], 0)} stage")
+        return ", and ".join(comparisons)
 
     def _differences(self, model: ModelMetrics) -> list[tuple[str, MetricSummary]]:
         """The model's paired differences, each with the name of the model that was subtracted."""
@@ -316,32 +350,41 @@ class SurvivalResult(ModelResult):
             Collapsed("Paired differences", [TableBlock(("Model", "Minus", "C-index", "Brier score"), rows)]),
         ]
 
-    def _cluster_blocks(self) -> list[Block]:
-        rows, strips = [], list[Block]()
-        for row in self.hazard_ratios.itertuples():
+    def _cluster_blocks(self, results: Sequence[Result]) -> list[Block]:
+        ratios, prefix, overlaps = self.hazard_ratios, self._prefix(results), self._overlaps(results)
+        rows, captions = [], {}
+        for position, row in enumerate(ratios.itertuples()):
             ratio, proportion = with_interval(row.hazard_ratio, (row.low, row.high)), f"{row.mean_share:.1%}"
-            rows.append((row.cluster, ratio, proportion, row.patients_over_10_points))
-            if (name := f"atlas/{row.cluster}.jpg") in self._facts["files"]:
-                caption = f"Cluster {row.cluster}: hazard ratio {ratio}, mean proportion {proportion}."
-                strips.append(Picture(self.path / name, caption, 900))
-        final = self.metrics["final"]
-        caption = (
-            "Dots are the model's ratios, and rings are the ratios with a very small penalty. "
-            "Coloured intervals exclude 1."
+            name, overlap = f"Cluster {prefix}{row.cluster}", overlaps.get(row.cluster, "")
+            rows.append((name, ratio, proportion, row.patients_over_10_points))
+            if min(position, len(ratios) - 1 - position) < _MAX_CLUSTERS_SHOWN // 2:
+                captions[row.cluster] = f"{name}: hazard ratio {ratio}, mean proportion {proportion}.{overlap}"
+        about = (
+            f"The final model fitted its own clusters, so Cluster {prefix}0 is cluster 0 in the files of this result, "
+            "and is unrelated to cluster 0 of any other result. A hazard ratio above 1 means that patients with more "
+            "of that tissue had the event earlier. These are the typical tiles of the highest and the lowest ratio."
         )
-        blocks: list[Block] = [
-            Heading("Which tissue is associated with the risk"),
-            Text(_ABOUT_RATIOS.format(k=final["k"], alpha=final["alpha"])),
-            Picture(self.path / "hazard_ratios.png", caption, 500),
+        blocks: list[Block] = [Heading("Which tissue is associated with the risk"), Text(about)]
+        tiles = self._typical_tiles(captions)
+        if tiles and not self._has(BEST_TILES):
+            remedy = (
+                "Run `tilestream survival` again to see their positions, their scale and the clusters they overlap."
+            )
+            blocks.append(Text(f"An earlier version did not record where these tiles lie. {remedy}"))
+        blocks += [
+            *tiles[:1],
+            *tiles[1:][-1:],
+            *collapsed(f"{counted(len(tiles) - 2, 'cluster')} in between", tiles[1:-1]),
         ]
-        middle = slice(_CLUSTERS_AT_EACH_END, -_CLUSTERS_AT_EACH_END)
-        if hidden := strips[middle]:
-            strips[middle] = [Collapsed(f"The {len(hidden)} clusters in between", hidden)]
-        if strips:
-            blocks += [Text("These are each cluster's most typical tiles, from the highest ratio down."), *strips]
+        chart: Path | bytes = self.path / "hazard_ratios.png"
+        if self._facts.get("cluster_prefix") != prefix:
+            chart = chart_content(draw_ratios, ratios, prefix)
+        caption = (
+            "Dots are the model's ratios, and rings are those with a very small penalty. Black intervals exclude 1."
+        )
         header = ("Cluster", "Hazard ratio", "Mean proportion", "Patients with 10% or more")
-        caption = "If few patients have 10% of a cluster, its ratio is an extrapolation."
-        return [*blocks, Collapsed("The ratios as a table", [TableBlock(header, rows, caption)])]
+        table = TableBlock(header, rows, "If few patients have 10% of a cluster, its ratio is an extrapolation.")
+        return [*blocks, Collapsed("The hazard ratios of all clusters", [Picture(chart, caption, 540), table])]
 
     def _detail_blocks(self) -> list[Block]:
         metrics = self.metrics
@@ -362,7 +405,7 @@ class SurvivalResult(ModelResult):
         ]
         table = TableBlock(list(splits[0]), [list(split.values()) for split in splits])
         notes = [Text(f"{note[0].upper()}{note[1:].removesuffix('.')}.") for note in metrics["split_notes"]]
-        blocks: list[Block] = [Heading("Details"), Collapsed("Each split", [table, *notes])]
+        blocks: list[Block] = [Collapsed("Each split", [table, *notes])]
         if len(metrics["sweep"]) > 1:
             header = ["Clusters", "Method", "Validation C-index", "Test C-index", "Test Brier score"]
             rows = [
@@ -379,27 +422,18 @@ class SurvivalResult(ModelResult):
             blocks.append(Collapsed("Events by site, scanner and preparation", [table]))
         return blocks
 
-    def _score_blocks(self) -> list[Block]:
-        scores, days = self.scores.nlargest(_MAX_PATIENT_ROWS, "risk"), self.metrics["horizon_days"]
+    def _score_block(self) -> Collapsed:
+        scores, days = self.scores.sort_values("risk", ascending=False), self.metrics["horizon_days"]
         rows = [(row.patient_id, row.tiles, row.percentile, f"{row.survival:.0%}") for row in scores.itertuples()]
         header = ("Patient", "Tiles", "Percentile among the training patients", f"Event-free at {days:g} days")
         caption = f"The highest risks that the model in {self.trained_in} predicts. scores.csv has every patient."
-        return [Heading("Predicted risks"), TableBlock(header, rows, caption)]
+        return Collapsed("Predicted risks", [TableBlock(header, rows, caption)])
 
 
 def _read_model(name: str, path: Path) -> AttentionMil:
     from .networks import NETWORKS
 
     return NETWORKS[name].load(path)
-
-
-def _compared_with(interval: Interval, reference: float) -> str:
-    low, high = interval
-    if low is not None and low > reference:
-        return "better than"
-    if high is not None and high < reference:
-        return "worse than"
-    return "not clearly different from"
 
 
 def _c_index(metrics: MetricSummary, digits: int = 3) -> str:

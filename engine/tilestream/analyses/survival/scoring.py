@@ -102,7 +102,7 @@ def score_run(config: SurvivalConfig, run: Run, out: Path) -> None:
 
 
 def _from_tables(config: SurvivalConfig, run: Run, model_strata: str | None, horizon_days: float) -> _PatientsToScore:
-    cohort = cohort_of(as_list(config.table), [run.path], config.part(CohortSettings))
+    cohort = cohort_of(as_list(config.table), [run], config.part(CohortSettings))
     exclude_normal_tissue(cohort, run, config)
     settings = config.part(OutcomeSettings)
     if not settings.strata and model_strata and cohort.has(model_strata):

@@ -6,19 +6,25 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
+from ...core.notation import compared_with, counted, with_interval
+from ...tiling.regions.tile_lists import StoredTileScores
 from ..common.blocks import (
     Block,
     Caution,
     Collapsed,
-    Heading,
     Headline,
+    Legend,
     Picture,
     Section,
     TableBlock,
-    Text,
+    Tile,
+    Tiles,
+    cautions,
+    collapsed,
     input_notes,
-    with_interval,
+    method_block,
 )
+from ..common.figures import palette, read_sheet
 from ..common.result import AnalysisResult
 
 if TYPE_CHECKING:
@@ -71,7 +77,6 @@ _SLIDE_LABELS_NOTE = (
     "Every tile of a tumour slide counts as tumour here, including its stroma. So even a perfect filter has an AUC of "
     "tiles below 1, and the AUC of the patients' mean scores is the fairer measure. Check the maps too."
 )
-_COLOURS = "Orange tiles are kept, and blue tiles are dropped."
 _MAX_SLIDE_ROWS = 50
 
 
@@ -114,26 +119,58 @@ class FilterResult(AnalysisResult):
     def section(self) -> Section:
         facts, metrics = self._facts, self.metrics
         model = f"A fine-tuned {facts['arch']}" if facts["arch"] else "A linear classifier on the tiles' features"
-        introduction = (
+        method = (
             f"{model} was trained on {metrics['fitted_patients']:,} patients to tell tumour from other tissue. It "
-            f"keeps the tiles that score {facts['threshold']:g} or more: {metrics['kept']:,} of {metrics['tiles']:,} "
-            f"({metrics['kept'] / max(1, metrics['tiles']):.0%}), on {metrics['slides']:,} slides."
+            f"keeps the tiles that score {facts['threshold']:g} or more. Its metrics come from patients that it has "
+            "not seen, who all have the same weight. The confidence intervals come from resampling patients."
         )
-        blocks: list[Block] = [Text(introduction), *map(Text, input_notes(self)), *map(Caution, self._notes())]
+        blocks = cautions(facts["notes"])
         if metrics["patients"]:
-            blocks += [
-                Heading(f"On {metrics['patients']:,} patients that it has not seen"),
-                Headline(self._test_metrics()),
-                Text("Every patient has the same weight. The 95% intervals come from resampling patients."),
-                Picture(self.path / "roc.png", "The tiles that each threshold would keep.", 380),
-            ]
-        if (examples := self.path / "examples.jpg").exists():
-            caption = "Each column is a slide, with its highest score, the score nearest the threshold, and its lowest."
-            blocks += [Heading("Tiles"), Picture(examples, f"{caption} {_COLOURS}", 900)]
-        outlines = " Black lines enclose the tiles annotated as tumour." if facts["settings"]["annotations"] else ""
-        blocks += [Heading("Slides"), Text(_COLOURS + outlines)]
-        blocks += [Picture(self.path / f"maps/{number}.jpg", slide, 300) for number, slide in enumerate(facts["maps"])]
-        return Section("Tumour filter", [*blocks, self._slides_with_least_kept()])
+            blocks.insert(0, Headline(self._test_metrics()))
+        if metrics.get("by_slide_labels"):
+            blocks.append(Caution(_SLIDE_LABELS_NOTE, "general"))
+        maps = [
+            Picture(self.path / f"maps/{number}.jpg", slide, 168, most_pixels=1000)
+            for number, slide in enumerate(facts["maps"])
+        ]
+        dropped, kept = palette(2).tolist()
+        legend: dict[str, Sequence[int]] = {"Kept": kept, "Dropped": dropped}
+        if facts["settings"]["annotations"]:
+            legend["Outline of the tiles annotated as tumour"] = (0, 0, 0)
+        blocks += [Legend(legend), *maps, *collapsed("Tiles with high, borderline and low scores", self._examples())]
+        if metrics["patients"]:
+            caption = "The tiles that each threshold would keep."
+            blocks.append(Collapsed("ROC curve", [Picture(self.path / "roc.png", caption, 400)]))
+        blocks += [self._slides_with_least_kept(), method_block(self, method)]
+        return Section("Tumour filter", self._finding(), blocks)
+
+    def _finding(self) -> str:
+        metrics = self.metrics
+        kept = (
+            f"The filter keeps {metrics['kept'] / max(1, metrics['tiles']):.0%} of {metrics['tiles']:,} tiles as tumour"
+        )
+        if not metrics["patients"]:
+            return f"{kept}. It was not tested on these slides."
+        return (
+            f"{kept}. In {counted(metrics['patients'], 'unseen patient')}, the AUC of tiles is "
+            f"{with_interval(metrics['auc'], metrics['auc_interval'], 3)}, "
+            f"which is {compared_with(metrics['auc_interval'], 0.5)} chance."
+        )
+
+    def _examples(self) -> list[Block]:
+        """The columns of examples.jpg are in the order of the maps."""
+        if "examples.jpg" not in self.facts["files"]:
+            return []
+        titles = "The highest score of each slide", "The score nearest to the threshold", "The lowest score"
+        sheet, stored = read_sheet(self.path / "examples.jpg", rows=len(titles)), StoredTileScores(self.path)
+        rows = [list[Tile]() for _ in titles]
+        for column, slide_id in enumerate(self._facts["maps"]):
+            scores = stored.of(slide_id).rows
+            chosen = scores[example_rows(scores["score"], self._facts["threshold"])]
+            for tiles, images, tile in zip(rows, sheet, chosen, strict=True):
+                note = f"score {tile['score']:.2f}, {'kept' if tile['keep'] else 'dropped'}"
+                tiles.append(self._tile(images[column], slide_id, int(tile["x"]), int(tile["y"]), note))
+        return list(map(Tiles, rows, titles))
 
     def _test_metrics(self) -> list[tuple[str, str]]:
         metrics = self.metrics
@@ -150,7 +187,7 @@ class FilterResult(AnalysisResult):
         return [*notes, _SLIDE_LABELS_NOTE] if self.metrics.get("by_slide_labels") else notes
 
     def _slides_with_least_kept(self) -> Collapsed:
-        slides = self.slides.query("labels != 'normal'")
+        slides = self.slides.query("labels != 'normal' and status != 'rejected'")
         slides = slides.assign(fraction=slides.kept / slides.tiles.clip(lower=1)).nsmallest(_MAX_SLIDE_ROWS, "fraction")
         rows = [[row.slide_id, row.tiles, row.kept, f"{row.fraction:.0%}", row.reason] for row in slides.itertuples()]
         table = TableBlock(["Slide", "Tiles", "Kept", "Fraction kept", "Note"], rows)

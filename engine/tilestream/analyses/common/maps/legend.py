@@ -14,7 +14,7 @@ from .scales import Classes, ColourScale, scale_colours
 OPACITY = 0.65
 """How strongly a map's colours cover the grey slide."""
 
-_LEAST_WIDTH, _MARGIN, _LINE, _FONT_SIZE, _BAR_WIDTH, _SCALE_BAR_ROOM = 1200, 20, 42, 30, 400, 420
+_WIDTH, _MARGIN, _LINE, _FONT_SIZE, _BAR_WIDTH, _SCALE_BAR_ROOM = 1200, 20, 42, 30, 360, 380
 _TYPICAL_GREY, _MOST_CLASSES, _LONGEST_NAME = 170, 200, 40
 # Pillow's own font has only ASCII, and importing matplotlib takes longer than drawing a map.
 _FONT = str(distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"))
@@ -23,8 +23,22 @@ _FONT = str(distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/tt
 def draw_legend(
     scale: Classes | ColourScale, lines: Sequence[str] = (), width: int = 0, mpp: float | None = None
 ) -> Pixels:
-    """The legend is at least `width` pixels wide. `mpp` is the size of the map's pixels, for the scale bar."""
-    width, font = max(width, _LEAST_WIDTH), ImageFont.truetype(_FONT, _FONT_SIZE)
+    """The legend is at least `width` pixels wide. `mpp` is the size of the map's pixels, for the scale bar.
+
+    Its text grows with its width, so that it can be read when the map is shown 500 pixels wide.
+    """
+    zoom = max(1, width / _WIDTH)
+    sheet = _sheet(scale, lines, mpp and mpp * zoom)
+    return np.asarray(sheet.resize((max(width, _WIDTH), round(sheet.height * zoom)), Image.Resampling.BICUBIC))
+
+
+def as_on_maps(colours: Pixels) -> list[list[int]]:
+    """How these RGB colours look on the grey tissue of a map."""
+    return (OPACITY * colours + (1 - OPACITY) * _TYPICAL_GREY).astype(int).tolist()
+
+
+def _sheet(scale: Classes | ColourScale, lines: Sequence[str], mpp: float | None) -> Image.Image:
+    width, font = _WIDTH, ImageFont.truetype(_FONT, _FONT_SIZE)
     if isinstance(scale, Classes):
         key = _class_key(scale, font, width - 2 * _MARGIN - (_SCALE_BAR_ROOM if mpp else 0))
     else:
@@ -33,14 +47,14 @@ def draw_legend(
     sheet, draw = _blank(width, 2 * _MARGIN + key.height + len(lines) * _LINE, font)
     sheet.paste(key, (_MARGIN, _MARGIN))
     if mpp:
-        micrometres = 10 ** np.floor(np.log10(mpp * _LEAST_WIDTH / 5))
+        micrometres = 10 ** np.floor(np.log10(mpp * _WIDTH / 5))
         start = width - _MARGIN - micrometres / mpp
         draw.rectangle((start, _MARGIN + 14, width - _MARGIN, _MARGIN + 22), "black")
         length = f"{micrometres / 1000:g} mm  " if micrometres >= 1000 else f"{micrometres:g} µm  "
         draw.text((start, _MARGIN), length, "black", anchor="ra")
     for number, line in enumerate(lines):
         draw.text((_MARGIN, _MARGIN + key.height + number * _LINE), line, "black")
-    return np.asarray(sheet)
+    return sheet
 
 
 def _colour_bar(scale: ColourScale, font: ImageFont.FreeTypeFont) -> Image.Image:
@@ -59,10 +73,10 @@ def _class_key(classes: Classes, font: ImageFont.FreeTypeFont, width: int) -> Im
     columns, unnamed = max(1, width // step), len(classes.names) - len(names)
     rows = max(1, -(-len(names) // columns))
     key, draw = _blank(max(width, step), (rows + bool(unnamed)) * _LINE, font)
-    as_on_maps = (OPACITY * classes.colours + (1 - OPACITY) * _TYPICAL_GREY).astype(int).tolist()
+    colours = as_on_maps(classes.colours)
     for number, name in enumerate(names):
         left, top = number % columns * step, number // columns * _LINE
-        draw.rectangle((left, top + 2, left + _FONT_SIZE, top + 2 + _FONT_SIZE), tuple(as_on_maps[number]))
+        draw.rectangle((left, top + 2, left + _FONT_SIZE, top + 2 + _FONT_SIZE), tuple(colours[number]))
         draw.text((left + _LINE, top), name, "black")
     if unnamed:
         draw.text((0, rows * _LINE), f"and {unnamed:,} more classes", "black")

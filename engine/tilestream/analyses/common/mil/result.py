@@ -3,6 +3,7 @@
 from abc import abstractmethod
 
 from ....core.errors import InputError
+from ..blocks import Block, Collapsed, Picture, TableBlock
 from ..result import AnalysisResult
 from .stored import FoldModels
 
@@ -19,6 +20,13 @@ class ModelResult(AnalysisResult):
     def _refuse_model_name(self, name: str | None) -> None:
         if name:
             raise InputError(f"a result of `{self.kind}` has only one kind of model; leave out --model-name")
+
+    def _fold_block(self, table: TableBlock) -> Collapsed:
+        blocks: list[Block] = [table]
+        if self._has("validation.png"):
+            caption = "Each fold kept the model with the lowest loss on its validation patients."
+            blocks.append(Picture(self.path / "validation.png", caption, 420))
+        return Collapsed("Metrics of each fold", blocks)
 
     def _has(self, file: str) -> bool:
         return file in self.facts["files"]
