@@ -16,6 +16,7 @@ from shapely import affinity
 from ...core import limits
 from ...core.errors import SlideError, one_line
 from ...core.parsing import count_characters, scan_xml
+from ...slides.reader import Bounds
 
 ANNOTATION_EXTENSIONS = (".geojson", ".json", ".xml", ".annotations")
 
@@ -46,6 +47,11 @@ class Annotations:
     remarks: Counter[str] = field(default_factory=Counter)
     area_gained: float = 0.0
     """The area that repairs added, in square pixels."""
+
+    def origin(self, frame: str, bounds: Bounds | None) -> tuple[int, int] | None:
+        """The corner of the scanned area if the coordinates are counted from it, as the option `frame` decides."""
+        from_bounds = frame == "bounds" or (frame == "auto" and self.is_from_qupath)
+        return (bounds[0], bounds[1]) if from_bounds and bounds else None
 
     def valid(self, shape: shapely.Geometry | None) -> shapely.Geometry | None:
         """A valid area, or None for a point or a line."""
