@@ -83,10 +83,10 @@ def test_the_preview_in_a_real_vsi_never_opens(tmp_path, real_data, reader):
 def test_every_real_awkward_file_is_accounted_for(real_data):
     found = errors(real_data / "awkward")
     failed = {name: error for name, error in found.items() if error}
-    assert failed.keys() == {"jpeg-ls", "orientation-6", "vsi-ets-test-jpg2k.vsi"}
+    assert failed.keys() == {"orientation-6", "vsi-ets-test-jpg2k.vsi"}
     assert all("not supported" in error and "damaged" not in error for error in failed.values())
     assert found.keys() - failed.keys() == {
-        *("bioformats-jpeg2000", "bioformats-planar-jpeg", "dicom-no-extension", "grey-alpha-jpeg"),
+        *("bioformats-jpeg2000", "bioformats-planar-jpeg", "dicom-no-extension", "grey-alpha-jpeg", "jpeg-ls"),
         *("rgb-as-channels", "two-scenes", "two-scenes.scene-2"),
     }
 
@@ -127,7 +127,7 @@ def test_the_id_of_a_dicom_series_does_not_depend_on_its_neighbours(tmp_path, ti
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"syntax": uid.JPEGLSLossless}, "JPEG-LS"),
+        ({"syntax": uid.RLELossless}, "RLE"),
         ({"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2"}, "MONOCHROME2"),
         ({"SOPClassUID": uid.CTImageStorage}, "CT Image"),
     ],

@@ -13,8 +13,8 @@ from tests.support.fuzz import mutants, reads_or_fails_cleanly
 from tests.support.ndpi import add_image, intervals_of, write_ndpi
 from tilestream.demo.ndpi import NdpiWriter, image_tags, interval_tags, write_large_ndpi
 from tilestream.slides.decoding import decode
-from tilestream.slides.formats.ndpi import reader as ndpi_reader
-from tilestream.slides.formats.ndpi.reader import Tag, directories
+from tilestream.slides.formats.ndpi import strip
+from tilestream.slides.formats.ndpi.directories import Tag, directories
 from tilestream.slides.reader import unpack_places
 
 
@@ -82,7 +82,7 @@ def shift_starts(tags):
     ],
 )
 def test_markers_are_searched_for_when_their_list_is_missing_or_wrong(tmp_path, tissue, monkeypatch, edit):
-    monkeypatch.setattr(ndpi_reader, "_SEARCH_BYTES", 7)
+    monkeypatch.setattr(strip, "_SEARCH_BYTES", 7)
     whole, edited = (write_ndpi(tmp_path / f"{n}.ndpi", tissue[:64, :512], edit=e) for n, e in enumerate([None, edit]))
     assert difference(read_all(edited), read_all(whole)) == 0
 

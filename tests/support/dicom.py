@@ -1,8 +1,10 @@
 """Makes DICOM slides of every layout."""
 
 import struct
+from itertools import accumulate
+from uuid import UUID
 
-from pydicom import uid
+from pydicom import dcmread, uid
 
 from tests.support.files import jpeg, reduced, tiles_of
 from tilestream.demo.dicom import FRAME, PIXEL_DATA, items, level_header, offset_tables
@@ -34,6 +36,42 @@ def write_instance(
         file.write(EMPTY_TABLE if table == "empty" else offset_tables(frames, extended=table == "extended"))
         file.writelines(items(frames if fragments == 1 else [p for f in frames for p in (f[:100], f[100:])]))
     return path
+
+
+def make_dual(path, frames, bigtiff=False, edit=None):
+    """Make a file with no offset table a TIFF too, as the Imaging Data Commons does: the TIFF header goes into the
+    preamble, and the directory into the trailing padding. `edit` may change the list of offsets in place."""
+    data, header = path.read_bytes(), dcmread(path, stop_before_pixels=True)
+    lengths = [len(item) for item in items(frames)][:-1]
+    offsets = list(accumulate(lengths[:-1], initial=data.index(EMPTY_TABLE) + len(EMPTY_TABLE) + 8))
+    if edit:
+        edit(offsets)
+    sizes = header.TotalPixelMatrixColumns, header.TotalPixelMatrixRows, header.Columns, header.Rows
+    tags = {258: [8], 259: [7], 262: [6], 277: [3], 324: offsets, 325: [*map(len, frames)]}
+    tags |= {tag: [size] for tag, size in zip((256, 257, 322, 323), sizes, strict=True)}
+    word, kind, tally = ("Q", 16, "Q") if bigtiff else ("I", 4, "H")
+    at, entries, arrays = len(data) + 12, b"", b""
+    arrays_at = at + struct.calcsize(f"<{tally}{f'HH{word}{word}' * len(tags)}{word}")
+    for tag, values in sorted(tags.items()):
+        value = values[0] if len(values) == 1 else arrays_at + len(arrays)
+        entries += struct.pack(f"<HH{word}{word}", tag, kind, len(values), value)
+        arrays += struct.pack(f"<{len(values)}{word}", *values) * (len(values) > 1)
+    padding = struct.pack(f"<{tally}", len(tags)) + entries + struct.pack(f"<{word}", 0) + arrays
+    start = struct.pack("<4sHHQ", b"II+\0", 8, 0, at) if bigtiff else struct.pack("<4sI", b"II*\0", at)
+    path.write_bytes(start + data[len(start) :] + b"\xfc\xff\xfc\xffOB\0\0" + struct.pack("<I", len(padding)) + padding)
+    return path
+
+
+def write_idc_series(root, pixels, number=1, factors=(1, 2, 4), **options):
+    """A folder as the Imaging Data Commons has it. Returns its files: a black label, which sorts first, and the levels."""
+    (folder := root / str(UUID(int=number))).mkdir(parents=True)
+    paths = [folder / f"{UUID(int=number << 8 | n)}.dcm" for n in range(1 + len(factors))]
+    options |= {"series": f"1.{number}", "table": "empty"}
+    write_instance(paths[0], 0 * pixels[:256, :256], ImageType=["ORIGINAL", "PRIMARY", "LABEL", "NONE"], **options)
+    for path, factor in zip(paths[1:], factors, strict=True):
+        frames = frames_of(level := reduced(pixels, factor))
+        make_dual(write_instance(path, level, frames, mpp=0.5 * factor, **options), frames, bigtiff=factor == 1)
+    return paths
 
 
 def write_series(folder, pixels, name="a", factors=(1, 4), **options):

@@ -15,7 +15,7 @@ TableLike = Union[StrPath, "DataFrame"]
 Tables = TableLike | Iterable[TableLike]
 SlideInputs = Union[TableLike, "Slide", Iterable[Union[StrPath, "Slide"]]]
 
-SLIDES_HELP = "Slide files, folders, s3:// or gs:// URLs, or a table with a path column."
+SLIDES_HELP = "Slide files, folders, URLs, a GDC or IDC manifest, or a table with a path column."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
@@ -14,7 +14,8 @@ from ..core.errors import InputError, SlideError
 from ..core.parsing import parse_number
 from ..core.settings import as_list
 from ..slides.files import real_name, scene_id, slide_id
-from ..slides.formats.dicom.series import series_of
+from ..slides.formats.dicom.remote import map_together, series_by_instance
+from ..slides.formats.dicom.series import has_no_extension, may_be_dicom, series_of
 from ..slides.formats.table import (
     MAGIC_BYTES,
     SINGLE_SCENE_EXTENSIONS,
@@ -26,11 +27,12 @@ from ..slides.formats.unsupported import is_ome_zarr, vsi_folder
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide
 from ..storage.urls import Location, StoreError, Url, fetch, locate, read_spans
+from .manifests import GDC_COLUMNS, gdc_files, is_gdc_manifest, s5cmd_urls
 from .patients import patients_of_rows
 from .settings import TableLike
-from .tables import is_frame, is_missing, is_table, read_table
+from .tables import Table, is_frame, is_missing, is_table, read_table
 
-_HEADER_READERS, _HEADER_TIMEOUT_S = 16, 60.0
+_HEADER_READERS, _HEADER_TIMEOUT_S = 64, 60.0
 
 # The pictures of a run or an analysis, and a MIRAX slide's parts, are not slides.
 _NO_SLIDES_BESIDE, _RUN_PICTURES = ("run.json", "tilestream-result.json", "Slidedat.ini"), ("masks", "tiles")
@@ -53,6 +55,8 @@ class SlideSource:
     """A second patient, if another row of the table disagrees."""
     scene: int = 1
     """Which scene of the file it is, counting from the largest."""
+    is_from_prefix: bool = field(default=False, compare=False, repr=False)
+    """Whether the search of a prefix found it, and so found the objects beside it too."""
 
     @cached_property
     def id(self) -> str:
@@ -77,16 +81,49 @@ def list_slides(slides: Slides) -> list[SlideSource]:
     """
     items = [slides] if isinstance(slides, Url | Slide | SlideSource) else as_list(slides)
     listed = [(source, not isinstance(item, Slide | SlideSource)) for item in items for source in _expand(item)]
-    scene_counts = _scene_counts({source.path for source, is_whole_file in listed if is_whole_file})
+    listed = _with_remote_series(listed)
+    scene_counts = _scene_counts({source.path for source, is_whole in listed if is_whole and not source.refusal})
     by_file: dict[tuple[str, str], SlideSource] = {}
     for whole, is_whole_file in listed:
-        for source in _scenes(whole, scene_counts[whole.path]) if is_whole_file else [whole]:
+        for source in _scenes(whole, scene_counts[whole.path]) if is_whole_file and not whole.refusal else [whole]:
             key = source.id, real_name(source.path)
             by_file[key] = _merged(by_file.get(key, source), source)
     if not by_file:
-        names = ", ".join("the DataFrame" if is_frame(item) else str(item) for item in items)
+        names = ", ".join("the DataFrame" if is_frame(item) else str(locate(item)) for item in items)
         raise InputError(f"no slides in {names or 'an empty list'}; give slide files, folders or a table")
     return _mark_clashes(list(by_file.values()))
+
+
+def _with_remote_series(listed: list[tuple[SlideSource, bool]]) -> list[tuple[SlideSource, bool]]:
+    """Replace the URL of each DICOM instance with that of its series. Several instances then count as one slide."""
+    given = [
+        (source.path, source.is_from_prefix)
+        for source, is_whole_file in listed
+        if is_whole_file and isinstance(source.path, Url) and not source.refusal and _may_be_instance(source.path)
+    ]
+    last = {url: url for url, _ in given}
+    ambiguous = {url for url, _ in given if _differ_only_in_secrets(url, last[url])}
+    # In a bucket, one instance stands for its whole series, so its folder is listed.
+    folders = {url.folder for url, is_from_prefix in given if url.can_list and not is_from_prefix}
+    series = series_by_instance(last.keys() - ambiguous, folders)
+
+    def resolved(source: SlideSource) -> SlideSource:
+        if not isinstance(source.path, Url) or not (found := series.get(source.path)):
+            return source
+        return replace(source, path=found.url, refusal=source.refusal or found.fault)
+
+    return [(resolved(source) if is_whole_file else source, is_whole_file) for source, is_whole_file in listed]
+
+
+def _may_be_instance(url: Url) -> bool:
+    return not url.parts and not url.key.endswith("/") and may_be_dicom(url.name)
+
+
+def _differ_only_in_secrets(first: Location, again: Location) -> bool:
+    """Whether two equal URLs may be different files, as with `download?token=A` and `download?token=B`."""
+    if not isinstance(first, Url) or not isinstance(again, Url) or has_slide_extension(first.name):
+        return False
+    return first.secrets != again.secrets
 
 
 def _scene_counts(paths: set[Location]) -> dict[Location, int | None]:
@@ -114,6 +151,9 @@ def _scenes(source: SlideSource, count: int | None) -> list[SlideSource]:
 
 def _merged(first: SlideSource, again: SlideSource) -> SlideSource:
     """Combine what two listings of one file say."""
+    if _differ_only_in_secrets(first.path, again.path):
+        cause = f"two URLs of {first.path} differ only in their signature or token, and may be different files"
+        first = replace(first, refusal=f"{cause}; add #name=FILE to each")
     if first.mpp is None:
         first = replace(first, mpp=again.mpp)
     elif again.mpp not in (None, first.mpp):
@@ -133,15 +173,33 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
     if is_frame(item):
         return _from_table(item)
     if isinstance(path := locate(item), Url):
-        return map(SlideSource, _search_url(path))
+        return _from_url(path)
     path = path.expanduser()
     if path.is_dir():
         return map(SlideSource, _search_folder(path))
+    if (prefixes := s5cmd_urls(path)) is not None:
+        return [source for found in map_together(_from_manifest_line, prefixes) for source in found]
     return _from_table(path) if is_table(path) else [SlideSource(path)]
 
 
+def _from_url(url: Url) -> list[SlideSource]:
+    return [SlideSource(each, is_from_prefix=each != url) for each in _search_url(url)]
+
+
+def _from_manifest_line(url: Url) -> list[SlideSource]:
+    """The slides of one line of a manifest. A line that gives none is listed with the reason."""
+    try:
+        found = _from_url(url)
+    except StoreError as error:
+        return [SlideSource(url, refusal=str(error))]
+    return found or [SlideSource(url, refusal=f"there is no slide under {url}; check the URL")]
+
+
 def _from_table(source: TableLike) -> Iterator[SlideSource]:
-    table = read_table(source, ["path"])
+    table = _read_slide_table(source)
+    if "path" not in table.columns:
+        yield from (SlideSource(url, refusal=refusal) for url, refusal in gdc_files(table))
+        return
     patients = patients_of_rows(table, "path")
     for row, name in enumerate(table.columns["path"]):
         stated = table.columns["mpp"][row] if "mpp" in table.columns else ""
@@ -157,6 +215,17 @@ def _from_table(source: TableLike) -> Iterator[SlideSource]:
         yield SlideSource(path, mpp, patient_id=patients[row])
 
 
+def _read_slide_table(source: TableLike) -> Table:
+    """A table with a path column, or else a GDC manifest."""
+    try:
+        return read_table(source, ["path"])
+    except InputError:
+        with suppress(InputError):
+            if is_gdc_manifest(table := read_table(source, GDC_COLUMNS)):
+                return table
+        raise
+
+
 def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:
     # Ids name files, and some file systems ignore letter case.
     by_id = defaultdict(list)
@@ -170,6 +239,7 @@ def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:
         shown = " and ".join(paths[:3]) + (" and more" if len(paths) > 3 else "")
         is_dicom = isinstance(source.path, Path) and series_of(source.path) is not None
         remedy = "rename all but one, or give each DICOM series its own folder" if is_dicom else "rename all but one"
+        remedy = "add #name=FILE to each URL" if isinstance(source.path, Url) else remedy
         return replace(source, refusal=f"{shown} have the same id; {remedy}")
 
     return [marked(source) for source in sources]
@@ -194,8 +264,7 @@ def _search_folder(folder: Path, parents: frozenset[Path] = frozenset()) -> Iter
             if entry.name not in skipped and not any((entry / name).exists() for name in _NO_SLIDES_BESIDE):
                 yield from _search_folder(entry, parents | {real})
         elif _is_slide_file(entry) and not _is_vms_part(entry.name, vms_stems):
-            may_be_dicom = entry.suffix.lower() in (".dcm", ".dicom") or _has_no_extension(entry.name)
-            series = series_of(entry) if may_be_dicom else None
+            series = series_of(entry) if may_be_dicom(entry.name) else None
             if series is None or series not in series_seen:
                 yield entry
             series_seen.add(series)
@@ -208,6 +277,8 @@ def _search_url(url: Url) -> list[Url]:
         return [url]
     if is_table(Path(url.name)):
         raise InputError(f"{url} is a table, which is not read by URL; download it, and keep URLs in its path column")
+    if not (url.can_list or url.key.endswith("/")):
+        return [url]
     try:
         found = url.below()
     except StoreError:
@@ -231,7 +302,7 @@ def _search_url(url: Url) -> list[Url]:
         for name in sorted(found)
         if not any(part.startswith(".") for part in name.parts) and skipped.isdisjoint(name.parents)
     ]
-    unnamed = [each for each in visible if _has_no_extension(each.name)]
+    unnamed = [each for each in visible if has_no_extension(each.name)]
     starts = fetch([(each, (0, MAGIC_BYTES)) for each in unnamed])
     by_content = {
         each
@@ -245,14 +316,9 @@ def _is_slide_file(path: Path) -> bool:
     if has_slide_extension(path.name):
         return True
     with suppress(OSError):
-        if _has_no_extension(path.name) and path.is_file():  # Opening a pipe would block.
+        if has_no_extension(path.name) and path.is_file():  # Opening a pipe would block.
             return starts_as_slide(read_spans(path, [(0, MAGIC_BYTES)])[0])
     return False
-
-
-def _has_no_extension(name: str) -> bool:
-    """DICOM files are often named by a UID, whose last number is not an extension. DICOMDIR is only an index."""
-    return name.upper() != "DICOMDIR" and ("." not in name or name.rpartition(".")[2].isdigit())
 
 
 def _is_vms_part(name: str, vms_stems: list[str]) -> bool:

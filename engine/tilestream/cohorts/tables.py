@@ -108,6 +108,14 @@ def read_table(source: TableLike, any_of: Collection[str], remedy: str = "add a 
     raise InputError(f"{path} has no {' or '.join(map(repr, list(any_of)[:3]))} column; {remedy}")
 
 
+def read_text(path: Path) -> str:
+    """A list that is not a table, in whatever encoding it was saved."""
+    try:
+        return _read_text(path)[0]
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({one_line(error)}); check the path") from error
+
+
 def read_sheets(source: TableLike) -> list[bytes]:
     """A matrix that is too large to keep as cells, as UTF-8 text. A workbook gives one CSV text for each sheet."""
     if is_frame(source):

@@ -12,6 +12,7 @@ from pathlib import Path
 from ..cohorts.slide_list import SlideSource, list_slides
 from ..core.errors import InputError
 from ..core.threads import core_count
+from ..runs.decisions import connect_runs
 from ..runs.progress import JobProgress, WrittenRun
 from ..runs.tile_lists import TableTileLists, TileLists, open_tile_lists
 from ..runs.writer import cannot_write
@@ -81,8 +82,10 @@ def _fill_runs(config: EmbedConfig | TileConfig, specs: list[RunSpec]) -> Writte
                 )
             _note_unused_rows(tile_lists, listed, progress)
             # The slides are fingerprinted while the first worker loads its model.
-            states = fingerprint_slides(_shard(listed, *workers.shard_of), regions, tile_lists, workers.timeout)
+            own, folders = _shard(listed, *workers.shard_of), [spec.out for spec in specs]
+            states = fingerprint_slides(own, regions, tile_lists, workers.timeout, folders)
             tracker.open(supervisor.wait_until_ready())
+            connect_runs(folders, config.coords_from)
             by_run = [
                 compare_with_run(states, each.run, tiles, config.redo, workers.timeout) for each in tracker.writers
             ]

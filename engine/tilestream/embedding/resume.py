@@ -1,6 +1,6 @@
 """Decides, for each slide given to a job, whether the run already holds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
@@ -8,14 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from ..cohorts.slide_list import SlideSource
-from ..core.errors import SlideError, one_line
+from ..core.errors import InputError, SlideError, one_line
 from ..runs.run import FIRST_DETECTOR, Record, Run
 from ..runs.tile_lists import TileLists
 from ..runs.writer import id_conflict_message
 from ..slides.files import real_name
 from ..slides.fingerprint import Fingerprint, pixel_fingerprint, structure_fingerprint
+from ..slides.formats.dicom.series import is_idc_instance, series_version
 from ..slides.slide import MPP_FROM_OPTION, MPP_GIVEN, Slide
-from ..storage.urls import Location, StoreError, locate
+from ..storage.gdc import is_gdc
+from ..storage.urls import Location, MissingObjectError, StoreError, Url, locate
 from ..stream.slide_report import SlideReport
 from ..tiling.regions.regions import RegionSelector
 from ..tiling.settings import TileSettings
@@ -23,6 +25,7 @@ from . import version_0_3
 from .timeouts import map_with_timeout
 
 _OUTLINE_SETTINGS = ("masks", "annotations", "classes", "exclude_classes", "frame")
+_THREADS_FOR_FILES, _THREADS_FOR_URLS = 16, 64
 
 
 @dataclass(frozen=True)
@@ -83,13 +86,24 @@ class _Match(Enum):
 
 
 def fingerprint_slides(
-    sources: list[SlideSource], regions: RegionSelector, tile_lists: TileLists | None, timeout: float
+    sources: list[SlideSource],
+    regions: RegionSelector,
+    tile_lists: TileLists | None,
+    timeout: float,
+    folders: Sequence[Path] = (),
 ) -> list[ResumeState]:
-    """Fingerprint each slide's file, masks, annotations and tile list."""
+    """Fingerprint each slide's file, masks, annotations and tile list. `folders` are the runs that may resume."""
+    runs = []
+    for folder in folders:
+        with suppress(InputError):
+            runs.append(Run(folder))
 
     def fingerprint(state: ResumeState) -> ResumeState:
+        if state.source.refusal and isinstance(state.source.path, Url):
+            return replace(state, refusal=state.source.refusal)
         try:
-            state = replace(state, fingerprint=Fingerprint.of(state.source.path))
+            found = _recorded_fingerprint(state.source, runs) or Fingerprint.of(state.source.path)
+            state = replace(state, fingerprint=found)
         except StoreError as error:
             return replace(state, refusal=str(error))
         except OSError:
@@ -102,6 +116,26 @@ def fingerprint_slides(
             return replace(state, selection_error=one_line(error))
 
     return _for_each(fingerprint, [ResumeState(source) for source in sources], timeout)
+
+
+def _recorded_fingerprint(source: SlideSource, runs: list[Run]) -> Fingerprint | None:
+    """A run's fingerprint of a remote slide, if the store states the same version. Sampling takes nine requests."""
+    if not isinstance(url := source.path, Url):
+        return None
+    records = (run.record(source.id) for run in runs)
+    stored = next((each["source"] for each in records if each and each["source"] and each["path"] == str(url)), None)
+    if not stored:
+        return None
+    if url.can_list and is_idc_instance(url):  # One listing states the versions of all the instances.
+        return Fingerprint(**stored) if series_version(url) == stored.get("series") else None
+    try:
+        version = url.stat().st_mtime_ns
+    except MissingObjectError:  # A prefix, such as an OME-Zarr, has no version of its own.
+        return None
+    # It is 0 if the server states none.
+    if version != stored["modified_ns"] or not (version or is_gdc(str(url))):
+        return None
+    return Fingerprint(stored["content"], version, series_version(url))
 
 
 def compare_with_run(
@@ -126,7 +160,8 @@ def _for_each(
     function: Callable[[ResumeState], ResumeState], states: list[ResumeState], timeout: float
 ) -> list[ResumeState]:
     refusal = f"reading it has hung for {timeout:g} s (--timeout); check its storage"
-    return map_with_timeout(function, states, timeout, partial(replace, refusal=refusal))
+    threads = _THREADS_FOR_URLS if any(isinstance(each.source.path, Url) for each in states) else _THREADS_FOR_FILES
+    return map_with_timeout(function, states, timeout, partial(replace, refusal=refusal), threads)
 
 
 def _decide(state: ResumeState, run: Run, selected: Run, slide_mpp: float | None, redo: bool) -> ResumeState:

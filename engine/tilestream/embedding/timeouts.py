@@ -11,11 +11,13 @@ from ..core.errors import InputError
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
-_THREADS = 16
-
 
 def map_with_timeout(
-    function: Callable[[Item], Answer], items: Sequence[Item], timeout: float, if_hung: Callable[[Item], Answer]
+    function: Callable[[Item], Answer],
+    items: Sequence[Item],
+    timeout: float,
+    if_hung: Callable[[Item], Answer],
+    threads: int = 16,
 ) -> list[Answer]:
     """Return `function(item)` for each item, or `if_hung(item)` if it gives no answer within `timeout` seconds.
 
@@ -34,7 +36,7 @@ def map_with_timeout(
 
     while len(answers) < len(items):
         answered_before = len(answers)
-        for _ in range(min(_THREADS, len(items) - len(answers))):
+        for _ in range(min(threads, len(items) - len(answers))):
             threading.Thread(target=work, daemon=True, name="tilestream-files").start()
         with suppress(queue.Empty):
             while len(answers) < len(items):

@@ -69,7 +69,7 @@ def known_fault(record: Record, source: SlideSource, selected: Run) -> str:
 def _colour_fault(source: SlideSource) -> str:
     path = source.path
     with (
-        path.open("rb") if isinstance(path, Path) else HeaderFile(path, path.stat().st_size) as file,
+        path.open("rb") if isinstance(path, Path) else HeaderFile.open(path) as file,
         TiffFile(cast(BinaryIO, file), offset=0) as tiff,
     ):
         pages = choose_image(tiff, directories(tiff), source.scene).pages

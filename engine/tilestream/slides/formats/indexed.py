@@ -1,16 +1,15 @@
 """A reader that indexes each level when it is first used, and leaves to OpenSlide those that it cannot."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
-from ...core.arrays import BoolArray, Indices, Pixels
-from ...core.errors import SlideError, one_line
-from ...storage.indexed_file import IndexedFile, unreadable
+from ...core.arrays import BoolArray, Indices
+from ...core.errors import SlideError
+from ...storage.indexed_file import IndexedFile
+from ...storage.urls import Location
 from ..reader import UNSCANNED, Codec, Decoder, Header, Reader, TileIndex, unpack_places
 from .openslide import OpenSlideReader
 
@@ -25,7 +24,7 @@ class IndexedReader(Reader):
     name = OpenSlideReader.name  # which decodes whatever has no index
 
     def __init__(
-        self, path: Path, header: Header, codecs: dict[int, Codec], openslide: OpenSlideReader | None = None
+        self, path: Location, header: Header, codecs: dict[int, Codec], openslide: OpenSlideReader | None = None
     ) -> None:
         self.path, self.header, self._codecs, self._openslide = path, header, codecs, openslide
         self._indexes: dict[int, TileIndex] = {}
@@ -51,27 +50,24 @@ class IndexedReader(Reader):
         return index.places[tiles] == UNSCANNED if index else super().unscanned(level, tiles)
 
     def decoder(self, level: int, tiles: Indices) -> Decoder:
-        # These import Numba, which is slow and is not needed for reading headers.
-        from ...storage.byte_ranges import read_ranges
+        # This imports Numba, which is slow and is not needed for reading headers.
         from ..decoding.cpu import decode_stored
 
         index = self.tile_index(level)
         if not index or (index.places[tiles] <= UNSCANNED).any():
             openslide, geometry = self._openslide_for(level), self.header.levels[level]
             return lambda position, _: openslide.read_box(level, *geometry.tile_box(tiles[position]))
-        offsets, counts = unpack_places(index.places[tiles])
-        buffer, starts = read_ranges(index.file, offsets, counts)
-
-        def decode(position: int, out: Pixels) -> Pixels:
-            return decode_stored(index, buffer[starts[position] :][: counts[position]].tobytes(), out)
-
-        return decode
+        stored = read_places(index.file, index.places[tiles])
+        return lambda position, out: decode_stored(index, stored(position), out)
 
     def close(self) -> None:
         if self._openslide:
             self._openslide.close()
 
     def _openslide_for(self, level: int) -> OpenSlideReader:
+        if not isinstance(self.path, Path):
+            reason = self.header.unindexed.get(level, "a tile is too large")
+            raise SlideError(f"level {level} is not read by URL, because {reason}; download this slide")
         self._openslide = self._openslide or OpenSlideReader(self.path)
         ours, theirs = (
             [(each.width, each.height) for each in reader.header.levels] for reader in (self, self._openslide)
@@ -81,21 +77,13 @@ class IndexedReader(Reader):
         return self._openslide
 
 
-@contextmanager
-def opened(file: IndexedFile) -> Iterator[BinaryIO]:
-    """Open a file whose header was read earlier, or raise `SlideError` if it has changed since."""
-    if fault := file.fault():
-        raise SlideError(fault)
-    try:
-        with Path(str(file.path)).open("rb") as handle:
-            yield handle
-    except OSError as error:
-        raise SlideError(unreadable(one_line(error))) from error
+def read_places(file: IndexedFile, places: Indices) -> Callable[[int], bytes]:
+    """Read these entries of a tile index. Returns a function from a position in `places` to that tile's bytes."""
+    from ...storage.byte_ranges import read_ranges  # with Numba
 
-
-def read_at(handle: BinaryIO, offset: int, count: int) -> bytes:
-    handle.seek(offset)
-    return handle.read(count)
+    offsets, counts = unpack_places(places)
+    buffer, starts = read_ranges(file, offsets, counts)
+    return lambda position: buffer[starts[position] :][: counts[position]].tobytes()
 
 
 def probes(count: int) -> list[int]:

@@ -3,28 +3,52 @@
 import re
 import struct
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, BinaryIO
+from functools import lru_cache, partial
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from pydicom import Dataset, uid
+from tifffile import TiffFile
 
 from ....core.arrays import BoolArray, Indices
 from ....core.errors import SlideError, one_line
 from ....core.parsing import parse_number
 from ....storage.indexed_file import IndexedFile
-from ....storage.urls import Location
-from ...reader import UNSCANNED, Codec, Header, Level, OpenRequest, PixelSize, Reader, TileIndex, pack_places
-from ..indexed import IndexedReader, UnknownLayoutError, opened, probes, read_at, unwrapped
+from ....storage.urls import Location, Url
+from ...reader import (
+    UNSCANNED,
+    Codec,
+    Decoder,
+    Header,
+    Level,
+    OpenRequest,
+    PixelSize,
+    Reader,
+    TileIndex,
+    pack_places,
+)
+from ..headers import check_search, opened, opened_as_is, prefetch, read_at, read_each
+from ..indexed import IndexedReader, UnknownLayoutError, probes, read_places, unwrapped
 from ..openslide import OpenSlideReader
+from ..tiff.pyramid import check_extent
 from ..unsupported import CONVERT
-from .series import read_header, series_files, series_of
+from .remote import map_together
+from .series import listed_instances, read_header, series_files, series_in, series_of
+
+FrameCodec = Codec | Literal["jpegls"]
 
 # The per-frame groups come next, and pydicom would make a dozen objects of each frame's.
 _SHARED_GROUPS = 0x5200_9229
-_CODECS: dict[str, Codec] = {uid.JPEGBaseline8Bit: "jpeg", uid.JPEG2000Lossless: "jpeg2000", uid.JPEG2000: "jpeg2000"}
+_CODECS: dict[str, FrameCodec] = {
+    uid.JPEGBaseline8Bit: "jpeg",
+    uid.JPEG2000Lossless: "jpeg2000",
+    uid.JPEG2000: "jpeg2000",
+    uid.JPEGLSLossless: "jpegls",
+    uid.JPEGLSNearLossless: "jpegls",
+}
 # Uncompressed frames are read by OpenSlide.
 _TRANSFER_SYNTAXES = {*_CODECS, uid.ExplicitVRLittleEndian}
 _SOP_CLASS = 0x0008_0016
@@ -44,13 +68,18 @@ class Instance:
     frames: int
     focal_planes: int
     optical_paths: int
-    codec: Codec | None
+    codec: FrameCodec | None
     colour_model: str
     unsupported: str
     """What no reader can decode, if anything."""
     unindexed: str
     """Why the frames are left to OpenSlide, if they are."""
     header_end: int
+    is_tiled_full: bool
+    tiff_directory: int
+    """Where the first TIFF directory is, in a file that is also a TIFF. Otherwise it is 0."""
+    holds_last_frame: bool
+    """Whether the end of the frames was seen. Otherwise the file has a trailer or is truncated."""
     pixel_sizes: list[PixelSize]
     objective: float | None
     icc_profile: bytes | None
@@ -60,10 +89,10 @@ def damaged(path: Location, cause: str) -> SlideError:
     return SlideError(f"the DICOM file {path.name} is truncated or damaged ({cause}); download or copy it again")
 
 
-def not_a_slide(path: Path) -> SlideError:
-    """The error for a DICOM file that OpenSlide does not recognise."""
+def not_a_slide(path: Location, handle: BinaryIO) -> SlideError:
+    """The error for a DICOM file that is not a whole-slide image."""
     with suppress(Exception):
-        header = read_header(path, _SOP_CLASS)[0]
+        header = read_header(handle, _SOP_CLASS)[0]
         if (kind := header.SOPClassUID) != uid.VLWholeSlideMicroscopyImageStorage:
             return SlideError(
                 f"this DICOM file is not a whole-slide image but {kind.name}, which is not supported; "
@@ -72,20 +101,38 @@ def not_a_slide(path: Path) -> SlideError:
     return damaged(path, "its header is incomplete")
 
 
-def read_level(path: Path) -> Instance | None:
-    """Read a file's header. Returns None for a label, an overview, a thumbnail or anything else but a level."""
+def read_level(source: Location | IndexedFile, series: str) -> Instance | None:
+    """Read a file's header. Returns None for a label, an overview or anything else but a level of this series."""
+    path = source.path if isinstance(source, IndexedFile) else source
     try:
-        file = IndexedFile.of(path)
-        header, end = read_header(path, _SHARED_GROUPS)
-        is_slide = header.file_meta.MediaStorageSOPClassUID == uid.VLWholeSlideMicroscopyImageStorage
-        return _describe(file, header, end) if is_slide and header.ImageType[2].strip() == "VOLUME" else None
+        with opened_as_is(source) as (file, handle):
+            last_item = max(0, file.size - len(END_OF_ITEMS))
+            prefetch(handle, [(0, min(_FIRST_READ, file.size)), (last_item, file.size)])
+            if series_in(handle) != series:
+                return None
+            header, end = read_header(handle, _SHARED_GROUPS)
+            if not _is_slide(header) or header.ImageType[2].strip() != "VOLUME":
+                return None
+            # In a file that is also a TIFF, the directory follows the frames.
+            directory = _tiff_directory(read_at(handle, 0, 16))
+            is_whole = end < directory < file.size or read_at(handle, last_item, len(END_OF_ITEMS)) == END_OF_ITEMS
+            return _describe(file, header, end, directory, is_whole)
     except SlideError:
         raise
     except Exception as error:  # pydicom parses a value when it is asked for, and fails with almost any type
         raise damaged(path, one_line(error)) from error
 
 
-def _describe(file: IndexedFile, header: Dataset, end: int) -> Instance:
+def _is_slide(header: Dataset) -> bool:
+    return bool(header.file_meta.MediaStorageSOPClassUID == uid.VLWholeSlideMicroscopyImageStorage)
+
+
+def _tiff_directory(preamble: bytes) -> int:
+    """A file that is both DICOM and TIFF has the TIFF header in DICOM's preamble."""
+    return int.from_bytes({b"II*\0": preamble[4:8], b"II+\0": preamble[8:16]}.get(preamble[:4], b""), "little")
+
+
+def _describe(file: IndexedFile, header: Dataset, end: int, tiff_directory: int, holds_last_frame: bool) -> Instance:
     width, height = int(header.TotalPixelMatrixColumns), int(header.TotalPixelMatrixRows)
     grid = Level(width, height, 1.0, int(header.Columns), int(header.Rows))
     frames = int(header.get("NumberOfFrames", 1))
@@ -108,6 +155,9 @@ def _describe(file: IndexedFile, header: Dataset, end: int) -> Instance:
         unsupported=_why_unsupported(header),
         unindexed=_why_unindexed(header, codec),
         header_end=end,
+        is_tiled_full=header.get("DimensionOrganizationType") == "TILED_FULL",
+        tiff_directory=tiff_directory,
+        holds_last_frame=holds_last_frame,
         pixel_sizes=_pixel_sizes(_numbers(measures, "PixelSpacing")),
         objective=next(iter(_numbers(optical_path, "ObjectiveLensPower")), None),
         icc_profile=profile if profile and isinstance(profile, bytes) else None,
@@ -121,7 +171,7 @@ def _why_unsupported(header: Dataset) -> str:
     return f"{bits}-bit {model} samples" if bits != 8 or int(header.SamplesPerPixel) != 3 else ""
 
 
-def _why_unindexed(header: Dataset, codec: Codec | None) -> str:
+def _why_unindexed(header: Dataset, codec: FrameCodec | None) -> str:
     if header.get("ConcatenationUID"):
         return "its frames are split over several files"
     if not codec:
@@ -152,6 +202,7 @@ ITEM, END_OF_ITEMS = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0\0\0\0\0"
 EXTENDED_OFFSETS = b"\xe0\x7f\x01\x00OV\0\0"
 
 _ITEM_HEADER = 8
+_EMPTY_TABLE_BYTES, _WALK_BYTES = 20, 1 << 23
 _PIXEL_DATA = re.compile(rb"\xe0\x7f\x10\x00O[BW]\0\0\xff\xff\xff\xff" + ITEM + rb"(.{4})", re.DOTALL)
 _POSITION = re.compile(rb"\x48\x00\x1e\x02SL\x04\x00(.{4})\x48\x00\x1f\x02SL\x04\x00(.{4})", re.DOTALL)
 _Z_OFFSET = re.compile(rb"\x40\x00\x4a\x07DS.\x00 *([-+.\deE]*)", re.DOTALL)
@@ -160,32 +211,53 @@ _FIRST_READ, _MOST_PER_FRAME, _MOST_BESIDES, _MOST_IN_ALL = 1 << 16, 4096, 1 << 
 _CODING_STYLE, _JPEG2000_HEAD = re.compile(rb"\xff\x52\x00.{5}(.)", re.DOTALL), 4096
 
 
-def ends_with_its_frames(instance: Instance) -> bool:
-    """Whether the file ends with its last frame. Otherwise it has a trailer or is truncated."""
-    with opened(instance.file) as handle:
-        return read_at(handle, instance.file.size - len(END_OF_ITEMS), len(END_OF_ITEMS)) == END_OF_ITEMS
-
-
-def index_frames(instance: Instance) -> TileIndex:
-    """Find each frame's bytes and its tile, or raise `UnknownLayoutError`.
+def index_frames(instance: Instance) -> tuple[Indices, bool]:
+    """Return `TileIndex.places` and whether the frames are YCbCr, or raise `UnknownLayoutError`.
 
     The few elements between the header and the pixels are found by their bytes, which the transfer syntax fixes.
     Parsing the groups of 100,000 frames would take minutes.
     """
-    assert instance.codec
     with opened(instance.file) as handle:
-        groups, table_at, table_bytes = _read_to_pixels(instance, handle)
-        first_item = table_at + table_bytes
-        listed = _listed_offsets(instance, handle, groups, table_at, table_bytes)
-        bounds = None if listed is None else _checked_bounds(instance, handle, first_item + listed)
-        if bounds is None:
-            bounds = _walked_bounds(instance, handle, first_item)
+        bounds, groups = _bounds_from_tiff(instance, handle), b""
+        if bounds is None or not instance.is_tiled_full:
+            groups, table_at, table_bytes = _read_to_pixels(instance, handle)
+            first_item = table_at + table_bytes
+            if bounds is None or bounds[0] != first_item:
+                listed = _listed_offsets(instance, handle, groups, table_at, table_bytes)
+                bounds = None if listed is None else _checked_bounds(instance, first_item + listed)
+            if bounds is None:
+                bounds = _walked_bounds(instance, handle, first_item)
         offsets, counts = bounds[:-1] + _ITEM_HEADER, np.diff(bounds) - _ITEM_HEADER
-        is_ycbcr = _is_ycbcr(instance, read_at(handle, int(offsets[counts.argmax()]), _JPEG2000_HEAD))
+        is_ycbcr = _is_ycbcr(instance, int(offsets[counts.argmax()]))
     tiles, frames = _frames_of_tiles(instance, groups)
     places = np.full(instance.grid.columns * instance.grid.rows, UNSCANNED)
     places[tiles] = pack_places(offsets[frames], counts[frames])
-    return TileIndex(instance.file, instance.codec, places, b"", is_ycbcr)
+    return places, is_ycbcr
+
+
+def _bounds_from_tiff(instance: Instance, handle: BinaryIO) -> Indices | None:
+    """`_checked_bounds` from the TIFF directory, for a file such as the Imaging Data Commons' that has no table."""
+    size, at = instance.file.size, instance.tiff_directory
+    if not 0 < at < size:
+        return None
+    # An offset and a length of each frame usually follow the directory.
+    prefetch(handle, [(0, 16), (at, min(at + 16 * instance.frames + _FIRST_READ, size))])
+    try:
+        check_extent(handle)
+        with TiffFile(handle, offset=0) as tiff:
+            page = tiff.pages.first
+            offsets, counts = np.array([page.dataoffsets, page.databytecounts], np.int64)
+    except Exception:  # The DICOM part may be intact. A fault of the storage is raised when `handle` is closed.
+        return None
+    order = np.argsort(offsets)
+    items, counts = offsets[order] - _ITEM_HEADER, counts[order]
+    if len(items) != instance.frames or items[0] < instance.header_end + _EMPTY_TABLE_BYTES:
+        return None
+    # Each frame must end where the next one's item begins, but for the padding to an even length.
+    if not np.isin(np.diff(items) - _ITEM_HEADER - counts[:-1], (0, 1)).all():
+        return None
+    before = _PIXEL_DATA.fullmatch(read_each(instance.file, [items[0] - _EMPTY_TABLE_BYTES], _EMPTY_TABLE_BYTES)[0])
+    return _checked_bounds(instance, items) if before and not any(before[1]) else None
 
 
 def _read_to_pixels(instance: Instance, handle: BinaryIO) -> tuple[bytes, int, int]:
@@ -193,7 +265,9 @@ def _read_to_pixels(instance: Instance, handle: BinaryIO) -> tuple[bytes, int, i
     most = min(_MOST_PER_FRAME * instance.frames + _MOST_BESIDES, _MOST_IN_ALL)
     data = read_at(handle, instance.header_end, _FIRST_READ)
     while not (found := _PIXEL_DATA.search(data)):
-        if len(data) >= most or not (more := handle.read(len(data))):
+        # A frame's groups take at least 128 bytes, so a long run of them needs only a few reads.
+        count = max(len(data), min(128 * instance.frames, most))
+        if len(data) >= most or not (more := handle.read(count)):
             raise damaged(instance.file.path, "it has no pixel data")
         data += more
     return data[: found.start()], instance.header_end + found.end(), int.from_bytes(found[1], "little")
@@ -212,20 +286,25 @@ def _listed_offsets(
     return None
 
 
-def _checked_bounds(instance: Instance, handle: BinaryIO, items: Indices) -> Indices | None:
+def _checked_bounds(instance: Instance, items: Indices) -> Indices | None:
     """Where the frames' items start and the last ends, or None if the table's offsets disagree with the file."""
     if (np.diff(items, append=instance.file.size) < _ITEM_HEADER).any():
         return None
-    bounds = np.append(items, _item_end(handle, int(items[-1])) or 0)
-    # If any frame is split into fragments, the longest is.
-    checked = [*probes(len(items)), int(np.diff(bounds).argmax())]
-    agree = all(_item_end(handle, int(bounds[frame])) == bounds[frame + 1] for frame in checked)
-    return bounds if agree and read_at(handle, int(bounds[-1]), len(END_OF_ITEMS)) == END_OF_ITEMS else None
+    # If any frame is split into fragments, the longest is. The last frame is always among the probes.
+    checked = [int(np.diff(items, append=items[-1]).argmax()), *probes(len(items))]
+    starts = items[checked].tolist()
+    ends = list(map(_item_end, starts, read_each(instance.file, starts, _ITEM_HEADER)))
+    bounds = np.append(items, ends[-1] or 0)
+    if ends != bounds[np.add(checked, 1)].tolist():
+        return None
+    return bounds if read_each(instance.file, [int(bounds[-1])], len(END_OF_ITEMS)) == [END_OF_ITEMS] else None
 
 
 def _walked_bounds(instance: Instance, handle: BinaryIO, first_item: int) -> Indices:
-    bounds = [first_item]
-    while (end := _item_end(handle, bounds[-1])) and end <= instance.file.size:
+    file, bounds = instance.file, [first_item]
+    check_search(file, file.size - first_item, f"{file.path.name} has no table of its frames")
+    header_at = _block_reader(file) if isinstance(file.path, Url) else partial(read_at, handle, count=_ITEM_HEADER)
+    while (end := _item_end(bounds[-1], header_at(bounds[-1]))) and end <= file.size:
         bounds.append(end)
         if len(bounds) > instance.frames + 1:
             raise UnknownLayoutError("its frames are split into fragments")
@@ -234,8 +313,17 @@ def _walked_bounds(instance: Instance, handle: BinaryIO, first_item: int) -> Ind
     return np.array(bounds)
 
 
-def _item_end(handle: BinaryIO, at: int) -> int | None:
-    header = read_at(handle, at, _ITEM_HEADER)
+def _block_reader(file: IndexedFile) -> Callable[[int], bytes]:
+    """Reads the headers of consecutive items from large blocks, because a request for each would take too long."""
+
+    @lru_cache(1)
+    def block(number: int) -> bytes:
+        return read_each(file, [number * _WALK_BYTES], _WALK_BYTES + _ITEM_HEADER)[0]
+
+    return lambda at: block(at // _WALK_BYTES)[at % _WALK_BYTES : at % _WALK_BYTES + _ITEM_HEADER]
+
+
+def _item_end(at: int, header: bytes) -> int | None:
     return at + _ITEM_HEADER + int.from_bytes(header[4:], "little") if header.startswith(ITEM) else None
 
 
@@ -267,23 +355,18 @@ def _in_first_plane(values: list[bytes], kinds: int, frames: int) -> BoolArray:
     return np.array([value == values[0] for value in values])
 
 
-def _is_ycbcr(instance: Instance, frame_head: bytes) -> bool:
+def _is_ycbcr(instance: Instance, frame_at: int) -> bool:
     """A JPEG 2000 stream that names a colour transform undoes it by itself."""
-    style = _CODING_STYLE.search(frame_head) if instance.codec == "jpeg2000" else None
+    head = read_each(instance.file, [frame_at], _JPEG2000_HEAD)[0] if instance.codec == "jpeg2000" else b""
+    style = _CODING_STYLE.search(head)
     return instance.colour_model != "RGB" and not (style and style[1] != b"\0")
 
 
 def open_reader(request: OpenRequest) -> Reader:
     """Open the slide from any file of its series."""
-    path = request.local_path
-    if request.vendor is None:
-        raise not_a_slide(path)
-    if (series := series_of(path)) is None:
-        raise damaged(path, "it names no series")
-    by_size = defaultdict(list)
-    for file in series_files(path):
-        if series_of(file) == series and (instance := read_level(file)):
-            by_size[instance.grid.width, instance.grid.height].append(instance)
+    path, by_size = request.path, defaultdict(list)
+    for instance in _levels_of_series(request):
+        by_size[instance.grid.width, instance.grid.height].append(instance)
     if not by_size:
         raise SlideError("this DICOM series has no image of the tissue; put all of its files in one folder")
     # Files of one size are copies of each other, or focal planes or optical paths.
@@ -291,20 +374,55 @@ def open_reader(request: OpenRequest) -> Reader:
     base = alike[0][0]
     if base.unsupported:
         raise SlideError(f"DICOM slides with {base.unsupported} are not supported; {CONVERT}")
-    # The finer levels can stand in for a coarser one that no reader decodes.
-    alike = [instances for instances in alike if not instances[0].unsupported]
+    has_openslide = not isinstance(path, Url) and base.codec != "jpegls"
+    if base.unindexed and not has_openslide:
+        if base.codec == "jpegls":
+            raise SlideError(f"this JPEG-LS slide is not supported, because {base.unindexed}; {CONVERT}")
+        raise SlideError(f"this DICOM slide is not read by URL, because {base.unindexed}; download this slide")
+    # The finer levels can stand in for a coarser one that this reader does not decode.
+    alike = [
+        instances
+        for instances in alike
+        if not instances[0].unsupported
+        and (has_openslide or not instances[0].unindexed)
+        and (instances[0].codec != "jpegls" or base.codec == "jpegls")
+    ]
     if not all(_has_same_shape(base.grid, instances[0].grid) for instances in alike):
         raise SlideError(
             "a DICOM series with several scanned regions is not supported; give each region its own folder"
         )
     if base.unindexed:
-        return OpenSlideReader(path, base.unindexed)
+        return OpenSlideReader(request.local_path, base.unindexed)
     planes = len({instance.uid for instance in alike[0]}) * base.focal_planes * base.optical_paths
-    return DicomReader(path, [instances[0] for instances in alike], planes)
+    reader = (JpegLsReader if base.codec == "jpegls" else DicomReader)(path, [each[0] for each in alike], planes)
+    if isinstance(path, Url) and not path.can_list and len(path.parts) < 2:
+        reader.header.notes.append("reading one DICOM instance; list the URLs of all of them to read every level")
+    return reader
+
+
+def _levels_of_series(request: OpenRequest) -> list[Instance]:
+    path = request.path
+    if request.vendor is None or (isinstance(path, Url) and not _starts_as_slide(request.handle)):
+        raise not_a_slide(path, request.handle)
+    if (series := series_in(request.handle)) is None:
+        raise damaged(path, "it names no series")
+    if not isinstance(path, Url):
+        return [each for file in series_files(path) if series_of(file) == series and (each := read_level(file, series))]
+    sources: list[Location | IndexedFile] = [*path.parts] or [request.file]
+    if path.can_list and not path.parts:
+        sources += [file for file in listed_instances(path.folder) if file.path.name != path.name]
+    found = [each for each in map_together(partial(read_level, series=series), sources) if each]
+    return sorted(found, key=lambda instance: instance.file.path.name)
+
+
+def _starts_as_slide(handle: BinaryIO) -> bool:
+    with suppress(Exception):
+        return _is_slide(read_header(handle, _SOP_CLASS)[0])
+    return False
 
 
 class DicomReader(IndexedReader):
-    def __init__(self, path: Path, instances: list[Instance], planes: int) -> None:
+    def __init__(self, path: Location, instances: list[Instance], planes: int) -> None:
         self._instances, base = instances, instances[0]
         header = Header(
             format="dicom",
@@ -316,13 +434,57 @@ class DicomReader(IndexedReader):
             notes=[f"reading the first of {planes} planes"] if planes > 1 else [],
             unindexed={level: instance.unindexed for level, instance in enumerate(instances) if instance.unindexed},
         )
-        super().__init__(path, header, {level: each.codec for level, each in enumerate(instances) if each.codec})
+        codecs = {level: each.codec for level, each in enumerate(instances) if each.codec and each.codec != "jpegls"}
+        super().__init__(path, header, codecs)
         for level, instance in enumerate(instances):
-            if not instance.unindexed and not ends_with_its_frames(instance):
-                self.tile_index(level)  # so that a truncated file fails now
+            if not instance.unindexed and not instance.holds_last_frame:
+                self._check_frames(level)
+
+    def _check_frames(self, level: int) -> None:
+        """Index the level, so that a truncated file fails now."""
+        self.tile_index(level)
 
     def _make_index(self, level: int) -> TileIndex:
-        return index_frames(self._instances[level])
+        places, is_ycbcr = index_frames(self._instances[level])
+        return TileIndex(self._instances[level].file, self._codecs[level], places, b"", is_ycbcr)
+
+
+class JpegLsReader(DicomReader):
+    """Neither the kernels nor OpenSlide decode JPEG-LS, so those levels have no `TileIndex`."""
+
+    name = "cpu-jpegls"
+
+    def __init__(self, path: Location, instances: list[Instance], planes: int) -> None:
+        self._frames: dict[int, tuple[Indices, bool]] = {}
+        super().__init__(path, instances, planes)
+        own = [level for level in range(len(instances)) if level not in self._codecs]
+        self.header.unindexed |= dict.fromkeys(own, "the kernels do not decode JPEG-LS")
+
+    def unscanned(self, level: int, tiles: Indices) -> BoolArray:
+        if level in self._codecs:
+            return super().unscanned(level, tiles)
+        return np.equal(self._frames_of(level)[0][tiles], UNSCANNED)
+
+    def decoder(self, level: int, tiles: Indices) -> Decoder:
+        from ...decoding.jpegls import decode_tile
+
+        if level in self._codecs:
+            return super().decoder(level, tiles)
+        (places, is_ycbcr), instance = self._frames_of(level), self._instances[level]
+        # A frame that is too long for the index is read as empty, and so counts as damaged.
+        stored = read_places(instance.file, places[tiles].clip(UNSCANNED))
+        return lambda position, _: decode_tile(stored(position), is_ycbcr, instance.grid.tile_shape[:2])
+
+    def _check_frames(self, level: int) -> None:
+        self.unscanned(level, np.empty(0, np.int64))
+
+    def _frames_of(self, level: int) -> tuple[Indices, bool]:
+        if level not in self._frames:
+            try:
+                self._frames[level] = index_frames(self._instances[level])
+            except UnknownLayoutError as reason:
+                raise SlideError(f"this JPEG-LS slide is not supported, because {reason}; {CONVERT}") from None
+        return self._frames[level]
 
 
 def _has_same_shape(base: Level, level: Level) -> bool:

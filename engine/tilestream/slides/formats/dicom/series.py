@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import io
+import hashlib
 import os
+import re
 import time
 from collections import defaultdict
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from ....core.errors import SlideError
+from ....storage.gdc import UUID
+from ....storage.indexed_file import IndexedFile
+from ....storage.urls import Url
 
 if TYPE_CHECKING:
     from pydicom import FileDataset
@@ -24,21 +28,73 @@ _LONGEST_VALUE = 1 << 26
 _SETTLED_NS = 2 * 10**9
 
 
-class _BoundedFile(io.BufferedReader):
+class _BoundedFile:
     """A damaged length must not decide how much is allocated."""
 
-    def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= _LONGEST_VALUE:
+    def __init__(self, handle: BinaryIO) -> None:
+        self._read, self.seek, self.tell = handle.read, handle.seek, handle.tell
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= _LONGEST_VALUE:
             raise ValueError("an element is too long")
-        return super().read(size)
+        return self._read(size)
 
 
-def read_header(path: Path, last_tag: int) -> tuple[FileDataset, int]:
+def read_header(handle: BinaryIO, last_tag: int) -> tuple[FileDataset, int]:
     """The elements up to `last_tag`, and where the next begins. Damage surfaces as almost any exception."""
     from pydicom.filereader import read_partial
 
-    with _BoundedFile(io.FileIO(os.fspath(path))) as file:
-        return read_partial(file, stop_when=lambda tag, *_: int(tag) > last_tag), file.tell()
+    handle.seek(0)
+    file = cast(BinaryIO, _BoundedFile(handle))
+    return read_partial(file, stop_when=lambda tag, *_: int(tag) > last_tag), handle.tell()
+
+
+def series_in(handle: BinaryIO) -> str | None:
+    """The UID of an open file's series. It is None if the file is not DICOM or is too damaged to read."""
+    try:
+        handle.seek(0)
+        if handle.read(132)[128:] != b"DICM":
+            return None
+        return str(read_header(handle, _SERIES_UID)[0].SeriesInstanceUID)
+    except Exception as error:
+        if isinstance(error, OSError) and (error.errno or isinstance(error, SlideError)):  # The storage failed.
+            raise
+        return None
+
+
+def has_no_extension(name: str) -> bool:
+    """DICOM files are often named by a UID, whose last number is not an extension. DICOMDIR is only an index."""
+    return name.upper() != "DICOMDIR" and ("." not in name or name.rpartition(".")[2].isdigit())
+
+
+def may_be_dicom(name: str) -> bool:
+    return not name.startswith(".") and (name.lower().endswith((".dcm", ".dicom")) or has_no_extension(name))
+
+
+def is_idc_instance(url: Url) -> bool:
+    """The Imaging Data Commons keeps each series in a folder of its own, as SERIES_UUID/INSTANCE_UUID.dcm."""
+    return re.fullmatch(rf"{UUID}/{UUID}\.dcm", "/".join(PurePosixPath(url.key).parts[-2:])) is not None
+
+
+def listed_instances(folder: Url) -> list[IndexedFile]:
+    """The objects directly under a prefix that are named as DICOM files, by name."""
+    found = (IndexedFile(url, *stat) for url, stat in folder.listing().items() if may_be_dicom(url.name))
+    return sorted(found, key=lambda file: file.path.name)
+
+
+def remote_instances(url: Url) -> list[Url]:
+    """The objects of a series as `list_slides` names it. It is empty for any other URL."""
+    if url.parts or not (url.can_list and is_idc_instance(url)):
+        return list(url.parts)
+    return [file.path for file in listed_instances(url.folder) if isinstance(file.path, Url)]
+
+
+def series_version(url: Url) -> str:
+    """A hash of the sizes and dates of a series' objects. It is empty for any other URL."""
+    is_listed = not url.parts and url.can_list and is_idc_instance(url)
+    files = listed_instances(url.folder) if is_listed else map(IndexedFile.of, url.parts)
+    versions = sorted((file.size, file.modified_ns) for file in files)
+    return hashlib.sha256(str(versions).encode()).hexdigest()[:32] if versions else ""
 
 
 def series_of(path: Path) -> str | None:
@@ -73,9 +129,7 @@ def only_series(folder: Path) -> list[Path]:
 @lru_cache(maxsize=1 << 17)
 def _series_of(path: Path, *version: int) -> str | None:
     with path.open("rb") as file:
-        if file.read(132)[128:] != b"DICM":
-            return None
-    return str(read_header(path, _SERIES_UID)[0].SeriesInstanceUID)
+        return series_in(file)
 
 
 class _Folder:

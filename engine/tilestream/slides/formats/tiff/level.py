@@ -9,7 +9,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffPa
 from ....core.arrays import Indices, Pixels
 from ....core.errors import SlideError, one_line
 from ....storage.indexed_file import TRUNCATED, IndexedFile
-from ....storage.urls import read_spans
+from ....storage.urls import Span, read_spans
 from ...decoding.jpeg import JpegStream, UnsupportedJpegError, decode_tile
 from ...reader import DamagedTileError, Level, to_rgb
 from ..unsupported import CONVERT
@@ -21,7 +21,7 @@ _COLOUR_PROBES = 5
 
 class TiffLevel:
     def __init__(self, file: IndexedFile, pages: Sequence[TiffPage], level: Level) -> None:
-        """`pages` is one page, or three that hold red, green and blue."""
+        """`pages` is one page, or three that hold red, green and blue. Call `choose_colour_spaces` before decoding."""
         page, indexes = pages[0], [_tile_index(each, level, file.size) for each in pages]
         self.file, self.level, self.compression = file, level, page.compression
         self.offsets, self.counts = (np.hstack(columns) for columns in zip(*indexes, strict=True))
@@ -38,8 +38,6 @@ class TiffLevel:
         self._photometric, self._colours = page.photometric, _colour_table(page) if len(pages) == 1 else None
         self._has_padding = page.photometric == PHOTOMETRIC.RGB and page.extrasamples == (EXTRASAMPLE.UNSPECIFIED,)
         self._samples = page.shaped[-1]
-        if self.is_colour_jpeg:
-            self._choose_colour_space()
 
     @property
     def codec(self) -> str:
@@ -101,14 +99,20 @@ class TiffLevel:
             return jpeg2000.decode_tile(data, self.is_ycbcr, self.level.tile_shape[:2])
         return np.asarray(decode_segment(data, segment)[0])[0]
 
-    def _choose_colour_space(self) -> None:
-        """Choose the colour space for tiles that do not state one. The largest tiles decide, as they hold tissue."""
-        tagged_ycbcr = self.is_ycbcr
+    def colour_probes(self) -> list[Span]:
+        """The tiles that decide the colour space. They are the largest, as those hold tissue."""
+        if not self.is_colour_jpeg:
+            return []
         tiles = np.flatnonzero(~self.missing)
         largest = tiles[np.argsort(-self.counts[tiles, 0], kind="stable")[:_COLOUR_PROBES]]
         starts, stops = self.offsets[largest, 0], (self.offsets[largest] + self.counts[largest])[:, 0]
+        return list(zip(starts.tolist(), stops.tolist(), strict=True))
+
+    def choose_colour_space(self, largest: list[bytes]) -> None:
+        """Choose the colour space for tiles that do not state one, given the bytes of `colour_probes`."""
+        tagged_ycbcr = self.is_ycbcr
         found, unsupported = [], []
-        for data in read_spans(self.file.path, list(zip(starts.tolist(), stops.tolist(), strict=True))):
+        for data in largest:
             try:
                 stream = JpegStream.parse(data, self.jpeg_tables)
                 if stream.stated_ycbcr is not None:
@@ -123,6 +127,14 @@ class TiffLevel:
             raise SlideError(f"{unsupported[0]} is not supported; {CONVERT}")
         if found:
             self.colour_conflict, self.is_ycbcr = True, 2 * sum(found) > len(found)
+
+
+def choose_colour_spaces(levels: Sequence[TiffLevel]) -> None:
+    """Read the tiles that decide for all the levels of a file together, which by URL is one round trip."""
+    probes = [level.colour_probes() for level in levels]
+    tiles = iter(read_spans(levels[0].file.path, [span for own in probes for span in own], gap=0))
+    for level, own in zip(levels, probes, strict=True):
+        level.choose_colour_space([next(tiles) for _ in own])
 
 
 def _is_ycbcr(page: TiffPage) -> bool:

@@ -13,6 +13,7 @@ from ....core import limits
 from ....core.errors import SlideError
 from ....storage.indexed_file import TRUNCATED
 from ...reader import Codec, Level
+from ..headers import directory_spans, prefetch
 from ..unsupported import CONVERT, refuse_turned
 from .metadata import is_from_bioformats, philips_level_spacings, qptiff_field
 
@@ -178,7 +179,7 @@ def _level(page: TiffPage, width: int, height: int, downsample: float) -> Level:
     return level
 
 
-_SUB_DIRECTORIES, _TILE_OFFSETS = 330, 324
+_SUB_DIRECTORIES, _TILE_OFFSETS, _ICC_PROFILE = 330, 324, 34675
 _BYTES_AND_TEXT, _OFFSETS = (1, 2, 7), (4, 13, 16, 18)
 _MOST_TAGS = 4096  # tifffile takes more for damage
 
@@ -201,7 +202,10 @@ def check_extent(file: BinaryIO, subject: object = "the slide") -> None:
 
 
 def _tag_tables(file: BinaryIO) -> Iterator[list[tuple[int, int, int]]]:
-    """For each directory, the tag, type and count of the entries whose values the file could hold."""
+    """For each directory, the tag, type and count of the entries whose values the file could hold.
+
+    By URL, the values of the directories that were yielded are fetched together with the next directories.
+    """
     size = file.seek(0, 2)
 
     def read(at: int, layout: str) -> tuple[int, ...]:
@@ -216,22 +220,29 @@ def _tag_tables(file: BinaryIO) -> Iterator[list[tuple[int, int, int]]]:
     tally, word = ("Q", "Q") if read(2, "H") == (43,) else ("H", "I")
     word_bytes = struct.calcsize(order + word)
     entry_bytes, seen = 4 + 2 * word_bytes, {0}
-    waiting = list(read(word_bytes, word))
+    waiting, values = list(read(word_bytes, word)), list[tuple[int, int]]()
     while waiting:
-        at = waiting.pop()
-        if at in seen or not (tags := read(at, tally)) or tags[0] > _MOST_TAGS:
-            continue
-        seen.add(at)
-        first, entries = at + struct.calcsize(order + tally), []
-        table = read(first, f"HH{word}{word}" * tags[0])
-        waiting += read(first + entry_bytes * tags[0], word)
-        for position, (tag, kind, count, offset) in enumerate(zip(*[iter(table)] * 4, strict=True)):
-            layout = TIFF.DATA_FORMATS.get(kind)
-            if not layout or (length := count * struct.calcsize(order + layout)) > size:
+        current, waiting = [at for at in dict.fromkeys(waiting) if at not in seen], []
+        prefetch(file, values + directory_spans(current, size))
+        values = []
+        for at in current:
+            if not (tags := read(at, tally)) or tags[0] > _MOST_TAGS:
                 continue
-            entries.append((tag, kind, count))
-            if tag == _SUB_DIRECTORIES and kind in _OFFSETS:
-                inline = first + (position + 1) * entry_bytes - word_bytes
-                listed = min(count, limits.TIFF_DIRECTORIES.most)
-                waiting += set(read(offset if length > word_bytes else inline, f"{listed}{layout[1]}")) - seen
-        yield entries
+            seen.add(at)
+            first, entries = at + struct.calcsize(order + tally), []
+            table = read(first, f"HH{word}{word}" * tags[0])
+            waiting += read(first + entry_bytes * tags[0], word)
+            for position, (tag, kind, count, offset) in enumerate(zip(*[iter(table)] * 4, strict=True)):
+                layout = TIFF.DATA_FORMATS.get(kind)
+                if not layout or (length := count * struct.calcsize(order + layout)) > size:
+                    continue
+                entries.append((tag, kind, count))
+                # Every level may repeat a large colour profile, and only the first is used.
+                if word_bytes < length <= size - offset and (tag != _ICC_PROFILE or len(seen) == 2):
+                    values.append((offset, offset + length))
+                if tag == _SUB_DIRECTORIES and kind in _OFFSETS:
+                    inline = first + (position + 1) * entry_bytes - word_bytes
+                    listed = min(count, limits.TIFF_DIRECTORIES.most)
+                    waiting += set(read(offset if length > word_bytes else inline, f"{listed}{layout[1]}")) - seen
+            yield entries
+    prefetch(file, values)

@@ -29,7 +29,7 @@ from ...reader import (
 from ..unsupported import CHECK_OR_CONVERT, DOWNLOAD
 from ..untiled import BAND_ROWS, FlatReader, damaged, flat_header
 from .image import TiffImage, choose_image, evenly_sampled, require_brightfield
-from .level import TiffLevel
+from .level import TiffLevel, choose_colour_spaces
 from .metadata import aperio_number, is_from_bioformats, tiff_format
 from .pyramid import INDEXED, channel_pyramid, check_extent, check_samples, directories
 from .scenes import find_scenes
@@ -101,6 +101,7 @@ class TiffReader(Reader):
             for page in level_pages:
                 check_samples(tiff, page)
             self.indexed.append(TiffLevel(file, level_pages, level))
+        choose_colour_spaces(self.indexed)
         if any(level.colour_conflict for level in self.indexed):
             notes.append("the TIFF tags and the JPEG tiles disagree on colour; following the tiles")
         self.header = Header(
@@ -253,6 +254,7 @@ class StripReader(FlatReader):
         if page.compression != COMPRESSION.NONE:
             limits.WHOLE_PIXELS.check(width * rows, "a compressed strip")
         self._strips = TiffLevel(file, image.pages, Level(width, height, 1.0, width, rows))
+        choose_colour_spaces([self._strips])
         self._row_bytes, self.header.codec = width * page.shaped[-1], self._strips.codec
         self.header.notes += image.notes
         if image.is_channels:
