@@ -1,11 +1,14 @@
-"""JPEG 2000, DICOM and NDPI through TileStream, beside Aperio JPEG and the other readers. Targets are an H100's."""
+"""Each format through TileStream, beside Aperio JPEG and the other readers. The targets on a GPU are an H100's."""
 
+import time
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import tilestream as ts
+from benchmarks import peer_formats
 from benchmarks.conftest import cohort, embed_with_resnet50, needs_gpu, rate_after_first_slide, report_peer
 from benchmarks.environment import SMALL
 from benchmarks.jpeg2000_slide import write_jpeg2000_slide
@@ -64,6 +67,31 @@ def test_format(benchmark, report, request, warmed_up, tmp_path, device, format)
         library = "cuCIM" if format in ("aperio", "jpeg2000") else "OpenSlide"
         load = Workload(ts.TileStream(paths[0], device="cpu"))
         report_peer(report, library, load, ours, 1 if on_gpu else 4, "25x" if on_gpu else "1x")
+
+
+@pytest.mark.parametrize("layout", peer_formats.LAYOUTS)
+def test_beside_the_formats_own_library(benchmark, report, warmed_up, tmp_path, layout):
+    """On the CPU. Our time includes tissue detection, whereas the libraries are given the tiles' coordinates."""
+    write, libraries = peer_formats.LAYOUTS[layout]
+    path, coords = write(tmp_path, 1 if SMALL else 6), []
+
+    def stream_once(stream):
+        coords[:] = [batch.coords.numpy() for batch in stream]
+
+    def setup():
+        return (warmed_up(partial(ts.TileStream, path, device="cpu")),), {}
+
+    benchmark.pedantic(stream_once, setup=setup, rounds=2)
+    coords = np.concatenate(coords)
+    report("tiles/s", ours := len(coords) / benchmark.stats["min"])
+    for library in libraries:
+        rates = {}
+        for block in peer_formats.BLOCKS:
+            began = time.perf_counter()
+            rates[block] = peer_formats.read_tiles(library, path, coords, block) / (time.perf_counter() - began)
+        best = max(rates, key=rates.get)
+        report(f"{library} tiles/s", rates[best], f"regions of {best} x {best} tiles")
+        report(f"times {library}", ours / rates[best], "1x")
 
 
 @needs_gpu

@@ -33,6 +33,7 @@ SOURCE_TILES = Limit(1 << 24, "source tiles a level", "save it with larger tiles
 TIFF_DIRECTORIES = Limit(10_000, "TIFF directories", _ONE_PYRAMID)
 TIFF_VALUES = Limit(1 << 26, "numbers in its TIFF tags", _ONE_PYRAMID)
 TIFF_TEXT = Limit(1 << 30, "bytes of text and profiles in its TIFF tags", _ONE_PYRAMID)
+ZARR_IMAGES = Limit(10_000, "images", _ONE_PYRAMID)
 FLAT_SIDE = Limit(500_000, "px a side without tiles", _TILE)
 FLAT_PIXELS = Limit(5 * 10**10, "pixels without tiles", _TILE)
 WHOLE_PIXELS = Limit(1 << 29, "pixels decoded at once", _TILE)

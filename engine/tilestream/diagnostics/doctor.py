@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib import import_module
 from importlib.metadata import distributions, version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,8 @@ from ..core.threads import core_count
 _REQUIRED = {"torch": "torch", "timm": "timm", "openslide": "openslide-python", "pyvips": "pyvips", "zarr": "zarr"}
 _OPTIONAL = {"cupy": "cupy", "cucim": "cucim", "nvidia.dali": "nvidia-dali"}
 """How the names of their packages start. The rest of a name gives the version of CUDA."""
+_FORMATS = {"fastslide": ("fastslide", "VSI and iSyntax"), "pylibCZIrw.czi": ("pylibCZIrw", "CZI with JPEG XR")}
+"""The modules of the `formats` extra, each with its package and what it reads."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,14 @@ def _run_checks() -> Iterator[DoctorCheck]:
     if required[0].verdict == "broken":  # Every other check needs PyTorch.
         return
     from ..core.gpu_support import install_extra
+    from ..slides.formats.extra import INSTALL
 
     for module, prefix in _OPTIONAL.items():
         check = _attempt(module, partial(_import_optional, module, prefix), install_extra())
         yield replace(check, verdict="absent") if check.verdict == "broken" else check
+    for module, (package, formats) in _FORMATS.items():
+        check = _attempt(package, partial(_import, module, package), f"{INSTALL} to read {formats}")
+        yield check if find_spec(package) else replace(check, verdict="absent")
     yield _attempt("cpu tiles", partial(_decode_a_slide, "cpu"), "reinstall tilestream")
     yield from _check_gpus()
 

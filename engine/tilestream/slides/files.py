@@ -3,12 +3,14 @@
 import os
 import re
 import unicodedata
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
 from ..core.settings import StrPath
 from ..storage.urls import Location, Url, locate
-from .formats.dicom.series import series_files, series_of
+from .formats.dicom.series import is_idc_instance, remote_instances, series_files, series_of
 from .formats.table import EXTENSIONS
+from .formats.vsi_files import stack_files
 
 _SCENE_SUFFIX = re.compile(r"\.scene-\d+$")
 # Names such as 000002, 3_0 and wsi-1. In a series of one file, they may be what tells it from the other slides.
@@ -25,10 +27,9 @@ def slide_id(path: StrPath | Url) -> str:
     """The file's name less a known extension, or the folder's name for a DICOM series with generic file names."""
     location = locate(path)
     name = without_extension(location.name)
-    if isinstance(location, Path):
-        name = _dicom_folder_name(location, name) or name
+    folder = _dicom_folder_name(location, name) if isinstance(location, Path) else _dicom_prefix_name(location, name)
     # macOS stores an accented letter as two characters, and tables have it as one.
-    return unicodedata.normalize("NFC", name)
+    return unicodedata.normalize("NFC", folder or name)
 
 
 def _dicom_folder_name(path: Path, name: str) -> str:
@@ -43,6 +44,19 @@ def _dicom_folder_name(path: Path, name: str) -> str:
         return ""
     folder = Path(os.path.normpath(path.absolute())).parent
     return without_extension((folder.parent if folder.name.lower() in _GENERIC_DICOM_FOLDERS else folder).name)
+
+
+def _dicom_prefix_name(url: Url, name: str) -> str:
+    """`_dicom_folder_name` for a URL. It makes no request."""
+    depth = len(PurePosixPath(url.key).parts) - 2
+    is_dicom = url.name.lower().endswith((".dcm", ".dicom")) or url.parts
+    is_generic = (_NUMBERED_DICOM_NAME.fullmatch(name) and len(url.parts) != 1) or _GENERIC_DICOM_NAME.fullmatch(name)
+    if depth < 1 or not (is_idc_instance(url) or (is_dicom and is_generic)):
+        return ""
+    folder = replace(url, query="").parent
+    return without_extension(
+        (folder.parent if folder.name.lower() in _GENERIC_DICOM_FOLDERS and depth > 1 else folder).name
+    )
 
 
 def scene_id(file_id: str, scene: int) -> str:
@@ -64,18 +78,22 @@ def without_extension(name: str) -> str:
 
 def real_name(path: Location) -> str:
     """The path with all symbolic links resolved."""
-    return str(path) if isinstance(path, Url) else os.path.realpath(path)
+    return str(replace(path, parts=())) if isinstance(path, Url) else os.path.realpath(path)
 
 
-def companions(path: Location) -> list[Path]:
+def companions(path: Location) -> list[Location]:
     """The other files that the slide is read from."""
     if isinstance(path, Url):
-        return []
-    return mirax_parts(path) or [file for file in series_files(path) if file != path]
+        return [each for each in remote_instances(path) if each.key != path.key]
+    return [*(folder_parts(path) or (file for file in series_files(path) if file != path))]
+
+
+def folder_parts(path: Path) -> list[Path]:
+    """The files that hold the pixels of a MIRAX or VSI slide, whose own file is only a preview."""
+    return mirax_parts(path) or stack_files(path)
 
 
 def mirax_parts(path: Path) -> list[Path]:
-    """A MIRAX file is only a preview: the slide is in the folder of the same name."""
     if path.suffix.lower() != ".mrxs":
         return []
     return sorted(part for part in path.with_suffix("").glob("*") if part.is_file())

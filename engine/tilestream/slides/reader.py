@@ -152,7 +152,7 @@ class Header:
     icc_profile: bytes | None = None
     notes: list[str] = field(default_factory=list)
     unindexed: dict[int, str] = field(default_factory=dict)
-    """Why a level is left to OpenSlide, as a short phrase. A few causes show only once the level is first used."""
+    """Why a level has no tile index, as a short phrase. A few causes show only once the level is first used."""
 
     def __post_init__(self) -> None:
         limits.LEVELS.check(len(self.levels), "the slide")
@@ -167,11 +167,11 @@ class OpenRequest:
     path: Location
     file: IndexedFile
     handle: BinaryIO
-    """The open file. It is closed when `open_reader` returns."""
+    """The open file, which is empty for an OME-Zarr store. It is closed when `open_reader` returns."""
     start: bytes
     """The first bytes of the file."""
     vendor: str | None
-    """OpenSlide's name for the format. It is None for an unknown file and for a URL."""
+    """OpenSlide's name for the format, or ours if OpenSlide has none. It is None for an unknown file."""
     reader: ReaderName
     scene: int
 

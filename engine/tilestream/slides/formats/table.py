@@ -3,27 +3,33 @@
 To add a format, write a module with `open_reader(request: OpenRequest) -> Reader` and add a row to `FORMATS`.
 """
 
+import io
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import BinaryIO, cast, get_args
+from typing import get_args
 
 from ...core.errors import InputError, SlideError, one_line
 from ...storage.indexed_file import IndexedFile
-from ...storage.header_file import HeaderFile
 from ...storage.urls import Location, Url
 from ..reader import OpenRequest, Reader
 from ..settings import ReaderName
-from .dicom.series import only_series, series_of
-from .unsupported import COMPRESSED, DOWNLOAD, UNSUPPORTED, refuse_by_extension, refuse_vsi
+from .dicom.series import first_instance, only_series, series_of
+from .headers import opened_as_is
+from .ome_zarr.store import is_store
+from .remote_vendor import remote_vendor
+from .unsupported import COMPRESSED, DOWNLOAD, UNSUPPORTED, refuse_by_extension
+from .vsi_files import is_vsi
 
 MAGIC_BYTES = 132
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # Other vendors' TIFFs overlap their tiles or place several images in one frame.
 _PLAIN_GRIDS = (None, "aperio", "philips", "generic-tiff")
+_UNKNOWN_TO_OPENSLIDE = _OME_ZARR, _OLYMPUS, _ISYNTAX = "OME-Zarr", "Olympus VSI", "Philips iSyntax"
+_ISYNTAX_EXTENSIONS = (".isyntax", ".i2syntax")
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,10 @@ class Format:
 
     def load(self) -> ModuleType:
         return import_module(f".{self.module}", __package__)
+
+
+def _is_from(vendor: str) -> Callable[[OpenRequest], bool]:
+    return lambda request: request.vendor == vendor
 
 
 def _is_mirax(request: OpenRequest) -> bool:
@@ -70,9 +80,13 @@ _TIFF_EXTENSIONS = tuple(prefix + each for prefix in (".ome", "") for each in ("
 
 FORMATS = (
     Format("tiff.reader", _is_plain_tiff, (".svs", ".qptiff"), _TIFF_EXTENSIONS, reads_urls=True),
-    Format("dicom.reader", _is_dicom, (".dcm", ".dicom")),
-    Format("ndpi.reader", _is_ndpi, (".ndpi",)),
-    Format("openslide", _is_for_openslide, (".mrxs", ".scn", ".bif", ".vms", ".vmu", ".czi", ".avs", ".svslide")),
+    Format("dicom.reader", _is_dicom, (".dcm", ".dicom"), reads_urls=True),
+    Format("ndpi.reader", _is_ndpi, (".ndpi",), reads_urls=True),
+    Format("ome_zarr.reader", _is_from(_OME_ZARR), (), (".ome.zarr", ".zarr"), reads_urls=True),
+    Format("czi", _is_from("zeiss"), (), (".czi",)),
+    Format("vsi", _is_from(_OLYMPUS), (), (".vsi",)),
+    Format("isyntax", _is_from(_ISYNTAX), _ISYNTAX_EXTENSIONS),
+    Format("openslide", _is_for_openslide, (".mrxs", ".scn", ".bif", ".vms", ".vmu", ".avs", ".svslide")),
     Format("png_jpeg", _is_png_or_jpeg, (".png", ".jpeg", ".jpg")),
 )
 """The first format that recognises a file reads it."""
@@ -81,6 +95,8 @@ SINGLE_SCENE_EXTENSIONS = tuple(extension for each in FORMATS for extension in e
 SCENE_EXTENSIONS = tuple(extension for each in FORMATS for extension in each.scene_extensions)
 # The longest come first, so that the id of "a.ome.tif" is "a".
 EXTENSIONS = tuple(sorted(SINGLE_SCENE_EXTENSIONS + SCENE_EXTENSIONS, key=len, reverse=True))
+CONVERTED_EXTENSIONS = (".vsi", ".zarr", *_ISYNTAX_EXTENSIONS)
+"""The formats that version 0.3.0 did not read, so that its users keep a converted copy beside them."""
 
 
 def has_slide_extension(name: str) -> bool:
@@ -102,11 +118,13 @@ def open_reader(path: Location, name: ReaderName, scene: int = 1) -> Reader:
     with _open_request(path, name, scene) as request:
         found = _format_of(request)
         if scene != 1 and not (found and found.scene_extensions):
-            raise SlideError(f"there is no scene {scene}; only TIFF files are read as several scenes")
+            raise SlideError(f"there is no scene {scene}; only TIFF, OME-Zarr, CZI and VSI have several scenes")
         if isinstance(path, Url) and not (found and found.reads_urls):
             raise SlideError(DOWNLOAD)
         if name == "cucim" and request.vendor not in _PLAIN_GRIDS:
             raise SlideError(f"cuCIM does not read {request.vendor} slides; use --reader auto")
+        if name == "openslide" and request.vendor in _UNKNOWN_TO_OPENSLIDE:
+            raise SlideError(f"OpenSlide does not read {request.vendor} slides; use --reader auto")
         # A format with scenes decides for itself whether OpenSlide would read the file correctly.
         if name == "openslide" and not (found and found.scene_extensions):
             from .openslide import open_as_asked
@@ -123,7 +141,7 @@ def scene_names(path: Location) -> list[str] | None:
     Returns None if the file cannot be read. Opening it as a slide then reports the cause.
     """
     try:
-        if isinstance(path, Path) and not path.is_file():  # Opening a pipe would block.
+        if isinstance(path, Path) and not (path.is_file() or is_store(path)):  # Opening a pipe would block.
             return None
         with _open_request(path, "auto", 1) as request:
             found = _format_of(request)
@@ -148,11 +166,15 @@ def _format_of(request: OpenRequest) -> Format | None:
 @contextmanager
 def _open_request(path: Location, name: ReaderName, scene: int) -> Iterator[OpenRequest]:
     refuse_by_extension(path)
+    if is_store(path):
+        yield OpenRequest(path, IndexedFile(path.absolute(), 0, 0), io.BytesIO(), b"", _OME_ZARR, name, scene)
+        return
     with ExitStack() as stack:
         if isinstance(path, Url):
-            file = IndexedFile.of(path)
-            handle = cast(BinaryIO, stack.enter_context(HeaderFile(path, file.size)))
-            start, vendor = handle.read(MAGIC_BYTES), None
+            path = first_instance(path) if path.key.endswith("/") and path.can_list else path
+            file, handle = stack.enter_context(opened_as_is(path))
+            start = handle.read(MAGIC_BYTES)
+            vendor = remote_vendor(path, handle, file.size)
         else:
             import openslide
 
@@ -165,5 +187,13 @@ def _open_request(path: Location, name: ReaderName, scene: int) -> Iterator[Open
             vendor = openslide.OpenSlide.detect_format(path)
         if not start:
             raise SlideError("the file is empty; download or copy it again")
-        refuse_vsi(path, start)
-        yield OpenRequest(path, file, handle, start, vendor, name, scene)
+        yield OpenRequest(path, file, handle, start, _own_vendor(path.name, start) or vendor, name, scene)
+
+
+def _own_vendor(name: str, start: bytes) -> str | None:
+    """OpenSlide would take a VSI file for a TIFF and read its preview, and it cannot be asked about a URL."""
+    if is_vsi(name, start):
+        return _OLYMPUS
+    if start.startswith(b"ZISRAWFILE"):
+        return "zeiss"
+    return _ISYNTAX if name.lower().endswith(_ISYNTAX_EXTENSIONS) else None
