@@ -8,8 +8,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import cv2
@@ -27,6 +29,9 @@ from torchvision.transforms import Normalize
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.files import collect
+from tests.support.hangs import HungFiles
+from tilestream.cohorts.slide_list import SlideSource
+from tilestream.core import hung_calls
 from tilestream.core.tensor_files import read_facts, write_tensors
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue
@@ -37,11 +42,13 @@ from tilestream.pretraining.moco import MoCo
 from tilestream.pretraining.monitor import CollapseDetector, MetricsLogger
 from tilestream.pretraining.training_set import training_set
 from tilestream.runs.results.writer import write_result
-from tilestream.stream import random_access
+from tilestream.stream import hung_slides, random_access
 from tilestream.tiling.regions.tile_lists import ROW, TileScores, write_tile_scores
+from tilestream.training import loop
 
 pytest.importorskip("nvidia.dali")
 
+ROOT = Path(__file__).parents[2]
 SMALL = ["--arch", "test_resnet", "--size", 32, "--mpp", 2, "--batch", 8, "--slides-per-batch", 2, "--device", "cpu"]
 
 
@@ -189,31 +196,104 @@ def test_an_outage_of_the_storage_is_waited_out_or_ends_with_a_checkpoint(
         assert [(out / name).read_bytes() for name in ("slides.csv", "encoder.json")] == before
 
 
-SHORT_TIMEOUTS = """
+@pytest.fixture
+def hanging(six_slides, tmp_path, monkeypatch):
+    """Three slides, and the means to make their reads hang."""
+    monkeypatch.setattr(random_access, "_MOST_STEPS_A_CHUNK", 1)
+    monkeypatch.setattr(hung_calls, "HUNG_SECONDS", 0.4)
+    with HungFiles() as files:
+        yield [shutil.copy(path, tmp_path) for path in six_slides[:3]], files
+
+
+def test_if_every_slide_hangs_the_job_saves_and_ends_and_can_be_resumed(hanging, tmp_path, monkeypatch):
+    (slides, files), out = hanging, tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(hung_slides, "_LONGEST_WAIT", 1)
+        interrupt(patch, 1, lambda: files.hang(*slides))
+        result = pretrain(slides, out, "--steps", 20)
+    assert result.status == 2 and "error: reads hang on 3 of 3 slides, such as a, and the rest" in result.err
+    assert f"step {described(out)['step']} is saved" in result.err and described(out)["step"] == len(losses(out))
+    assert [row["reason"] for row in rows(out / "slides.csv")] == [hung_slides.HUNG] * 3
+    files.restore(*slides)
+    assert pretrain(slides, out, "--steps", 20).status == 0
+    assert [row["status"] for row in rows(out / "slides.csv")] == ["done"] * 3
+
+
+def test_a_slide_that_joins_after_its_planning_hung_is_listed_as_seen(hanging, tmp_path, monkeypatch):
+    (slides, _), out, unblocked, opened = hanging, tmp_path / "out", threading.Event(), SlideSource.open
+
+    def hang(source, *arguments):
+        assert source.id != "b" or unblocked.wait()
+        return opened(source, *arguments)
+
+    def let_it_be_planned():
+        unblocked.set()
+        while len(list((tmp_path / "plans").glob("*.plan"))) < 3:
+            time.sleep(0.05)
+
+    monkeypatch.setattr(SlideSource, "open", hang)
+    interrupt(monkeypatch, 1, let_it_be_planned)
+    first, again = (pretrain(slides, out, "--epochs", 8, "--plan-cache", tmp_path / "plans") for _ in range(2))
+    assert (
+        (first.status, again.status) == (0, 0) and "b: reading it hangs" in first.err and "b: it answers" in first.err
+    )
+    assert (described(out)["step"], described(out)["seen"]["slides"]) == (24, ["a", "b", "c"])
+
+
+def test_a_slide_that_hangs_is_not_taken_for_no_copy_of_a_test_slide(hanging, tmp_path, monkeypatch):
+    (slides, _), unblocked = hanging, threading.Event()
+    (tmp_path / "splits_0.csv").write_text(",train,val,test\n0,a,,c\n1,b,,\n")
+    monkeypatch.setattr(
+        SlideSource,
+        "open",
+        lambda source, *_, opened=SlideSource.open: (source.id != "c" or unblocked.wait()) and opened(source),
+    )
+    result = pretrain(slides, tmp_path / "out", "--splits", tmp_path / "splits_0.csv")
+    unblocked.set()
+    assert result.status == 2 and "reading c hangs, so copies of held-out slides cannot be found" in result.err
+
+
+# Batches that were read before the hang take the job to an evaluation, which reads tiles of its own.
+HANGS_BEFORE_AN_EVALUATION = """
+import os, signal, sys, threading
+from tests.support.hangs import HungFiles
 from tilestream.cli import main
+from tilestream.core import process
+from tilestream.pretraining import job, monitor
+from tilestream.stream import random_access
 from tilestream.training import loop
-loop._TIMEOUT_AFTER_SIGNAL = main._SECONDS_TO_END = 0.5
+
+def evaluate(*arguments, original=monitor.FeatureEvaluator.evaluate):
+    HungFiles().hang(sys.argv[2])
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    return original(*arguments)
+
+monitor.FeatureEvaluator.evaluate, job._EVALUATION_STEPS = evaluate, 2
+loop._TIMEOUT_AFTER_SIGNAL, process._SECONDS_TO_EXIT, random_access._MOST_STEPS_A_CHUNK = 0.5, 1000, 1
 main.run()
 """
 
 
 def test_a_read_that_hangs_does_not_keep_sigterm_from_saving(six_slides, tmp_path):
-    slides, out = [shutil.copy(path, tmp_path) for path in six_slides], tmp_path / "out"
-    arguments = ["-c", SHORT_TIMEOUTS, "pretrain", *slides, "--out", out, *SMALL, "--steps", 10**6]
-    job = subprocess.Popen([sys.executable, *map(str, arguments)], stderr=subprocess.PIPE, text=True)
-    try:
-        os.mkfifo(tmp_path / "pipe")
-        while job.poll() is None and not ((out / "metrics.csv").exists() and losses(out)):
-            time.sleep(0.05)
-        assert job.poll() is None, job.stderr.read()
-        (tmp_path / "pipe").replace(slides[0])
-        while time.time() - (out / "metrics.csv").stat().st_mtime < 2:
-            time.sleep(0.2)
-        job.terminate()
-        job.communicate(timeout=90)
-    finally:
-        job.kill()
-    assert described(out)["step"] == len(losses(out))
+    slides, out = [shutil.copy(path, tmp_path) for path in six_slides[:2]], tmp_path / "out"
+    arguments = ["-c", HANGS_BEFORE_AN_EVALUATION, "pretrain", *slides, "--out", out, *SMALL, "--steps", 10**6]
+    job = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=200, cwd=ROOT)
+    assert job.returncode == 143, job.stderr
+    assert described(out)["step"] == len(losses(out)) == 3
+
+
+def test_sigterm_saves_a_job_that_is_waiting_for_a_batch(hanging, tmp_path, monkeypatch):
+    (slides, files), check = hanging, loop._check_timeout
+    monkeypatch.setattr(hung_calls, "HUNG_SECONDS", 30)
+    monkeypatch.setattr(loop, "_TIMEOUT_AFTER_SIGNAL", 0)
+
+    def hang():
+        files.hang(*slides)
+        monkeypatch.setattr(loop, "_check_timeout", lambda *given: (signal.raise_signal(signal.SIGTERM), check(*given)))
+
+    interrupt(monkeypatch, 1, hang)
+    assert pretrain(slides, tmp_path / "out", "--steps", 10**6).status == 143
+    assert described(tmp_path / "out")["step"] == len(losses(tmp_path / "out"))
 
 
 @pytest.mark.filterwarnings("ignore:.*slides that the cohort lacks")

@@ -32,14 +32,11 @@ def paths(six_slides, tmp_path):
 
 
 @pytest.fixture
-def storage(monkeypatch, tmp_path):
+def storage(monkeypatch):
     monkeypatch.setattr(hung_calls, "HUNG_SECONDS", 0.4)
     monkeypatch.setattr(random_access, "_MOST_STEPS_A_CHUNK", 2)
-    files = HungFiles()
-    yield files
-    for kept in tmp_path.glob(".*.kept"):
-        files.restore(tmp_path / f"{kept.stem[1:]}.svs")
-    files.release()
+    with HungFiles() as files:
+        yield files
 
 
 @pytest.fixture
@@ -150,15 +147,13 @@ def test_long_planning_counts_as_hung_only_if_the_process_is_idle(paths, storage
 def test_a_dead_server_is_found_at_once_and_waited_for(paths, storage, monkeypatch, caplog):
     sampler = ts.TwoLevelSampler(2, steps=1)
     source, expected = planned(paths, sampler), tiles(stream(paths, sampler))
-    for path in paths:
-        storage.hang(path)
+    storage.hang(*paths)
     monkeypatch.setattr(hung_slides, "_LONGEST_WAIT", 1)
     with pytest.raises(ts.SlideError, match="reads hang on 4 of 4 slides, such as a, and the rest cannot fill"):
         list(source)
     assert "reads hang on 4 of 4 slides, such as a; waiting up to" in caplog.text
     monkeypatch.setattr(hung_slides, "_LONGEST_WAIT", 100)
-    for path in paths:
-        storage.restore(path)
+    storage.restore(*paths)
     assert len(tiles(source)) == len(expected)
 
 

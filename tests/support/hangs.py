@@ -5,27 +5,35 @@ from contextlib import suppress
 from pathlib import Path
 
 
+def _beside(path, suffix):
+    return Path(path).with_name(f".{Path(path).stem}.{suffix}")
+
+
 class HungFiles:
-    """Puts a named pipe in the place of a file. Opening it blocks until the pipe is released."""
+    """Puts named pipes in the place of files. Opening one blocks until the `with` block ends."""
 
     def __init__(self):
-        self._pipes = []
+        self._paths = []
 
-    def hang(self, path):
-        path = Path(path)
-        pipe, link = (path.with_name(f".{path.stem}.{name}{len(self._pipes)}") for name in ("pipe", "link"))
-        os.link(path, path.with_name(f".{path.stem}.kept"))
-        os.mkfifo(pipe)
-        os.link(pipe, link)
-        link.replace(path)
-        self._pipes.append(pipe)
+    def __enter__(self):
+        return self
 
-    def restore(self, path):
-        """New reads succeed, but those that hang go on hanging."""
-        Path(path).with_name(f".{Path(path).stem}.kept").replace(path)
-
-    def release(self):
-        """Let the reads that hang return."""
-        for pipe in self._pipes:
+    def __exit__(self, *_):
+        for path in self._paths:
+            with suppress(FileNotFoundError):
+                self.restore(path)
             with suppress(OSError):  # No read is waiting.
-                os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
+                os.close(os.open(_beside(path, "pipe"), os.O_WRONLY | os.O_NONBLOCK))
+
+    def hang(self, *paths):
+        for path in paths:
+            os.link(path, _beside(path, "kept"))
+            os.mkfifo(_beside(path, "pipe"))
+            os.link(_beside(path, "pipe"), _beside(path, "link"))
+            _beside(path, "link").replace(path)
+            self._paths.append(path)
+
+    def restore(self, *paths):
+        """New reads succeed, but those that hang go on hanging."""
+        for path in paths:
+            _beside(path, "kept").replace(path)

@@ -2,17 +2,21 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..cohorts.ids import SlideIndex, patient_from_name
 from ..cohorts.slide_list import Slides, SlideSource, list_slides
 from ..cohorts.split_files import load_splits, numbered_split
 from ..core.errors import InputError
+from ..core.prefetch import prefetch
 from ..core.settings import StrPath
-from ..runs.copies import file_fingerprints
+from ..runs.copies import fingerprints_of_file
+from ..stream.hung_slides import HungSlides
 
 _HELD_OUT = {"test": "from a test patient", "val": "from a validation patient"}
 _NOT_IN_SPLIT, _COPY = "not in the split", "a copy of a held-out slide"
+_SLIDES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -58,5 +62,19 @@ def training_set(slides: Slides, splits: StrPath | None, number: int, listed_onl
 def _copies(slides: list[SlideSource], originals: list[SlideSource]) -> list[str]:
     if not originals:
         return []
-    held_out = set[str]().union(*file_fingerprints(originals).values())
-    return [slide_id for slide_id, own in file_fingerprints(slides).items() if not own.isdisjoint(held_out)]
+    held_out = set[str]().union(*_fingerprints(originals))
+    return [slide.id for slide, own in zip(slides, _fingerprints(slides), strict=True) if not own.isdisjoint(held_out)]
+
+
+def _fingerprints(slides: list[SlideSource]) -> list[set[str]]:
+    """A slide that hangs stops the job before it starts. Going on without its fingerprints could leak a test slide."""
+    hung = HungSlides(slides, lambda _: None)
+
+    def read(number: int, slide: SlideSource) -> set[str]:
+        found = hung.plan(number, partial(fingerprints_of_file, slide), slide.open)
+        if found is None:
+            cause = f"reading {slide.id} hangs, so copies of held-out slides cannot be found"
+            raise InputError(f"{cause}; check its storage, or leave it out")
+        return found
+
+    return list(prefetch(read, slides, _SLIDES_AT_ONCE))
