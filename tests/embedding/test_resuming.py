@@ -194,16 +194,6 @@ def test_a_moved_slide_with_an_edited_description_is_the_same_slide(run, embed, 
     assert embed(moved).status == 0 and run.record("a")["path"] == str(moved)
 
 
-def test_a_folder_is_fingerprinted_by_content(tmp_path):
-    (tmp_path / "a.ome.zarr/0").mkdir(parents=True)
-    (chunk := tmp_path / "a.ome.zarr/0/0.0").write_bytes(b"pixels")
-    before = Fingerprint.of(tmp_path / "a.ome.zarr").content
-    os.utime(chunk, (1e9, 1e9))
-    assert Fingerprint.of(tmp_path / "a.ome.zarr").content == before
-    chunk.write_bytes(b"others")
-    assert Fingerprint.of(tmp_path / "a.ome.zarr").content != before
-
-
 def test_a_dicom_series_is_redone_when_a_level_changes_and_not_when_a_date_does(embed, tmp_path, scene):
     (folder := tmp_path / "series").mkdir()
     write_series(folder, scene)

@@ -1,5 +1,6 @@
 """DICOM slides through their frames, against OpenSlide."""
 
+import hashlib
 import json
 import os
 import time
@@ -12,7 +13,7 @@ from pydicom import Dataset, uid
 
 import tilestream as ts
 from tests.support.command import tilestream
-from tests.support.dicom import EMPTY_TABLE, frames_of, write_instance, write_series
+from tests.support.dicom import EMPTY_TABLE, frames_of, make_dual, write_instance, write_series
 from tests.support.files import (
     assert_streams_openslides_tiles,
     collect,
@@ -80,6 +81,59 @@ def test_jpeg_2000_frames_get_their_colours(tmp_path, tissue, model, has_transfo
     assert difference(read_all(path), pixels) <= 4
     if not is_ycbcr:
         assert_is_openslides(path, tolerance=2)
+
+
+def jpegls_in_planes(tile):
+    """One frame header, and a scan for each colour."""
+    scans = []
+    for number, plane in enumerate(np.moveaxis(tile, 2, 0).copy(), 1):
+        grey = imagecodecs.jpegls_encode(plane)
+        scan = grey[grey.index(b"\xff\xda") : -2]
+        scans.append(scan[:5] + bytes([number]) + scan[6:])
+    return b"".join([bytes.fromhex("ffd8fff70011080100010003011100021100031100"), *scans, b"\xff\xd9"])
+
+
+@pytest.mark.parametrize("encode", [imagecodecs.jpegls_encode, jpegls_in_planes])
+def test_jpeg_ls_frames_are_lossless_and_a_damaged_one_is_found(device, tmp_path, tissue, encode):
+    pixels, options = tissue[:200, :600], {"syntax": uid.JPEGLSLossless, "PhotometricInterpretation": "RGB"}
+    frames = [encode(tile) for tile in tiles_of(pixels)]
+    path = write_instance(tmp_path / "a.dcm", pixels, frames, **options)
+    assert ts.open_slide(path).decoder(0, on_gpu=True) == "cpu-jpegls"
+    assert difference(read_all(path, device), pixels) == 0
+    write_instance(path, pixels, [frames[0], frames[1][:-900], frames[2]], **options)
+    assert ts.open_slide(path).read_level(0, 0, 0, 600, 200, device)[1].tolist() == [1]
+
+
+def test_a_real_jpeg_ls_file(real_data):
+    """The hash is of pydicom's pixels through pylibjpeg-libjpeg, which shares no code with our decoder."""
+    pixels = np.asarray(read_all(real_data / "awkward" / "jpeg-ls.dcm"))
+    assert hashlib.sha256(pixels.tobytes()).hexdigest().startswith("c05080458a5d583e")
+
+
+def shift_one(offsets):
+    offsets[5] += 2
+
+
+def shift_all(offsets):
+    offsets[:] = [offset + 2 for offset in offsets]
+
+
+@pytest.mark.parametrize(("bigtiff", "edit"), [(False, None), (True, None), (False, shift_one), (False, shift_all)])
+def test_a_tiff_directory_stands_in_for_the_offset_table_if_it_is_right(
+    tmp_path, tissue, expected, monkeypatch, bigtiff, edit
+):
+    frames = frames_of(tissue)
+    path = make_dual(write_instance(tmp_path / "a.dcm", tissue, frames, table="empty"), frames, bigtiff, edit)
+    if not edit:
+        monkeypatch.delattr(dicom_reader, "_walked_bounds")
+    assert ts.open_slide(path).format == "dicom"
+    assert difference(read_all(path), expected) == difference(openslide_region(path, 0, 0, 1000, 700), expected) == 0
+
+
+def test_the_positions_in_dicom_win_over_the_order_of_a_tiff_directory(tmp_path, tissue, expected):
+    frames = frames_of(tissue)[::-1]
+    path = make_dual(write_instance(tmp_path / "a.dcm", tissue, frames, table="empty", places=PLACES[::-1]), frames)
+    assert difference(read_all(path), expected) == 0
 
 
 def test_any_file_of_a_series_gives_openslides_header(tmp_path, tissue):

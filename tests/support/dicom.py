@@ -1,14 +1,16 @@
 """Makes DICOM slides of every layout."""
 
+import io
 import struct
 from itertools import accumulate
 from uuid import UUID
 
-from pydicom import dcmread, uid
+from pydicom import uid
 
 from tests.support.files import jpeg, reduced, tiles_of
 from tilestream.demo.dicom import FRAME, PIXEL_DATA, items, level_header, offset_tables
 from tilestream.slides.formats.dicom.reader import END_OF_ITEMS, ITEM
+from tilestream.slides.formats.dicom.series import read_header
 
 SERIES = "1.2.3"
 EMPTY_TABLE = PIXEL_DATA + ITEM + bytes(4)
@@ -41,7 +43,7 @@ def write_instance(
 def make_dual(path, frames, bigtiff=False, edit=None):
     """Make a file with no offset table a TIFF too, as the Imaging Data Commons does: the TIFF header goes into the
     preamble, and the directory into the trailing padding. `edit` may change the list of offsets in place."""
-    data, header = path.read_bytes(), dcmread(path, stop_before_pixels=True)
+    data, header = path.read_bytes(), read_header(io.BytesIO(path.read_bytes()), 0x5200_9229)[0]
     lengths = [len(item) for item in items(frames)][:-1]
     offsets = list(accumulate(lengths[:-1], initial=data.index(EMPTY_TABLE) + len(EMPTY_TABLE) + 8))
     if edit:
@@ -63,7 +65,7 @@ def make_dual(path, frames, bigtiff=False, edit=None):
 
 
 def write_idc_series(root, pixels, number=1, factors=(1, 2, 4), **options):
-    """A folder as the Imaging Data Commons has it. Returns its files: a black label, which sorts first, and the levels."""
+    """A folder as the Imaging Data Commons has it. Returns a black label, which sorts first, and the levels."""
     (folder := root / str(UUID(int=number))).mkdir(parents=True)
     paths = [folder / f"{UUID(int=number << 8 | n)}.dcm" for n in range(1 + len(factors))]
     options |= {"series": f"1.{number}", "table": "empty"}

@@ -16,14 +16,16 @@ from ..core.settings import as_list
 from ..slides.files import real_name, scene_id, slide_id
 from ..slides.formats.dicom.remote import map_together, series_by_instance
 from ..slides.formats.dicom.series import has_no_extension, may_be_dicom, series_of
+from ..slides.formats.ome_zarr.store import is_ome_zarr, is_store
 from ..slides.formats.table import (
+    CONVERTED_EXTENSIONS,
     MAGIC_BYTES,
     SINGLE_SCENE_EXTENSIONS,
     has_slide_extension,
     scene_names,
     starts_as_slide,
 )
-from ..slides.formats.unsupported import is_ome_zarr, vsi_folder
+from ..slides.formats.vsi_files import vsi_folder
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide
 from ..storage.urls import Location, StoreError, Url, fetch, locate, read_spans
@@ -55,12 +57,14 @@ class SlideSource:
     """A second patient, if another row of the table disagrees."""
     scene: int = 1
     """Which scene of the file it is, counting from the largest."""
+    keeps_extension: bool = False
+    """Whether its id is the whole file name, because a converted copy has the usual id."""
     is_from_prefix: bool = field(default=False, compare=False, repr=False)
     """Whether the search of a prefix found it, and so found the objects beside it too."""
 
     @cached_property
     def id(self) -> str:
-        return scene_id(slide_id(self.path), self.scene)
+        return scene_id(self.path.name if self.keeps_extension else slide_id(self.path), self.scene)
 
     def open(self, slide_mpp: float | None = None, reader: ReaderName = "auto", icc: bool = False) -> Slide:
         if self.refusal:
@@ -91,7 +95,7 @@ def list_slides(slides: Slides) -> list[SlideSource]:
     if not by_file:
         names = ", ".join("the DataFrame" if is_frame(item) else str(locate(item)) for item in items)
         raise InputError(f"no slides in {names or 'an empty list'}; give slide files, folders or a table")
-    return _mark_clashes(list(by_file.values()))
+    return _mark_clashes(_prefer_converted_copies(list(by_file.values())))
 
 
 def _with_remote_series(listed: list[tuple[SlideSource, bool]]) -> list[tuple[SlideSource, bool]]:
@@ -226,6 +230,22 @@ def _read_slide_table(source: TableLike) -> Table:
         raise
 
 
+def _prefer_converted_copies(sources: list[SlideSource]) -> list[SlideSource]:
+    """Version 0.3.0 read a.ome.tif and passed over a.vsi. Its runs must go on, so the two do not both fail."""
+
+    def is_original(source: SlideSource) -> bool:
+        return source.path.name.lower().endswith(CONVERTED_EXTENSIONS)
+
+    copies = {source.id.casefold(): source.path for source in sources if not is_original(source)}
+
+    def marked(source: SlideSource) -> SlideSource:
+        if not (copy := is_original(source) and copies.get(slide_id(source.path).casefold())):
+            return source
+        return replace(source, keeps_extension=True, refusal=f"{copy} has the same id and is read instead; keep one")
+
+    return [marked(source) for source in sources]
+
+
 def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:
     # Ids name files, and some file systems ignore letter case.
     by_id = defaultdict(list)
@@ -247,9 +267,10 @@ def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:
 
 def _search_folder(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """The files that look like slides, even unsupported ones, by name. A DICOM series is given by its first file."""
-    if folder.name.lower().endswith(".zarr") and (parents or is_ome_zarr(folder)):
-        if is_ome_zarr(folder):
-            yield folder
+    if is_ome_zarr(folder):
+        yield folder
+        return
+    if parents and is_store(folder):
         return
     real = folder.resolve()
     if real in parents:  # A link leads back up the tree.
@@ -273,7 +294,7 @@ def _search_folder(folder: Path, parents: frozenset[Path] = frozenset()) -> Iter
 def _search_url(url: Url) -> list[Url]:
     """The object, or those under the prefix that `_search_folder` would take from a folder."""
     is_prefix = url.key.endswith("/") or "/" not in url.key
-    if url.name.lower().endswith(".ome.zarr") or (not is_prefix and has_slide_extension(url.name)):
+    if is_store(url) or (not is_prefix and has_slide_extension(url.name)):
         return [url]
     if is_table(Path(url.name)):
         raise InputError(f"{url} is a table, which is not read by URL; download it, and keep URLs in its path column")
@@ -292,11 +313,8 @@ def _search_url(url: Url) -> list[Url]:
     skipped |= {name.with_name(vsi_folder(name.name)) for name in found if name.suffix.lower() == ".vsi"}
     stores = {folder for name in found for folder in name.parents if folder.suffix.lower() == ".zarr"}
     skipped |= stores
-    found |= {
-        store: Url(url.scheme, f"{url.key.rstrip('/')}/{store}")
-        for store in stores
-        if store.name.lower().endswith(".ome.zarr")
-    }
+    outermost = {store: url / str(store) for store in stores if stores.isdisjoint(store.parents)}
+    found |= {store: each for store, each in outermost.items() if is_ome_zarr(each)}
     visible = [
         found[name]
         for name in sorted(found)

@@ -12,8 +12,8 @@ from pathlib import Path
 from ..cohorts.slide_list import SlideSource, list_slides
 from ..core.errors import InputError
 from ..core.threads import core_count
-from ..runs.decisions import connect_runs
 from ..runs.progress import JobProgress, WrittenRun
+from ..runs.related import connect_runs
 from ..runs.tile_lists import TableTileLists, TileLists, open_tile_lists
 from ..runs.writer import cannot_write
 from ..tiling.regions.regions import RegionSelector
@@ -85,7 +85,7 @@ def _fill_runs(config: EmbedConfig | TileConfig, specs: list[RunSpec]) -> Writte
             own, folders = _shard(listed, *workers.shard_of), [spec.out for spec in specs]
             states = fingerprint_slides(own, regions, tile_lists, workers.timeout, folders)
             tracker.open(supervisor.wait_until_ready())
-            connect_runs(folders, config.coords_from)
+            connect_runs(folders, config.keep, config.coords_from)
             by_run = [
                 compare_with_run(states, each.run, tiles, config.redo, workers.timeout) for each in tracker.writers
             ]

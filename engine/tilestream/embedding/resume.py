@@ -15,9 +15,10 @@ from ..runs.writer import id_conflict_message
 from ..slides.files import real_name
 from ..slides.fingerprint import Fingerprint, pixel_fingerprint, structure_fingerprint
 from ..slides.formats.dicom.series import is_idc_instance, series_version
+from ..slides.formats.ome_zarr.store import is_store
 from ..slides.slide import MPP_FROM_OPTION, MPP_GIVEN, Slide
 from ..storage.gdc import is_gdc
-from ..storage.urls import Location, MissingObjectError, StoreError, Url, locate
+from ..storage.urls import Location, StoreError, Url, locate
 from ..stream.slide_report import SlideReport
 from ..tiling.regions.regions import RegionSelector
 from ..tiling.settings import TileSettings
@@ -124,14 +125,11 @@ def _recorded_fingerprint(source: SlideSource, runs: list[Run]) -> Fingerprint |
         return None
     records = (run.record(source.id) for run in runs)
     stored = next((each["source"] for each in records if each and each["source"] and each["path"] == str(url)), None)
-    if not stored:
+    if not stored or is_store(url):  # An OME-Zarr is a prefix, which has no version of its own.
         return None
     if url.can_list and is_idc_instance(url):  # One listing states the versions of all the instances.
         return Fingerprint(**stored) if series_version(url) == stored.get("series") else None
-    try:
-        version = url.stat().st_mtime_ns
-    except MissingObjectError:  # A prefix, such as an OME-Zarr, has no version of its own.
-        return None
+    version = url.stat().st_mtime_ns
     # It is 0 if the server states none.
     if version != stored["modified_ns"] or not (version or is_gdc(str(url))):
         return None

@@ -17,8 +17,7 @@ _BLOCK, _READ_AHEAD = 16 << 10, 64 << 10
 class HeaderFile(io.RawIOBase):
     """An object as a file, for a parser that jumps about: a read is one round trip at most, and no byte comes twice."""
 
-    def __init__(self, file: IndexedFile, size: int | None = None) -> None:
-        file = IndexedFile.of(file) if isinstance(file, Url) else file  # SHIM
+    def __init__(self, file: IndexedFile) -> None:
         assert isinstance(file.path, Url)
         self.file, self.name, self._url, self._position = file, file.path.name, file.path, 0
         self._blocks: dict[int, bytes] = {}

@@ -8,7 +8,8 @@ from typing import BinaryIO, cast
 from ...core.errors import SlideError, one_line
 from ...storage.header_file import HeaderFile
 from ...storage.indexed_file import IndexedFile, unreadable
-from ...storage.urls import Location, Span, Url, read_spans
+from ...storage.shared_reads import fetch
+from ...storage.urls import Location, Span, Stat, StoreError, Url, read_spans
 
 _DIRECTORY_BYTES, _FRONT = 1 << 13, 1 << 16
 _LONGEST_TAIL, _TAIL_DIVISOR = 4 << 20, 32
@@ -51,7 +52,19 @@ def read_at(handle: BinaryIO, offset: int, count: int) -> bytes:
 def read_each(file: IndexedFile, offsets: Iterable[int], count: int) -> list[bytes]:
     """Up to `count` bytes at each offset, in one round trip."""
     spans = [(min(at, file.size), min(at + count, file.size)) for at in offsets]
-    return read_spans(file.path, spans, _SMALL_GAP)
+    return read_parts(file, spans)
+
+
+def read_parts(file: IndexedFile, spans: Sequence[Span]) -> list[bytes]:
+    """A few small parts of this version of a file, in one round trip."""
+    if isinstance(url := file.path, Path):
+        return read_spans(url, spans)
+    parts = []
+    for part in fetch([(url, span) for span in spans], _SMALL_GAP, {url: Stat(file.size, file.modified_ns)}):
+        if isinstance(part, StoreError):
+            raise part
+        parts.append(bytes(part))
+    return parts
 
 
 def prefetch(handle: BinaryIO, spans: Sequence[Span]) -> None:
@@ -67,10 +80,9 @@ def directory_spans(offsets: Iterable[int], size: int) -> list[Span]:
     Scanners write each directory after its image, and only that directory says where the next one is. The last
     images are small, so the end of the file holds several directories, and it is fetched with the first of them.
     """
-    spans = [(at, min(at + _DIRECTORY_BYTES, size)) for at in offsets if at < size]
-    if any(at > _FRONT for at, _ in spans):
-        spans.append((size - min(_LONGEST_TAIL, size // _TAIL_DIVISOR), size))
-    return spans
+    tail = min(_LONGEST_TAIL, size // _TAIL_DIVISOR)
+    spans = [(at, size if size - at < 2 * tail else at + _DIRECTORY_BYTES) for at in offsets if at < size]
+    return [*spans, (size - tail, size)] if any(at > _FRONT for at, _ in spans) else spans
 
 
 def check_search(file: IndexedFile, length: int, lack: str) -> None:

@@ -9,7 +9,7 @@ from ....core.errors import SlideError
 from ....core.threads import run_in_io_threads
 from ....storage.urls import Url
 from ..headers import opened_as_is
-from .series import is_idc_instance, listed_instances, series_in
+from .series import is_idc_instance, listed_urls, series_in
 
 Item, Answer = TypeVar("Item"), TypeVar("Answer")
 
@@ -50,23 +50,9 @@ def series_by_instance(urls: Collection[Url], folders: Collection[Url]) -> dict[
     return series
 
 
-def first_instance(folder: Url) -> Url:
-    """The URL of the only series directly under a prefix."""
-    found = {*series_by_instance(_listing(folder), ()).values()}
-    if len(found) != 1:
-        raise SlideError("it is a prefix, and not that of one DICOM series; name an object in it")
-    if (series := found.pop()).fault:
-        raise SlideError(series.fault)
-    return series.url
-
-
-def _listing(folder: Url) -> list[Url]:
-    return [file.path for file in listed_instances(folder) if isinstance(file.path, Url)]
-
-
 def _listing_or_error(folder: Url) -> list[Url] | SlideError:
     try:
-        return _listing(folder)
+        return listed_urls(folder)
     except SlideError as error:
         return error
 

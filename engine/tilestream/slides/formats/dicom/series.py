@@ -82,11 +82,27 @@ def listed_instances(folder: Url) -> list[IndexedFile]:
     return sorted(found, key=lambda file: file.path.name)
 
 
+def listed_urls(folder: Url) -> list[Url]:
+    return [file.path for file in listed_instances(folder) if isinstance(file.path, Url)]
+
+
+def first_instance(folder: Url) -> Url:
+    """The URL of the only series directly under a prefix."""
+    from .remote import series_by_instance  # which imports this module
+
+    found = {*series_by_instance(listed_urls(folder), ()).values()}
+    if len(found) != 1:
+        raise SlideError("it is a prefix, and not that of one DICOM series; name an object in it")
+    if (series := found.pop()).fault:
+        raise SlideError(series.fault)
+    return series.url
+
+
 def remote_instances(url: Url) -> list[Url]:
     """The objects of a series as `list_slides` names it. It is empty for any other URL."""
     if url.parts or not (url.can_list and is_idc_instance(url)):
         return list(url.parts)
-    return [file.path for file in listed_instances(url.folder) if isinstance(file.path, Url)]
+    return listed_urls(url.folder)
 
 
 def series_version(url: Url) -> str:

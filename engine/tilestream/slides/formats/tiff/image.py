@@ -10,6 +10,7 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 from ....core.arrays import Indices, Pixels
 from ....core.errors import SlideError
 from ...reader import PixelSize
+from ..scenes import check_scene_number
 from ..unsupported import CONVERT
 from .metadata import Channel, pixel_sizes, qptiff_field, stated_axes
 from .pyramid import base_directory, check_samples, same_size_pages
@@ -92,15 +93,9 @@ class _Stack:
 
 def choose_image(tiff: TiffFile, pages: list[TiffPage], scene: int) -> TiffImage:
     scenes = find_scenes(tiff, pages)
-    count, notes, stated_sizes = max(1, len(scenes.images)), [], []
-    if not 1 <= scene <= count:
-        raise SlideError(f"there is no scene {scene}; the file has {count}, and they are numbered from 1")
-    image = scenes.images[scene - 1] if scenes.images else None
-    if image and image.may_be_label:
-        raise SlideError(
-            f"this image of {image.size[0]} x {image.size[1]} px has no pixel size and no pyramid, so it may be a "
-            "photograph of the label and is not read; if it is tissue, export it as a file of its own"
-        )
+    count, stated_sizes = max(1, len(scenes.images)), []
+    check_scene_number(scene, count)
+    image, notes = scenes.choose(scene) if scenes.images else (None, [])
     base = image.base if image else base_directory(pages)
     if image and tiff.is_ome:
         stated_sizes = [image.pixel_size] if image.pixel_size else []
@@ -110,10 +105,6 @@ def choose_image(tiff: TiffFile, pages: list[TiffPage], scene: int) -> TiffImage
         stack = _stack(tiff, [page for page in same_size_pages(pages, base) if page is base or page not in bases])
         if count > 1 and len(stack.pages) == 1:
             pages = own_pages(pages, bases, base)
-    if count > 1:
-        notes.append(f"scene {scene} of {count}")
-    if scenes.left_out and scene == 1:
-        notes.append(f"other images are not read ({'; '.join(scenes.left_out)})")
     if stack.planes == 3 and stack.channel_count == base.samplesperpixel == 1:
         raise _ambiguous_pages(3)
     if stack.planes > 1:

@@ -9,9 +9,10 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffPa
 from ....core.arrays import Indices, Pixels
 from ....core.errors import SlideError, one_line
 from ....storage.indexed_file import TRUNCATED, IndexedFile
-from ....storage.urls import Span, read_spans
+from ....storage.urls import Span
 from ...decoding.jpeg import JpegStream, UnsupportedJpegError, decode_tile
 from ...reader import DamagedTileError, Level, to_rgb
+from ..headers import read_parts
 from ..unsupported import CONVERT
 from .metadata import is_aperio, is_from_bioformats
 from .pyramid import INDEXED
@@ -132,7 +133,7 @@ class TiffLevel:
 def choose_colour_spaces(levels: Sequence[TiffLevel]) -> None:
     """Read the tiles that decide for all the levels of a file together, which by URL is one round trip."""
     probes = [level.colour_probes() for level in levels]
-    tiles = iter(read_spans(levels[0].file.path, [span for own in probes for span in own], gap=0))
+    tiles = iter(read_parts(levels[0].file, [span for own in probes for span in own]))
     for level, own in zip(levels, probes, strict=True):
         level.choose_colour_space([next(tiles) for _ in own])
 

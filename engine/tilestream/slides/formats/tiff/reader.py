@@ -55,7 +55,7 @@ def open_reader(request: OpenRequest) -> Reader:
 
 def scene_names(request: OpenRequest) -> list[str]:
     with _open_tiff(request) as (tiff, pages):
-        return [image.name for image in find_scenes(tiff, pages).images] or [""]
+        return find_scenes(tiff, pages).names
 
 
 @contextmanager

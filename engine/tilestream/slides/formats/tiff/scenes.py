@@ -1,7 +1,7 @@
 """The images of an OME-TIFF or a plain TIFF, and which of them are scenes of tissue."""
 
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from xml.etree.ElementTree import Element
 
 from tifffile import TiffFile, TiffPage
@@ -9,6 +9,7 @@ from tifffile import TiffFile, TiffPage
 from ....core.errors import SlideError
 from ....core.parsing import parse_number
 from ...reader import PixelSize
+from ..scenes import Image, Scenes, is_named_as_photograph, sort_into_scenes
 from ..unsupported import CONVERT
 from .metadata import (
     MICRONS_PER_UNIT,
@@ -22,20 +23,9 @@ from .metadata import (
 )
 from .pyramid import base_directory, is_associated, is_level_of, same_size_pages
 
-_WORDS = "(label|macro|overview|thumbnail|preview|barcode)"
-_CERTAIN_NAME = re.compile(rf"{_WORDS}([ _-]?(image|img)(?![a-z])|[\W\d_]*$)")
-_LIKELY_NAME = re.compile(rf"(?<![a-z]){_WORDS}s?(?![a-z])")
-# An image's name often begins with the name of the original file, as in "label_study.svs - 20x".
-_FILE_NAME = re.compile(r"^.*?\.[a-z][a-z]\w+(?=\s+[-#\[])", re.IGNORECASE)
-_FINEST_OVERVIEW_MPP = 2.0
-_LONGEST_PHOTOGRAPH = 5000
 
-
-@dataclass(frozen=True)
-class ListedImage:
-    """An image of the file, which may be a scene of tissue, a label, an overview or a reduced copy."""
-
-    name: str
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ListedImage(Image):
     base: TiffPage
     """The page of its first plane in this file."""
     channel_count: int
@@ -44,61 +34,25 @@ class ListedImage:
     """The pages that this file has of the first three channels, in the first focal plane."""
     planes: int
     """Focal planes and time points."""
-    pixel_size: PixelSize | None
-    may_be_label: bool = False
-    """Nothing shows whether it is tissue or a photograph. It is listed as a scene, but it is never read."""
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.base.imagewidth, self.base.imagelength
 
 
-@dataclass(frozen=True)
-class Scenes:
-    images: list[ListedImage]
-    """In the order of their numbers. It is empty if the file is not of a kind that has scenes."""
-    left_out: list[str]
-    """The size of each other image, with the reason. Names are not shown, because they may name a patient."""
-
-
-def find_scenes(tiff: TiffFile, pages: list[TiffPage]) -> Scenes:
-    """Scenes are numbered from the largest. Those that may be labels come last."""
+def find_scenes(tiff: TiffFile, pages: list[TiffPage]) -> Scenes[ListedImage]:
+    """The result is empty if the file is not of a kind that has scenes."""
     if tiff.is_ome:
         images = _ome_images(tiff, pages)
     elif tiff.is_philips or tiff.is_imagej or qptiff_field(pages[0], "ImageType"):
         images = []
     else:
         images = _plain_images(tiff, pages)
-    if not images:
-        return Scenes([], [])
-    candidates = [image for image in images if not _is_named_as_photograph(image.name)]
-    # A file may be named after such a word, and its images after the file.
-    candidates = candidates or [image for image in images if _is_scan_despite_name(image)]
-    if not candidates:
-        raise SlideError("the file holds only a label, macro or overview image; export the scan of the tissue")
-    finest = min((image.pixel_size.mpp for image in candidates if image.pixel_size), default=None)
-    largest = max((image for image in candidates if not _is_overview(image, finest)), key=_area)
-    scenes, left_out = list[ListedImage](), list[str]()
-    for image in images:
-        if not any(image is each for each in candidates):
-            reason = "named as a label or overview"
-        elif image is largest:
-            reason = ""
-        elif _is_overview(image, finest):
-            reason = "as coarse as an overview"
-        elif tiff.is_ome and scenes and _is_reduced_copy(image, scenes[-1], is_from_bioformats(tiff)):
-            reason = "a reduced copy"
-        elif not _is_like_scan(image) and largest.base.is_tiled and not image.base.is_tiled:
-            reason = "stored like a label photograph"
-        elif tiff_format(tiff) == "aperio":
-            reason = "not part of the Aperio pyramid"
-        else:
-            reason = ""
-        if reason:
-            left_out.append(f"{image.size[0]} x {image.size[1]} px, {reason}")
-        else:
-            scenes.append(replace(image, may_be_label=_is_like_scan(largest) and not _is_like_scan(image)))
-    return Scenes(sorted(scenes, key=lambda image: (image.may_be_label, -_area(image))), left_out)
+    return sort_into_scenes(images, partial(_reason_to_leave_out, tiff)) if images else Scenes([], [])
+
+
+def _reason_to_leave_out(tiff: TiffFile, image: ListedImage, largest: ListedImage, scenes: list[ListedImage]) -> str:
+    if tiff.is_ome and scenes and _is_reduced_copy(image, scenes[-1], is_from_bioformats(tiff)):
+        return "a reduced copy"
+    if not image.is_like_scan and largest.base.is_tiled and not image.base.is_tiled:
+        return "stored like a label photograph"
+    return "not part of the Aperio pyramid" if tiff_format(tiff) == "aperio" else ""
 
 
 def own_pages(pages: list[TiffPage], bases: list[TiffPage], base: TiffPage) -> list[TiffPage]:
@@ -110,38 +64,6 @@ def own_pages(pages: list[TiffPage], bases: list[TiffPage], base: TiffPage) -> l
             levels.append(page)
     # Two levels of one size mean that the file has another order, and that one of them shows another scene.
     return [base, *levels] if len({page.shape for page in levels}) == len(levels) else [base]
-
-
-def _area(image: ListedImage) -> int:
-    return image.size[0] * image.size[1]
-
-
-def _own_name(name: str) -> str:
-    """The name in lower case, without a leading file name, and with "LabelScan" as two words."""
-    return re.sub("(?<=[a-z])(?=[A-Z])", " ", _FILE_NAME.sub("", name)).lower()
-
-
-def _is_named_as_photograph(name: str) -> bool:
-    return bool(_CERTAIN_NAME.search(_own_name(name)) or _LIKELY_NAME.search(_own_name(name)))
-
-
-def _is_scan_despite_name(image: ListedImage) -> bool:
-    is_large = max(image.size) > _LONGEST_PHOTOGRAPH
-    is_fine = image.pixel_size.mpp <= _FINEST_OVERVIEW_MPP if image.pixel_size else None
-    if _CERTAIN_NAME.search(_own_name(image.name)):
-        return bool(is_fine) and is_large
-    return is_large if is_fine is None else is_fine
-
-
-def _is_like_scan(image: ListedImage) -> bool:
-    """An unnamed label or macro image is small, and has no pixel size and no pyramid."""
-    return bool(image.pixel_size or image.base.subifds or max(image.size) > _LONGEST_PHOTOGRAPH)
-
-
-def _is_overview(image: ListedImage, finest_mpp: float | None) -> bool:
-    if not image.pixel_size or finest_mpp is None:
-        return False
-    return image.pixel_size.mpp > max(_FINEST_OVERVIEW_MPP, 2 * finest_mpp)
 
 
 def _is_reduced_copy(image: ListedImage, scene: ListedImage, is_from_bioformats: bool) -> bool:
@@ -164,7 +86,17 @@ def _plain_images(tiff: TiffFile, pages: list[TiffPage]) -> list[ListedImage]:
         # A writer may give every page the same resolution, so that of a page in strips beside tiles proves nothing.
         size = next(believable, None) if page.is_tiled or not base.is_tiled else None
         name = "" if page is base else f"{page.tags.valueof('PageName', '')} {page.description[:120]}"
-        return ListedImage(name if _is_named_as_photograph(name) else "", page, 1, [], [page], 1, size)
+        return ListedImage(
+            name=name if is_named_as_photograph(name) else "",
+            size=(page.imagewidth, page.imagelength),
+            pixel_size=size,
+            has_scan_pyramid=bool(page.subifds),
+            base=page,
+            channel_count=1,
+            channels=[],
+            channel_pages=[page],
+            planes=1,
+        )
 
     has_planes = is_aperio or base.samplesperpixel == 1 or stated_axes(base).startswith(("Z", "T"))
     planes = same_size_pages(pages, base) if has_planes else [base]
@@ -212,12 +144,14 @@ def _ome_images(tiff: TiffFile, pages: list[TiffPage]) -> list[ListedImage]:
         numbers = [layout.page_of(channel) for channel in range(min(3, layout.sizes["C"]))]
         image = ListedImage(
             name=element.get("Name", ""),
+            size=size,
+            has_scan_pyramid=bool(pages[first].subifds),
             base=pages[first],
             channel_count=_number(pixels, "SizeC", 1),
-            channels=[_channel(channel) for channel in pixels.iterfind("{*}Channel")],
+            channels=[ome_channel(channel) for channel in pixels.iterfind("{*}Channel")],
             channel_pages=[pages[number] for number in numbers if number is not None and number < len(pages)],
             planes=layout.sizes["Z"] * layout.sizes["T"],
-            pixel_size=_pixel_size(pixels),
+            pixel_size=ome_pixel_size(pixels),
         )
         images.append(image)
     return images
@@ -252,7 +186,7 @@ def _number(element: Element, name: str, default: int = 0) -> int:
     return int(element.get(name) or default)
 
 
-def _channel(element: Element) -> Channel:
+def ome_channel(element: Element) -> Channel:
     # The colour is RGBA in a signed 32-bit number, and white by default.
     colour = tuple((_number(element, "Color", -1) % (1 << 32)).to_bytes(4)[:3])
     modes = element.get("ContrastMethod", "") + element.get("IlluminationType", "")
@@ -260,7 +194,7 @@ def _channel(element: Element) -> Channel:
     return Channel(element.get("Name", ""), colour, is_fluorescence and "Transmitted" not in modes)
 
 
-def _pixel_size(pixels: Element) -> PixelSize | None:
+def ome_pixel_size(pixels: Element) -> PixelSize | None:
     def microns(name: str) -> float | None:
         value, unit = parse_number(pixels.get(name)), MICRONS_PER_UNIT.get(pixels.get(f"{name}Unit", "µm"))
         return value * unit if value and unit else None
