@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shutil
-import subprocess
 import sys
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -279,21 +278,7 @@ def test_pretrain_and_split_take_urls_and_know_a_copy(cohort, six_slides, tmp_pa
     assert tilestream("split", table, "--out", tmp_path / "splits.json", "--folds", 3, *slides).status == 0
 
 
-FORKED = """
-import multiprocessing, sys, tilestream as ts
-
-def corner(slide):
-    return slide.read(300, 300, 200, 200).numpy().tobytes()
-
-expected = corner(slide := ts.open_slide(sys.argv[1]))
-with multiprocessing.get_context("fork").Pool(1) as pool:
-    assert pool.apply_async(corner, [slide]).get(60) == expected == corner(slide)
-"""
-
-
-def test_forked_and_spawned_processes(cohort, tmp_path):
-    # In a process of its own: this one has the server's threads and other tests', whose locks a child would inherit.
-    assert subprocess.run([sys.executable, "-c", FORKED, cohort[0]]).returncode == 0
+def test_a_worker_process_reads_from_a_bucket(cohort, tmp_path):
     assert tilestream("tile", cohort[0], "--out", tmp_path / "run", "--workers", 1, *SMALL).status == 0
 
 

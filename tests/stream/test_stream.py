@@ -168,7 +168,7 @@ def test_a_bad_slide_warns_and_the_others_finish(tmp_path, slide_file):
 
 def test_a_slide_that_vanishes_after_planning_costs_only_itself(device, tmp_path, slide_file, monkeypatch):
     doomed, read = shutil.copy(slide_file, tmp_path / "doomed.svs"), chunks._read_chunk
-    monkeypatch.setattr(chunks, "_read_chunk", lambda parts, device: doomed.unlink(True) or read(parts, device))
+    monkeypatch.setattr(chunks, "_read_chunk", lambda parts, **how: doomed.unlink(True) or read(parts, **how))
     with pytest.warns(UserWarning, match="doomed: cannot read the file"):
         images, _, report = collect([slide_file, doomed], size=64, mpp=2, device=device)
     assert len(images) == report.tiles > 10

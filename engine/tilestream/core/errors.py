@@ -1,8 +1,14 @@
 """Errors whose message is one line for the user: the cause, then the remedy."""
 
+from .redaction import redact
+
 
 class InputError(ValueError):
     """A setting or an input that stops the whole job."""
+
+    def __init__(self, *arguments: object) -> None:
+        # Messages quote what the user gave, and any of that may be a signed URL.
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in arguments))
 
 
 class SlideError(InputError):

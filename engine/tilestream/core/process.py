@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from .errors import InputError, StoppedError, one_line
+from .redaction import redact
 
 _SECONDS_TO_EXIT = 10
 
@@ -58,7 +59,7 @@ def errors_as_exit_status() -> Iterator[None]:
 
 
 def _fail(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {redact(message)}", file=sys.stderr)
     sys.exit(2)
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ..core import forks
 from ..core.arrays import Indices
 from ..core.errors import InputError, SlideError, one_line
 from ..core.settings import StrPath, errors_name_keywords
@@ -47,12 +48,12 @@ def open_slide(
     """Open a slide, or raise `SlideError` with the reason. This reads only the file's headers.
 
     Args:
-        path: A slide file, the folder of a DICOM series, or an s3:// or gs:// URL.
+        path: A slide file, the folder of a DICOM series, or an https://, s3:// or gs:// URL.
         mpp: The pixel size of level 0 in µm. It overrides the one in the file.
         slide_mpp: The pixel size to use only if the file has none, or an implausible one.
         reader: `openslide` or `cucim` decodes with that library, on the CPU.
         icc: Convert the pixels from the slide's colour profile to sRGB.
-        scene: The scene to open, in a TIFF file that has several. They are numbered from 1, largest first.
+        scene: The scene to open, in a file that has several. They are numbered from 1, largest first.
     """
     location = locate(path)
     with errors_name_keywords():
@@ -68,6 +69,7 @@ class Slide:
     A notebook shows it as a thumbnail beside its `properties`.
     """
 
+    @forks.reading
     def __init__(
         self, path: Location, mpp: float | None, slide_mpp: float | None, reader: ReaderName, icc: bool, scene: int = 1
     ) -> None:
@@ -244,6 +246,7 @@ class Slide:
             damaged.append(damaged_tiles)
         return narrowed.resize(size, Resampling.BILINEAR), np.concatenate(damaged)
 
+    @forks.reading
     def read_level(
         self, level: int, x: int, y: int, width: int, height: int, device: DeviceLike = "cpu", repair: bool = False
     ) -> tuple[torch.Tensor, Indices]:
@@ -282,6 +285,7 @@ class Slide:
                 damaged.append(request.tiles[decoded.damaged])
         return destination.upload(region), np.concatenate(damaged)
 
+    @forks.reading
     def layer(self, level: int) -> Layer:
         """Return what the decoders need to read a level. This is for the engine's own use."""
         from .decoding.cpu import Layer
@@ -293,7 +297,7 @@ class Slide:
         """Return the name of a level's decoder, such as `gpu-jpeg`, on a machine with or without a GPU."""
         if codec := self.reader.indexed_codec(level):
             return f"gpu-{codec}" if on_gpu and not self.icc_transform else f"cpu-{codec}"
-        return f"cpu-{self.codec}" if self.reader.name == "tiff" else self.reader.name
+        return f"cpu-{self.codec}" if self.reader.name in ("tiff", "zarr") else self.reader.name
 
     def close(self) -> None:
         """Release the slide's open files and temporary files."""

@@ -1,13 +1,14 @@
 """Parses a URL into the part that may be shown and stored, and the secrets that may not."""
 
 import base64
-import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Self
 from urllib.parse import quote, unquote
+
+from ..core.redaction import HASHED, public_query
 
 # `Path` leaves one slash of the two.
 SCHEME = re.compile(r"([a-z][a-z0-9+]+)://|(s3|gs|gcs|https?):/", re.IGNORECASE)
@@ -20,22 +21,6 @@ _HTTP = re.compile(
 )
 _FRAGMENT = re.compile(r"#(?=name=|parts=)(?:name=(?P<name>[^&#?]*)&?)?(?:parts=(?P<parts>[^&#?]*))?$")
 _URL_CHARACTERS = "%/:?@!$&'()*+,;=[]"
-
-# Query parameters are of three kinds. These choose the file, and are stored as they are.
-_PUBLIC = re.compile(r"id|file|filename|name|path|version|versionid|generation|alt|download|dl|raw", re.IGNORECASE)
-# These grant access, or are the terms of that grant (S3, GCS, CloudFront, Azure). They change with every signing.
-_GRANT = re.compile(
-    r"(.*[-_])?(sig|signature|token|hmac|jwt|auth|authorization|password|secret|apikey)|(api|access)[-_]key",
-    re.IGNORECASE,
-)
-_TERMS = re.compile(
-    r"x-(amz|goog)-.*|response-.*|x-id|awsaccesskeyid|googleaccessid|key-pair-id|keyname|policy|expires?|expiry|exp"
-    r"|s[eiprstv]|sdd|ses|sip|spr|srt|sk(e|oid|s|t|tid|v)|s(au|uo|ao|c)o?id|rsc[cdelt]",
-    re.IGNORECASE,
-)
-# Any other parameter may be either, so only a hash of them is stored, under this name.
-_HASHED = "query-hash"
-_SHORTEST_UNKNOWN_SECRET = 12
 _SCRIPTS = ("", ".php", ".asp", ".aspx", ".ashx", ".cgi", ".jsp")
 
 
@@ -59,19 +44,6 @@ class Secrets:
 
     def __bool__(self) -> bool:
         return bool(self.query or self.headers)
-
-    def appear_in(self, parameter: str) -> bool:
-        """Whether a parameter of another URL, as name=value, repeats the signature or a token."""
-        pairs = [(name, unquote(value)) for name, _, value in (each.partition("=") for each in self.query.split("&"))]
-        given_name, _, given = unquote(parameter).partition("=")
-        for name, value in pairs:
-            is_long = len(value) >= _SHORTEST_UNKNOWN_SECRET
-            if _GRANT.fullmatch(name) and not is_long and (name, value) == (given_name, given):
-                return True
-            is_known = _PUBLIC.fullmatch(name) or _TERMS.fullmatch(name)
-            if is_long and (_GRANT.fullmatch(name) or not is_known) and value in unquote(given):
-                return True
-        return any(value.split()[-1] in given for value in self.headers.values())
 
 
 @dataclass(frozen=True)
@@ -108,24 +80,13 @@ class Address:
 
     @classmethod
     def _from_http(cls, scheme: str, login: str, host: str, path: str, query: str) -> Self:
-        query, public, unknown = quote(query, _URL_CHARACTERS), [], []
-        for parameter in filter(None, query.split("&")):
-            name = parameter.partition("=")[0]
-            # A value may itself be a URL with a signature.
-            if (_PUBLIC.fullmatch(name) or name == _HASHED) and not {*"?@"} & {*unquote(parameter)}:
-                public.append(parameter)
-            elif not (_GRANT.fullmatch(name) or _TERMS.fullmatch(name)):
-                unknown.append(parameter)
-        if unknown:
-            public.append(f"{_HASHED}={hashlib.sha256('&'.join(sorted(unknown)).encode()).hexdigest()[:12]}")
+        public = public_query(query := quote(query, _URL_CHARACTERS))
         basic = base64.b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
         return cls(
             scheme,
             host.lower() + quote(path or "/", _URL_CHARACTERS),
-            query="&".join(public),
-            secrets=Secrets(
-                "" if query == "&".join(public) else query, {"Authorization": f"Basic {basic}"} if login else {}
-            ),
+            query=public,
+            secrets=Secrets("" if query == public else query, {"Authorization": f"Basic {basic}"} if login else {}),
         )
 
     def __str__(self) -> str:
@@ -146,7 +107,7 @@ class Address:
     @property
     def lacks_its_query(self) -> bool:
         """Whether it was read back from a run, which stores only a hash of the query."""
-        return f"{_HASHED}=" in self.query and not self.secrets.query
+        return f"{HASHED}=" in self.query and not self.secrets.query
 
     @property
     def name(self) -> str:

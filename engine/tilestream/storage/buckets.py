@@ -79,6 +79,7 @@ def _connect(scheme: str, loop: asyncio.AbstractEventLoop) -> Any:
     if scheme == "s3":
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": IN_FLIGHT} | configured
+    # fsspec's own loop is started under a lock that it fails to reset after a fork.
     return fsspec.filesystem(scheme, loop=loop, **options)
 
 

@@ -6,8 +6,10 @@ import os
 import selectors
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from ..core import forks
 
 T = TypeVar("T")
 
@@ -15,14 +17,32 @@ IN_FLIGHT = 64
 """The most requests that a process sends to one store at a time."""
 
 
+class _Selector(selectors.PollSelector):
+    """A forked child would share the state of epoll with its parent, and poll has none."""
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        forks.requesting.__exit__()  # The loop holds no lock while it waits.
+        try:
+            return super().select(timeout)
+        finally:
+            forks.requesting.__enter__()
+
+
+class _Executor(ThreadPoolExecutor):
+    """It resolves host names and makes clients."""
+
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        return super().submit(forks.requesting(work), *arguments, **keywords)
+
+
 class EventLoop:
     def __init__(self) -> None:
-        # A forked child would share the state of epoll with its parent. poll has none.
-        self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        self.loop = asyncio.SelectorEventLoop(_Selector())
+        self.loop.set_default_executor(_Executor(thread_name_prefix="tilestream-resolve"))
         self.clients: dict[str, Any] = {}
         """The clients that are bound to this loop, by scheme."""
         self.closers: list[Callable[[], Awaitable[object]]] = []
-        threading.Thread(target=self.loop.run_forever, name="tilestream-requests", daemon=True).start()
+        threading.Thread(target=forks.requesting(self.loop.run_forever), name="tilestream-request", daemon=True).start()
 
 
 # A forked child needs its own, and must keep its parent's: collecting that would close their shared connections.
@@ -31,10 +51,11 @@ _starting = threading.Lock()
 
 
 def current() -> EventLoop:
-    with _starting:
-        if os.getpid() not in _loops:
-            _loops[os.getpid()] = EventLoop()
-        return _loops[os.getpid()]
+    if os.getpid() not in _loops:
+        with forks.requesting, _starting:
+            if os.getpid() not in _loops:
+                _loops[os.getpid()] = EventLoop()
+    return _loops[os.getpid()]
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:

@@ -14,11 +14,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from email.utils import mktime_tz, parsedate_tz
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from yarl import URL
 
 from ..core.errors import InputError
+from ..core.redaction import repeats_secret
 from . import event_loop, gdc
 from .addresses import Address, Secrets
 from .content import Content, Stat
@@ -59,9 +61,12 @@ async def get(url: Address, start: int | None, stop: int | None, from_origin: bo
     return await own.clients["http"].get(_Download(url, start, stop), from_origin)
 
 
-class _TemporaryError(Exception):
-    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
-        self.cause, self.retry_after = cause, retry_after
+@dataclass
+class _FailedAttemptError(Exception):
+    cause: str
+    retry_after: float = 0.0
+    is_final: bool = False
+    """Whether another attempt cannot help."""
 
 
 @dataclass
@@ -136,6 +141,15 @@ class _Download:
         return StoreError(f"the server of {self.url} does not support range requests; download the file")
 
 
+class _Server:
+    def __init__(self, origin: URL) -> None:
+        self.slots, self.paused_until = asyncio.Semaphore(IN_FLIGHT), 0.0
+        # aiohttp's `trust_env` would look this up again, in another thread, for every request.
+        proxies = {} if proxy_bypass(origin.host_port_subcomponent or "") else getproxies()
+        proxy = proxies.get(origin.scheme)
+        self.proxy = proxy if proxy is None or "://" in proxy else f"http://{proxy}"
+
+
 class _Client:
     def __init__(self) -> None:
         self.session = aiohttp.ClientSession(
@@ -144,11 +158,9 @@ class _Client:
             headers={"Accept-Encoding": "identity"},
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
-            trust_env=True,
             read_bufsize=1 << 20,
         )
-        self._slots: dict[URL, asyncio.Semaphore] = {}
-        self._paused_until: dict[URL, float] = {}
+        self._servers: dict[URL, _Server] = {}
         self._redirects: dict[tuple[Address, Secrets], URL] = {}
 
     async def get(self, download: _Download, from_origin: bool) -> Content:
@@ -158,15 +170,15 @@ class _Client:
             try:
                 if await self._attempt(download, from_origin):
                     return Content(b"".join(download.parts), download.stat)
-                failure = _TemporaryError("the answer was cut short")
-            except _TemporaryError as error:
+                failure = _FailedAttemptError("the answer was cut short")
+            except _FailedAttemptError as error:
                 failure = error
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 if isinstance(error, InputError):
                     raise
-                failure = _classify(error)
+                failure = _connection_failure(error)
             # This is outside the handlers, so that a `StoreError` does not keep the library's error as its context.
-            if failure.retry_after < 0:
+            if failure.is_final:
                 raise StoreError(f"cannot read {url} ({failure.cause}); see docs/remote.md")
             if download.received > received:
                 continue
@@ -212,17 +224,19 @@ class _Client:
         self, target: URL, headers: dict[str, str], remembered_as: tuple[Address, Secrets] | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send one request. Retry-After holds back all requests to that server, and not only the one that got it."""
-        server = target.origin()
-        async with self._slots.setdefault(server, asyncio.Semaphore(IN_FLIGHT)):
-            while (pause := self._paused_until.get(server, 0) - time.monotonic()) > 0:
+        if (origin := target.origin()) not in self._servers:
+            self._servers[origin] = _Server(origin)
+        async with (server := self._servers[origin]).slots:
+            while (pause := server.paused_until - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
             try:
-                async with self.session.get(target, headers=headers, allow_redirects=False) as response:
+                async with self.session.get(
+                    target, headers=headers, proxy=server.proxy, allow_redirects=False
+                ) as response:
                     if response.status in (408, 429) or (response.status >= 500 and response.status != 501):
                         if 0 < (wait := _retry_after(response)) <= MOST_RETRY_AFTER_S:
-                            until = max(time.monotonic() + wait, self._paused_until.get(server, 0))
-                            self._paused_until[server] = until
-                        raise _TemporaryError(f"HTTP {response.status}", wait)
+                            server.paused_until = max(server.paused_until, time.monotonic() + wait)
+                        raise _FailedAttemptError(f"HTTP {response.status}", wait)
                     yield response
             except Exception:
                 if remembered_as:  # The next attempt may be sent to another mirror.
@@ -242,7 +256,7 @@ def _redirect(url: Address, origin: URL, current: URL, location: str) -> URL:
         raise StoreError(f"{url} redirects to an address without HTTPS, which is not followed; download the file")
     if _is_same_server(origin, target):
         return target
-    query = "&".join(each for each in target.raw_query_string.split("&") if not url.secrets.appear_in(each))
+    query = "&".join(each for each in target.raw_query_string.split("&") if not repeats_secret(each, url.secrets.query))
     return URL(f"{target.origin()}{target.raw_path}{query and '?'}{query}", encoded=True)
 
 
@@ -279,20 +293,19 @@ async def _refusal(url: Address, response: aiohttp.ClientResponse) -> StoreError
     return StoreError(f"cannot read {url} ({status}); check the URL")
 
 
-def _classify(error: Exception) -> _TemporaryError:
-    """Describe a failure of the connection. A negative `retry_after` means that another attempt cannot help."""
+def _connection_failure(error: Exception) -> _FailedAttemptError:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return _TemporaryError("its certificate is not trusted", -1)
+        return _FailedAttemptError("its certificate is not trusted", is_final=True)
     if isinstance(error, aiohttp.ClientHttpProxyError):
-        return _TemporaryError(f"the proxy answered HTTP {error.status}", 0 if error.status >= 500 else -1)
+        return _FailedAttemptError(f"the proxy answered HTTP {error.status}", is_final=error.status < 500)
     if isinstance(error, ValueError):
-        return _TemporaryError("its address, or that of a redirect or a proxy, is not valid", -1)
+        return _FailedAttemptError("its address, or that of a redirect or a proxy, is not valid", is_final=True)
     if isinstance(error, TimeoutError):
-        return _TemporaryError(f"no answer for {STALL_S:g} s")
+        return _FailedAttemptError(f"no answer for {STALL_S:g} s")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return _TemporaryError("its host was not found")
+        return _FailedAttemptError("its host was not found")
     if isinstance(error, aiohttp.ClientSSLError):
-        return _TemporaryError("the TLS connection failed")
+        return _FailedAttemptError("the TLS connection failed")
     if isinstance(error, OSError) and error.errno:
-        return _TemporaryError(os.strerror(error.errno).lower())
-    return _TemporaryError("the answer was cut short")
+        return _FailedAttemptError(os.strerror(error.errno).lower())
+    return _FailedAttemptError("the answer was cut short")

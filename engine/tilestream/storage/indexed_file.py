@@ -8,9 +8,22 @@ from typing import Self
 
 from ..core.errors import one_line
 from .errors import CHANGED, StoreError
-from .urls import Location
+from .urls import Location, Stat
 
 TRUNCATED = "the file is truncated; download or copy it again"
+
+# Every read checks its files' sizes. Their dates, which take the GIL or a request, are checked in turn.
+DATES_CHECKED = 32
+FAULTY = -1
+"""The `checked_at` of a file that has changed, or that could not be checked."""
+
+
+@dataclass(frozen=True)
+class ReadResult:
+    errors: dict[int, str]
+    """Why a file could not be read, by its position in the list of files."""
+    fetched_bytes: int
+    """The bytes that came from the files themselves, and not from a cache."""
 
 
 def unreadable(cause: str) -> str:
@@ -50,6 +63,7 @@ class IndexedFile:
             return str(error)
         except OSError as error:
             return unreadable(one_line(error))
-        if (stat.st_size, stat.st_mtime_ns) != (self.size, self.modified_ns):
-            return CHANGED
-        return ""
+        return self.difference_from(stat)
+
+    def difference_from(self, stat: Stat | os.stat_result) -> str:
+        return "" if (stat.st_size, stat.st_mtime_ns) == (self.size, self.modified_ns) else CHANGED

@@ -15,6 +15,7 @@ from .content import Content, Stat
 from .errors import CHANGED, MissingObjectError, StoreError
 
 __all__ = [
+    "MERGED_GAP",
     "Content",
     "Location",
     "MissingObjectError",
@@ -35,8 +36,8 @@ Span = tuple[int, int]
 """The start and stop of a range of bytes."""
 
 # A request costs the client about as much as this many bytes do.
-_GAP = 256 << 10
-_MOST_MERGED = 8 << 20
+MERGED_GAP = 256 << 10
+_MOST_MERGED = 4 << 20
 
 
 class Url(Address):
@@ -102,16 +103,16 @@ def locate(name: str | os.PathLike[str] | Url) -> Location:
 
 
 def stat_many(urls: Iterable[Url]) -> list[Stat | StoreError]:
-    return event_loop.run(_gather(map(_stat, urls)))
+    return _run_all([*map(_stat, urls)])
 
 
 def get_many(wanted: Iterable[tuple[Url, int | None, int | None]]) -> list[Content | StoreError]:
     """`Url.get` for many objects or ranges at a time, with one request for each."""
-    return event_loop.run(_gather(_get(*each) for each in wanted))
+    return _run_all([_get(*each) for each in wanted])
 
 
 def fetch(
-    wanted: Sequence[tuple[Url, Span]], gap: int = _GAP, versions: Mapping[Url, Stat] | None = None
+    wanted: Sequence[tuple[Url, Span]], gap: int = MERGED_GAP, versions: Mapping[Url, Stat] | None = None
 ) -> list[memoryview | StoreError]:
     """Ranges of any objects, many at a time. Those within `gap` of each other share a request.
 
@@ -134,7 +135,7 @@ def fetch(
     return [found.get(number, memoryview(b"")) for number in range(len(wanted))]
 
 
-def read_spans(path: Location, spans: Sequence[Span], gap: int = _GAP) -> list[bytes]:
+def read_spans(path: Location, spans: Sequence[Span], gap: int = MERGED_GAP) -> list[bytes]:
     """A few small parts of a file or an object."""
     if isinstance(path, Path):
         with path.open("rb", buffering=0) as file:
@@ -165,14 +166,17 @@ async def _get(url: Url, start: int | None, stop: int | None) -> Content:
     return await _store_of(url).get(url, start, stop)
 
 
-async def _gather(requests: Iterable[Awaitable[T]]) -> list[T | StoreError]:
+def _run_all(requests: Sequence[Awaitable[T]]) -> list[T | StoreError]:
     async def outcome(request: Awaitable[T]) -> T | StoreError:
         try:
             return await request
         except StoreError as error:
             return error
 
-    return await asyncio.gather(*map(outcome, requests))
+    async def outcomes() -> list[T | StoreError]:
+        return await asyncio.gather(*map(outcome, requests))
+
+    return event_loop.run(outcomes()) if requests else []
 
 
 class _Request(NamedTuple):

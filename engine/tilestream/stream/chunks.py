@@ -18,6 +18,7 @@ from ..core.arrays import Indices
 from ..core.devices import Device
 from ..core.prefetch import prefetch
 from ..stain.vahadane import normalise_each
+from ..storage.remote_ranges import RecentReads
 from .focus import Scores, is_below
 from .plan import SlideJob, SlidePlan, StreamConfig
 from .windows import CompressedWindows, SourceTiles, Windows, render
@@ -76,7 +77,9 @@ def prefetch_chunks(
 def render_chunks(jobs: Iterable[SlideJob | None], config: StreamConfig) -> Generator[list[ChunkPart], None, None]:
     """Read chunks in one set of threads and render them in another, so that no CUDA stream waits for storage."""
     device = config.device
-    read = prefetch_chunks(partial(_read_chunk, device=device), pack(jobs, config), device, 0, _FIRST_READING_LANE)
+    # Threads may start in any order, so a chunk's neighbour can be any of those that are read at the same time.
+    read_chunk = partial(_read_chunk, device=device, recent=RecentReads(_AHEAD_ON_GPU))
+    read = prefetch_chunks(read_chunk, pack(jobs, config), device, 0, _FIRST_READING_LANE)
     return prefetch_chunks(lambda chunk: _render_chunk(*chunk, config), read, device)
 
 
@@ -137,13 +140,15 @@ def _with_tiles(parts: list[ChunkPart]) -> list[tuple[ChunkPart, SlidePlan]]:
     return [(part, part.job.plan) for part in parts if part.job.plan and part.sources]
 
 
-def _read_chunk(parts: list[ChunkPart], device: Device) -> tuple[list[ChunkPart], CompressedWindows | None]:
+def _read_chunk(
+    parts: list[ChunkPart], device: Device, recent: RecentReads
+) -> tuple[list[ChunkPart], CompressedWindows | None]:
     planned = _with_tiles(parts)
     if not planned:
         return parts, None
     sources = SourceTiles.join([part.sources for part, _ in planned if part.sources])
     windows = Windows.join([plan.windows(part.rows) for part, plan in planned], sources)
-    return parts, CompressedWindows.read(windows, device)
+    return parts, CompressedWindows.read(windows, device, recent)
 
 
 def _render_chunk(parts: list[ChunkPart], windows: CompressedWindows | None, config: StreamConfig) -> list[ChunkPart]:

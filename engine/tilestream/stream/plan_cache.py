@@ -30,7 +30,7 @@ from ..slides.reader import Level, TileIndex, to_level
 from ..slides.slide import Slide
 from ..storage.errors import CHANGED
 from ..storage.indexed_file import IndexedFile
-from ..storage.urls import locate
+from ..storage.urls import Location, Url, locate
 from ..tiling.grid import Geometry, jitter_bounds
 from ..tiling.selection import TileSelection
 from .plan import ListedTiles, SlideJob, SlidePlan, StreamConfig, start_job, stored_stain_fit
@@ -84,7 +84,7 @@ class PlanCache:
             if path and path == self._path(source, mpp, ".plan"):  # No file was edited during planning.
                 self._store(path, *stored)
                 stored = _load(path) or stored
-        return _restore(*stored, partial(self._reopen, source), self._config.device.kernels)
+        return _restore(*stored, source.path, partial(self._reopen, source), self._config.device.kernels)
 
     def grid_job(self, index: int, source: SlideSource) -> SlideJob:
         """Like `start_job`, but a slide that was planned before is only opened."""
@@ -113,11 +113,13 @@ class PlanCache:
             fit = stored_stain_fit(self._config, source.id)
             # The date of a folder, such as an OME-Zarr, does not change when a file in it is rewritten.
             is_folder = isinstance(source.path, Path) and source.path.is_dir()
+            # An HTTP server may state no version at all.
+            content = "" if all(stat.st_mtime_ns for stat in stats) else Fingerprint.of(source.path).content
             own = [
                 [Fingerprint.of(source.path).series if is_folder else "", self._config.regions.file_names(source.id)],
                 [str(source.path.absolute()), real_name(source.path), source.mpp, source.opened_with, source.refusal],
                 [source.scene, fit and [array.tolist() for array in vars(fit).values()]],
-                [(stat.st_size, stat.st_mtime_ns) for stat in stats],
+                [(stat.st_size, stat.st_mtime_ns or content) for stat in stats],
                 [float(mpp), self._config.regions.fingerprint(source.id) + listed],
             ]
         except (OSError, SlideError):
@@ -259,14 +261,16 @@ def _load(path: Path) -> tuple[dict[str, Any], Arrays] | None:
 
 
 def _restore(
-    metadata: dict[str, Any], arrays: Arrays, reopen: Callable[[int, Level], Slide], on_gpu: bool
+    metadata: dict[str, Any], arrays: Arrays, given: Location, reopen: Callable[[int, Level], Slide], on_gpu: bool
 ) -> tuple[SlideReport, SamplingPlan | None]:
     report = SlideReport(**metadata["report"] | {"decoder": metadata["decoders"]["gpu" if on_gpu else "cpu"]})
     if not report.tiles:
         return report, None
     geometry, level, index = Geometry(**metadata["geometry"]), Level(**metadata["level"]), None
     if stored := metadata.get("index"):
-        file = IndexedFile(locate(stored["path"]), stored["size"], stored["modified_ns"])
+        if isinstance(path := locate(stored["path"]), Url) and isinstance(given, Url):
+            path = path.with_secrets_of(given)
+        file = IndexedFile(path, stored["size"], stored["modified_ns"])
         index = TileIndex(file, stored["codec"], arrays["places"], arrays["tables"].tobytes(), stored["is_ycbcr"])
     layer = Layer(geometry.level, level, index, partial(reopen, geometry.level, level))
     spec = CropSpec(layer, geometry.span, tuple(metadata["cutoff"]), arrays.get("transform"), metadata["focus_step"])

@@ -19,7 +19,7 @@ from ..core.devices import Device, Download
 from ..slides.decoding.cpu import Layer
 from ..slides.decoding.decode import OUTSIDE, Decoding, StoredTiles, TileRequest, read_stored
 from ..stain.vahadane import Transforms, identity_transforms
-from ..storage.block_cache import BlockCache
+from ..storage.byte_ranges import ReadCache
 from ..tiling.settings import MAX_BACKGROUND
 from ..tiling.tissue.features import Colour
 from . import cpu_crop
@@ -149,13 +149,13 @@ class CompressedWindows:
     stored: StoredTiles
 
     @classmethod
-    def read(cls, windows: Windows, device: Device, cache: BlockCache | None = None) -> Self:
+    def read(cls, windows: Windows, device: Device, cache: ReadCache | None = None) -> Self:
         request, slots = windows.request()
         return cls(windows, request, slots, read_stored(request, device, cache))
 
 
 def render(
-    windows: Windows | CompressedWindows, size: int, filter: Filter, device: Device, cache: BlockCache | None = None
+    windows: Windows | CompressedWindows, size: int, filter: Filter, device: Device, cache: ReadCache | None = None
 ) -> Rendered:
     """Decode and crop on the current stream. This waits for a GPU once, unless a tile has to be decoded on the CPU."""
     read = CompressedWindows.read(windows, device, cache) if isinstance(windows, Windows) else windows

@@ -16,12 +16,12 @@ from tilestream_kernels.jpeg import TILE, Status, decode_jpeg
 from tilestream_kernels.jpeg2000 import decode_jpeg2000
 from tilestream_kernels.runtime import upload
 
+from ...core import forks
 from ...core.arrays import BoolArray, Indices, Pixels
 from ...core.devices import CPU, Device, Download
 from ...core.errors import SlideError, one_line
 from ...core.threads import run_in_threads
-from ...storage.block_cache import BlockCache
-from ...storage.byte_ranges import ByteRanges
+from ...storage.byte_ranges import ByteRanges, ReadCache
 from ..reader import ELSEWHERE, UNSCANNED, WHITE, Codec, DamagedTileError, unpack_places
 from .cpu import Layer, decode_on_cpu, decode_stored, place
 from .jpeg import decode_stack
@@ -68,7 +68,8 @@ class StoredTiles:
     fetched_bytes: int
 
 
-def read_stored(request: TileRequest, device: Device, cache: BlockCache | None = None) -> StoredTiles:
+@forks.reading
+def read_stored(request: TileRequest, device: Device, cache: ReadCache | None = None) -> StoredTiles:
     places = np.full(len(request.tiles), ELSEWHERE)
     indexes = {number: layer.index for number, layer in enumerate(request.layers) if layer.index}
     for layer, (start, stop) in zip(request.layers, pairwise(request.bounds), strict=True):
@@ -124,7 +125,7 @@ class Decoded:
     fetched_bytes: int
 
 
-def decode(request: TileRequest, device: Device, cache: BlockCache | None = None, repair: bool = False) -> Decoded:
+def decode(request: TileRequest, device: Device, cache: ReadCache | None = None, repair: bool = False) -> Decoded:
     """With `repair`, a damaged tile is drawn from the next finer level."""
     decoding = Decoding(request, read_stored(request, device, cache), device, repair)
     decoding.finish()
