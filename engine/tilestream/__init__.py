@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .encoders.tile_encoder import load_encoder as load_encoder
     from .pretraining.api import pretrain as pretrain
     from .pretraining.evaluation.api import evaluate as evaluate
-    from .reporting.api import report as report
+    from .reporting.api import report as report, view as view
     from .runs.api import export as export, import_features as import_features, select as select
     from .runs.run import Run as Run, open_run as open_run
     from .slides.slide import Slide as Slide, open_slide as open_slide
@@ -87,6 +87,7 @@ _MODULES = {
     "study": ".studies.api",
     "tile": ".embedding.api",
     "tile_map": ".analyses.maps",
+    "view": ".reporting.api",
 }
 
 

@@ -24,7 +24,7 @@ class JobCommand(click.Command):
         super().__init__(job.name, callback=self._run, params=parameters, help=description)
 
     def _run(self, as_json: bool = False, **values: Any) -> None:
-        given = {name: value for name, value in values.items() if value is not False and value not in (None, ())}
+        given = _given(values)
         if as_json:
             result: Any = self.job.function(self.job.configure(**given))
             print(json.dumps(result.data, indent=2))
@@ -49,6 +49,19 @@ class JobCommand(click.Command):
             elif row := parameter.get_help_record(ctx):
                 sections[_heading(option.group) if option else "Options"].append(row)
         return {heading: rows for heading, rows in sections.items() if rows}
+
+
+class ServerCommand(JobCommand):
+    """The job returns a server that is already running, and the command waits until the user stops it."""
+
+    def _run(self, as_json: bool = False, **values: Any) -> None:
+        server: Any = self.job.function(self.job.configure(**_given(values)))
+        print(server.summary(), flush=True)
+        server.wait()
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not False and value not in (None, ())}
 
 
 def _parameter(option: Option) -> click.Parameter:

@@ -11,9 +11,10 @@ from ..core.terminal import format_table
 from ..demo.api import demo
 from ..diagnostics.api import bench, doctor, inspect
 from ..encoders.catalogue import listing
+from ..reporting.api import view
 from ..studies.api import study
 from ..studies.settings import STEP_JOBS
-from .commands import JobCommand
+from .commands import JobCommand, ServerCommand
 
 
 class _Commands(click.Group):
@@ -41,6 +42,7 @@ def app() -> None:
 
 for job in (jobs_among(demo) | STEP_JOBS | jobs_among(study)).values():
     app.add_command(JobCommand(job))
+app.add_command(ServerCommand(jobs_among(view)["view"]))
 for job in jobs_among(inspect, doctor, bench).values():
     app.add_command(JobCommand(job, has_json=True))
 

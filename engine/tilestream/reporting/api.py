@@ -1,14 +1,18 @@
-"""The report job."""
+"""The jobs `report` and `view`."""
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from ..core.errors import InputError
 from ..core.jobs import job
 from .settings import ReportConfig
+from .viewer.settings import ViewConfig
 
 if TYPE_CHECKING:
     from .report import Report
+    from .viewer.server import Viewer
 
 
 @job(ReportConfig)
@@ -17,3 +21,17 @@ def report(config: ReportConfig) -> Report:
     from .report import write_report
 
     return write_report(config)
+
+
+@job(ViewConfig)
+def view(config: ViewConfig) -> Viewer:
+    """Look at a run's slides and overlays in a browser, and accept or reject each slide.
+
+    In Python it returns at once, and the viewer runs in the background. Open its `url`. Its `close()` stops it, and
+    its `wait()` keeps a script running until Ctrl-C is pressed.
+    """
+    if not find_spec("nicegui"):
+        raise InputError("the viewer needs the view extra; run `pip install '.[view]'` in tilestream's source folder")
+    from .viewer.server import Viewer
+
+    return Viewer(config)

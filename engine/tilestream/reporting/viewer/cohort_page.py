@@ -1,0 +1,183 @@
+"""The table of all slides, beside the mask and the measures of the slide in the current row."""
+
+import asyncio
+import json
+from collections import Counter
+from typing import Any
+
+from fastapi import Request
+from nicegui import events, ui
+
+from ...core.errors import InputError
+from ...core.notation import counted
+from .links import ViewState, address
+from .review import Verdict
+from .snapshot import Column, Snapshot
+from .viewed_run import ViewedRun
+from .widgets import (
+    DECISION_KEYS,
+    DRAFT_HINT,
+    box,
+    call_script,
+    decision_buttons,
+    errors_as_notification,
+    key_hints,
+    message_page,
+    notify,
+    picture,
+    slide_facts,
+)
+
+_HINTS = {"↑ ↓": "move", "Enter": "open", "A": "accept", "R": "reject", "X": "clear", "C": "comment", "U": "undo"}
+# Registering only the parts of AG Grid that are used makes the page open sooner.
+_GRID_MODULES = [
+    f"{name}Module"
+    for name in (
+        *("CellStyle", "ClientSideRowModel", "ClientSideRowModelApi", "ColumnApi", "EventApi", "GridState"),
+        *("NumberFilter", "RowApi", "RowSelection", "ScrollApi", "TextEditor", "TextFilter", "Tooltip"),
+    )
+]
+
+
+async def cohort_page(request: Request) -> None:
+    viewed = ViewedRun.of(request)
+    try:
+        snapshot = await asyncio.to_thread(viewed.refresh)
+        verdicts = await asyncio.to_thread(viewed.review.verdicts)
+    except (InputError, OSError) as error:
+        return message_page(error, 500)
+    CohortPage(viewed, snapshot, verdicts)
+
+
+class CohortPage:
+    def __init__(self, viewed: ViewedRun, snapshot: Snapshot, verdicts: dict[str, Verdict]) -> None:
+        self._review, self._snapshot, self._verdicts = viewed.review, snapshot, verdicts
+        ui.page_title(f"{snapshot.name} · tilestream")
+        # The rows are fetched while the page loads. As elements of the page, 10,000 of them would take seconds.
+        ui.add_head_html("<script>viewer.fetchRows()</script>")
+        with box("page"):
+            with box("top-bar"):
+                ui.label(snapshot.name).classes("title")
+                self._counts = ui.label().classes("muted counts")
+                ui.space()
+                self._notes()
+            with box("main"):
+                ui.aggrid(_grid_options(snapshot), auto_size_columns=False, modules=_GRID_MODULES)
+                self._preview = box("panel preview")
+            key_hints(_HINTS)
+        self._count()
+        ui.on("row", lambda event: self._show(event.args))
+        ui.on("key", self._press)
+        ui.on("comment", self._comment)
+
+    def _notes(self) -> None:
+        if notes := self._snapshot.notes:
+            label = f"{counted(len(notes), 'note')} on the results"
+            opener = ui.button(label, icon="warning_amber", color="orange-10").props("flat dense no-caps")
+            with opener, ui.menu(), box("notes"):
+                for note in notes:
+                    ui.label(note)
+
+    def _count(self) -> None:
+        rows, records = self._snapshot.rows.values(), self._snapshot.records.values()
+        counts: Counter[str | None] = Counter(row["status"] for row in rows)
+        counts["flagged"] = sum(row["status"] == "done" and bool(row["flags"]) for row in rows)
+        counts.update(verdict.status for record in records if (verdict := self._verdicts.get(record["slide_id"])))
+        names = [name for name in ("empty", "failed", "flagged") if counts[name]] + ["accepted", "rejected"]
+        self._counts.text = " · ".join([counted(len(rows), "slide"), *(f"{counts[name]:,} {name}" for name in names)])
+
+    def _show(self, shown_id: str) -> None:
+        with self._preview.clear():
+            link = ViewState(shown_id).link()
+            ui.link(shown_id, link).classes("title")
+            with ui.link(target=link).classes("mask"):
+                picture(
+                    address("/mask", id=shown_id, v=self._snapshot.version), "This slide has no picture of its mask."
+                )
+            ui.label("Green: tissue. Orange: pen ink. Blue: tiles. Grey: left out.").classes("muted small")
+            decision_buttons(lambda key: call_script("pressInTable", key))
+            slide_facts(self._snapshot, shown_id)
+
+    async def _press(self, event: events.GenericEventArguments) -> None:
+        key, shown_id = event.args
+        tab = event.client.tab_id
+        with errors_as_notification():
+            if key in DECISION_KEYS:
+                slide_id = self._snapshot.record(shown_id)["slide_id"]
+                self._update(await self._review.decide(tab, slide_id, DECISION_KEYS[key]))
+            elif verdict := await self._review.undo(tab):
+                self._update(verdict, focus=True)
+            else:
+                notify("There is nothing to undo.")
+
+    async def _comment(self, event: events.GenericEventArguments) -> None:
+        shown_id, comment = event.args
+        with errors_as_notification():
+            slide_id = self._snapshot.record(shown_id)["slide_id"]
+            self._update(verdict := await self._review.comment(event.client.tab_id, slide_id, comment))
+            if comment and not verdict.status:
+                notify(DRAFT_HINT)
+
+    def _update(self, verdict: Verdict, focus: bool = False) -> None:
+        """A row changes only after its decision has been saved."""
+        self._verdicts[verdict.slide_id] = verdict
+        call_script("updateRow", verdict.shown_id, verdict.cells(), focus)
+        self._count()
+
+
+def _grid_options(snapshot: Snapshot) -> dict[str, Any]:
+    mask = {"colId": "mask", "headerName": "Mask", "width": 84, "sortable": False, "filter": False, "pinned": "left"}
+    slide = {"field": "id", "headerName": "Slide", "width": _width_for(max(map(len, snapshot.rows), default=0))}
+    slide |= {"pinned": "left", ":comparator": "(a, b, first, second) => first.data.number - second.data.number"}
+    marked = {":cellClassRules": "viewer.statusClasses"}
+    columns = [
+        mask | {":cellRenderer": f"cell => viewer.thumbnail(cell.data.id, {json.dumps(snapshot.version)})"},
+        slide | {":cellRenderer": "cell => viewer.slideLink(cell.value)", "tooltipField": "id"},
+        {"field": "decision", "width": 108} | marked,
+        {"field": "comment", "width": 150, "editable": True, "tooltipField": "comment"},
+        {"field": "status", "width": 96} | marked,
+        {
+            "field": "flags",
+            "width": 190,
+            "tooltipField": "flags",
+            "cellClass": "flags",
+            "sortingOrder": ["desc", "asc", None],
+        },
+        *map(_column, snapshot.columns),
+        {"field": "notes", "width": 260, "tooltipField": "notes"},
+    ]
+    return {
+        "columnDefs": columns,
+        "defaultColDef": {
+            "filter": "agTextColumnFilter",
+            "filterParams": {"debounceMs": 150},
+            "floatingFilter": True,
+            "cellDataType": False,
+            "wrapHeaderText": True,
+            ":suppressKeyboardEvent": "cell => !cell.editing && viewer.isTableKey(cell.event)",
+        },
+        "rowHeight": 60,
+        "headerHeight": 48,
+        "floatingFiltersHeight": 40,
+        "rowBuffer": 4,
+        "animateRows": False,
+        "readOnlyEdit": True,
+        "stopEditingWhenCellsLoseFocus": True,
+        "enableBrowserTooltips": True,
+        "rowSelection": {"mode": "singleRow", "checkboxes": False},
+        ":initialState": "viewer.stored('table')",
+        ":getRowId": "row => viewer.rowId(row.data.id)",
+        ":onGridReady": "grid => viewer.startTable(grid.api)",
+    }
+
+
+def _column(column: Column) -> dict[str, Any]:
+    definition: dict[str, Any] = {"field": column.key, "headerName": column.heading, "width": 112}
+    if column.decimals is not None:
+        definition |= {"filter": "agNumberColumnFilter", "filterParams": {"defaultOption": "greaterThan"}}
+        definition |= {"cellClass": "number", ":valueFormatter": f"cell => cell.value?.toFixed({column.decimals})"}
+    return definition
+
+
+def _width_for(characters: int) -> int:
+    return min(max(110, 28 + 8 * characters), 340)
