@@ -14,6 +14,7 @@ from tests.support.classify import succeeds
 from tests.support.runs import feature_run
 from tests.support.top_tiles import tumour_run
 from tilestream.analyses.registry import ANALYSES
+from tilestream.analyses.survival import job as survival_job
 from tilestream.core.errors import InputError
 
 # s2 is its patient's only slide, and s5 is one of two.
@@ -80,7 +81,7 @@ def made(tmp_path_factory):
             result(needs[kind], name)
         return steps[kind](runs[name])
 
-    return SimpleNamespace(result=result, steps=steps, table=table, **runs)
+    return SimpleNamespace(result=result, steps=steps, table=table, splits=splits, **runs)
 
 
 def tables_of(result):
@@ -169,6 +170,7 @@ def test_a_filter_gives_later_steps_no_tile_of_a_rejected_slide(made, tmp_path):
     selected = ts.select(made.whole, tmp_path / "out", keep=made.result("filter", "rejected"))
     assert (selected.record("s2")["status"], selected.failure) == ("empty", "")
     assert "rejected" in selected.record("s2")["reason"]
+    assert selected.rejected() == REJECTED
 
 
 def test_predict_asks_for_the_filter_even_if_the_run_was_selected_again_after_it(made, tmp_path):
@@ -179,6 +181,35 @@ def test_predict_asks_for_the_filter_even_if_the_run_was_selected_again_after_it
     with pytest.raises(InputError, match="for the new slides too"):
         ts.predict(slide, **options)
     assert list(ts.predict(slide, keep=keep, no_maps=True, **options).predictions.tiles) == [1]
+
+
+def test_predict_needs_the_filter_of_its_model_and_leaves_out_what_that_filters_run_rejects(made, tmp_path):
+    own = ts.filter(made.without, model=made.result("filter", "without"), threshold=0.01, out=tmp_path / "own")
+    model = ts.classify(made.without, table=made.table, keep=own, out=tmp_path / "model", **SMALL | {"epochs": 1})
+    slides = [made.whole.record(name)["path"] for name in ("s0", "s2")]
+    options = {"model": model, "out": tmp_path / "out", "workers": 0, "quiet": True, "no_maps": True}
+    with pytest.raises(InputError, match=r"for the new slides too.*tilestream filter NEW_RUN.*own"):
+        ts.predict(slides, **options)
+    with pytest.raises(InputError, match="as it has another threshold"):
+        ts.predict(slides, keep=made.result("filter", "without"), **options)
+    applied = ts.filter(made.rejected, model=own, out=tmp_path / "applied")
+    result = ts.predict(slides, keep=applied, **options)
+    assert (list(result.predictions.slide_id), list(result.rejected), result.failure) == (["s0"], ["s2"], "")
+    assert result.predictions.tiles[0] == applied.slides.set_index("slide_id").kept["s0"]
+
+
+def test_survival_is_not_disturbed_by_a_decision_that_is_made_while_it_runs(made, tmp_path, monkeypatch):
+    run, sweep = without(made.without, tmp_path / "run", ()), survival_job.sweep_clusters
+
+    def reject_meanwhile(*arguments):
+        run.decide("s1", "rejected")
+        return sweep(*arguments)
+
+    monkeypatch.setattr(survival_job, "sweep_clusters", reject_meanwhile)
+    options = {"time": "days", "event": "recurred", "baselines": "deepsurv-mil", "baseline_epochs": 1}
+    result = ts.survival(run, table=made.table, k=2, pca=2, splits=made.splits, **options)
+    assert "deepsurv-mil" in result.metrics["models"]
+    assert "rejected after it was made (1, such as s1)" in result.cautions()[0]
 
 
 @pytest.mark.parametrize("kind", ["filter", "cluster", "classify", "survival"])

@@ -88,6 +88,29 @@ def test_a_selection_follows_its_source_unless_it_has_its_own_decision(run, tmp_
     assert statuses(tmp_path / "selected") == {"a": "accepted", "c": "rejected"}
 
 
+def test_a_selection_of_version_0_3_0_resumes_although_it_did_not_store_the_regions_of_its_source(run, tmp_path):
+    kept = ts.select(run, tmp_path / "kept", keep=PATIENTS[["slide_id"]].assign(x=0, y=0))
+    again = ts.select(kept, tmp_path / "again")
+    assert again.info["settings"]["keep"] == "given"
+    again.info["settings"]["keep"] = None
+    as_version_0_3_0(again)
+    assert ts.select(kept, again.path).failure == ""
+
+
+def test_a_study_passes_decisions_through_a_runs_table_of_slides(six_slides, tmp_path):
+    step = '[tile-{0}]\nslides = {1}\nout = "{0}"\nsize = 64\nmpp = 4\nworkers = 0\n'
+    text = step.format("first", json.dumps(list(map(str, six_slides[:2])))) + step.format("next", '"first/slides.csv"')
+    (study := tmp_path / "study.toml").write_text(text)
+    ts.study(study)
+    for status in ("rejected", "accepted"):
+        ts.open_run(tmp_path / "first").decide("a", status)
+        assert ts.study(study).executed == ["tile-next"]
+        assert statuses(tmp_path / "next") == {"a": status}
+    ts.open_run(tmp_path / "next").decide("b", "rejected")
+    ts.study(study, redo="tile-next", set="tile-next.size=32")
+    assert statuses(tmp_path / "next") == {"a": "accepted", "b": "rejected"}
+
+
 def test_the_runs_of_several_encoders_share_their_decisions(six_slides, tmp_path):
     (own := tmp_path / "own.py").write_text("from tilestream.demo.encoder import small as first, small as second")
     options = {"size": 64, "workers": 0, "quiet": True}

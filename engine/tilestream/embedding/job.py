@@ -85,7 +85,7 @@ def _fill_runs(config: EmbedConfig | TileConfig, specs: list[RunSpec]) -> Writte
             own, folders = _shard(listed, *workers.shard_of), [spec.out for spec in specs]
             states = fingerprint_slides(own, regions, tile_lists, workers.timeout, folders)
             tracker.open(supervisor.wait_until_ready())
-            connect_runs(folders, config.keep, config.coords_from)
+            connect_runs(folders, config.slides, config.keep, config.coords_from)
             by_run = [
                 compare_with_run(states, each.run, tiles, config.redo, workers.timeout) for each in tracker.writers
             ]

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from ..cohorts.patients import DisjointSets
 from ..cohorts.slide_list import SlideSource
 from ..core.errors import SlideError
-from ..slides.files import scene_id
+from ..slides.files import main_file, scene_id
 from ..slides.fingerprint import Fingerprint, pixel_fingerprint
 
 
@@ -66,7 +66,7 @@ def _shape(record: dict[str, Any]) -> tuple[int | None, ...]:
 def fingerprints_of_file(source: SlideSource) -> set[str]:
     found = set()
     with suppress(SlideError, OSError):  # The job that reads the slide reports why it cannot.
-        if source.path.stat().st_size:
+        if main_file(source.path).stat().st_size:
             found.add(scene_id(Fingerprint.of(source.path).content, source.scene))
         with source.open() as slide:
             found.add(pixel_fingerprint(slide))

@@ -4,7 +4,6 @@ All decisions are in one file, so that reading them is one request on a network 
 """
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -62,6 +61,10 @@ def read_decisions(run: Path) -> Decisions:
     return _read(run / DECISIONS, parse) or {}
 
 
+def comments_on_rejected(decisions: Decisions) -> dict[str, str]:
+    return {slide_id: each.comment for slide_id, each in sorted(decisions.items()) if each.status == "rejected"}
+
+
 def change_decisions(run: Path, changes: Mapping[str, Decision | None]) -> None:
     """Store these slides' decisions, or remove those that are None. Other processes may do the same at once."""
     _update(run, lambda stored: {name: each for name, each in {**stored, **changes}.items() if each})
@@ -73,16 +76,12 @@ def inherit_decisions(run: Path, decisions: Mapping[str, Decision]) -> None:
     _update(run, lambda stored: inherited | {name: each for name, each in stored.items() if not each.inherited})
 
 
-def connect_runs(runs: Sequence[Path], coords_from: object) -> None:
-    """Let the runs of one job share their decisions, and inherit those of a run that gave them their tiles."""
-    if len(runs) > 1:
-        parent = runs[0].parent
-        with locked(parent / _LOCK):
-            names = sorted({*_sharing_names(parent), *(run.name for run in runs)})
-            _write(parent / _SHARING_RUNS, runs=names)
-        _update(runs[0], dict)
-    if isinstance(coords_from, str | os.PathLike) and Path(coords_from, "run.json").is_file():
-        inherit_decisions(runs[0], read_decisions(Path(coords_from)))
+def share_decisions(runs: Sequence[Path]) -> None:
+    """Make every decision in one of these runs, which lie in one folder, apply to all of them."""
+    parent = runs[0].parent
+    with locked(parent / _LOCK):
+        _write(parent / _SHARING_RUNS, runs=sorted({*_sharing_names(parent), *(run.name for run in runs)}))
+    _update(runs[0], dict)
 
 
 def describe_rejected(rejected: Mapping[str, str]) -> str:

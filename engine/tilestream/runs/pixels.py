@@ -10,6 +10,7 @@ from ..cohorts.slide_list import Slides, SlideSource, list_slides
 from ..core.arrays import Floats, Indices, Pixels
 from ..core.devices import CPU
 from ..core.errors import SlideError, one_line
+from ..slides.files import main_file
 from ..slides.fingerprint import Fingerprint
 from ..slides.reader import WHITE, to_level
 from ..slides.slide import Slide
@@ -43,7 +44,7 @@ class RunPixels:
             if not found and record["path"] and "imported_from" not in record:
                 found = self._with_same_content(record)
             path = found[0].path if found else record["path"] and locate(record["path"])
-            if not path or not path.exists():
+            if not path or not main_file(path).exists():
                 where = f"is no longer at {path}" if path else "is not known to the run"
                 raise SlideError(f"the slide {slide_id} {where}; give its folder as --slides")
             if "imported_from" not in record and Fingerprint.of(path).content != record["source"]["content"]:
@@ -56,7 +57,7 @@ class RunPixels:
     def _with_same_content(self, record: Record) -> list[SlideSource]:
         """The given files with the record's file name and content. Their id differs if it comes from their folder."""
         name = locate(record["path"]).name
-        named = (source for source in self._given.values() if source.path.name == name and source.path.exists())
+        named = (each for each in self._given.values() if each.path.name == name and main_file(each.path).exists())
         return [source for source in named if Fingerprint.of(source.path).content == record["source"]["content"]]
 
     def faults(self, slide_ids: Iterable[str]) -> dict[str, str]:

@@ -23,7 +23,7 @@ from ..core.errors import InputError, SlideError, one_line
 from ..core.settings import StrPath, as_list
 from ..storage.urls import locate
 from .copies import comparable_fingerprints, content_of, find_copies
-from .decisions import Decision, Status, change_decisions, read_decisions
+from .decisions import Decision, Status, change_decisions, comments_on_rejected, read_decisions
 from .slide_vectors import MEAN, PoolFunction, as_frame, stack_vectors
 from .store import ArrayChecksum, FeatureFingerprint, chunk_path, feature_summary
 from .stored_vectors import NotPooledError, vectors_by_slide
@@ -147,7 +147,7 @@ class Run:
 
     def rejected(self) -> dict[str, str]:
         """Return the comment on each rejected slide, sorted by slide id."""
-        return {name: each.comment for name, each in sorted(self.decisions().items()) if each.status == "rejected"}
+        return comments_on_rejected(self.decisions())
 
     @cached_property
     def _rejected_at_start(self) -> dict[str, str]:
@@ -188,6 +188,12 @@ class Run:
         if FocusSettings(min_focus=min_focus).min_focus:
             view._min_focus, view._last = max(min_focus or 0, self._min_focus or 0), None
         return view
+
+    def with_all_tiles(self) -> Run:
+        """Return the run that this view selects from. Both leave out the same slides in a job."""
+        whole = copy.copy(self)
+        whole._regions, whole._min_focus, whole._last = [], None, None
+        return whole
 
     @property
     def _is_view(self) -> bool:

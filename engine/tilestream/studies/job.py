@@ -125,7 +125,14 @@ def _execute(each: _CheckedStep, restarts: bool) -> bool:
             _say(f"the earlier encoder and its training state are kept in {kept}")
     if step.ranks > 1:
         return pretrain_under_torchrun(keywords, step.ranks)
-    has_failures = step.job.run_and_print(keywords)
+    try:
+        has_failures = step.job.run_and_print(keywords)
+    except InputError as error:
+        # Days of training are not repeated unasked, for example after a rejected slide has changed the filter.
+        is_trained = step.job.name == "pretrain" and (each.out / "encoder.json").exists()
+        if is_trained and not isinstance(error.__cause__, OSError):
+            raise InputError(f"{error}. `tilestream study FILE --redo {step.table}` trains it again") from error
+        raise
     # The workers of the next step need the GPU's memory.
     gc.collect()
     if torch := sys.modules.get("torch"):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..cohorts.slide_list import list_slides
 from ..core.atomic_writes import replace_file, to_json
+from ..runs.related import rejected_by_sources
 from ..runs.results.reader import EDITABLE, MANIFEST, Result
 from ..runs.run import Record, Run, digest_of, read_json
 from ..slides.fingerprint import Fingerprint
@@ -49,7 +50,9 @@ def input_digest(step: Step, paths: Iterable[Path], slides: list[str]) -> str:
     contents = [[str(path), list(_contents(path, with_edits=True))] for path in paths]
     sources = list_slides(slides) if slides else []
     slide_files = [(str(each.path), each.mpp, each.patient_id, _size_and_date(each.path)) for each in sources]
-    return _digest([step.job.name, step.keywords, contents, slide_files])
+    # A run's slides.csv does not show its decisions, and a filter shows only those from before it was made.
+    rejected = rejected_by_sources(step.keywords.get("slides") or step.keywords.get("tiles"), step.keywords.get("keep"))
+    return _digest([step.job.name, step.keywords, contents, slide_files, *rejected])
 
 
 def _entries() -> Record:

@@ -16,6 +16,7 @@ from ...embedding.api import embed
 from ...embedding.presets import PRESETS, resolve_encoder_settings
 from ...embedding.settings import ComputeSettings
 from ...encoders.settings import EncoderOptions, EncoderSettings
+from ...runs.results.reader import Result, kind_of
 from ...runs.run import Run
 from ...runs.signature import UNKNOWN_ENCODER, require_same_features
 from ...tiling.regions.regions import RegionSelector
@@ -25,6 +26,7 @@ from .settings import EmbeddingSettings, PredictConfig
 
 _REGION_FILES = ("annotations", "masks", "keep")
 _TILE_OPTIONS = ("size", "mpp", "stain", "icc", "overlap", "max_background", "scale", "min_focus")
+_FILTER_FACTS = {"arch": "another architecture", "fitted_on": "other training slides", "threshold": "another threshold"}
 _ENCODER_PREFIX = "encoder "
 # `ts.embed` itself would warn of failed slides, and would turn the flags in its errors into keywords.
 _EMBED = jobs_among(embed)["embed"]
@@ -144,9 +146,29 @@ class ModelFeatures:
             is_given = getattr(self._config, name) is not None
             trained_on = f"the model was trained on {describe_region_rule(rule)}"
             if name in rule and not is_given:
-                raise InputError(f"{trained_on}; give {flag(name)} for the new slides too")
+                how = f". {self._how_to_filter()}" if name == "keep" else ""
+                raise InputError(f"{trained_on}; give {flag(name)} for the new slides too{how}")
             if is_given and name not in rule and name != "masks":  # A mask may also correct the tissue's outline.
                 raise InputError(f"{trained_on}; leave out {flag(name)}")
+        keep, own = self._config.keep, self._training_filter()
+        if own and isinstance(keep, Path) and kind_of(keep) == "filter":
+            given = Result(keep).facts
+            if differing := [text for key, text in _FILTER_FACTS.items() if given.get(key) != own.facts.get(key)]:
+                cause = f"{keep} is not the filter that chose the model's tiles, as it has {differing[0]}"
+                raise InputError(f"{cause}. {self._how_to_filter()}")
+
+    def _training_filter(self) -> Result | None:
+        """The filter that the model's command was given as --keep, unless it has changed since."""
+        used = self._model.result.facts.get("sources", {}).get("filter")
+        if not used or kind_of(folder := self._model.result.source("filter")) != "filter":
+            return None
+        found = Result(folder)
+        return found if found.facts["files"].get(used["file"]) == used["checksum"] else None
+
+    def _how_to_filter(self) -> str:
+        own = self._training_filter()
+        command = f"tilestream filter NEW_RUN --model {own.path if own else 'FILTER'}"
+        return f"To apply a filter to them, embed them into a new run, and give the result of `{command}`"
 
     def _regions(self) -> tuple[RegionSettings, RegionSettings]:
         """The regions that apply during and after embedding. A stain is fitted only on the tiles that are embedded."""

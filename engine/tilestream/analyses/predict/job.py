@@ -16,6 +16,7 @@ from ...core.errors import InputError, SlideError, one_line
 from ...core.prefetch import prefetch
 from ...runs.flags import find_flags
 from ...runs.pixels import RunPixels
+from ...runs.related import connect_runs
 from ...runs.results.provenance import describe_run, find_run, place_of
 from ...runs.results.reader import Result, kind_of, rejected_in
 from ...runs.results.writer import Draft, write_result
@@ -74,6 +75,7 @@ def run(config: PredictConfig) -> PredictResult:
     features = ModelFeatures(config, model)
     with write_result(out, "predict", question={"label": model.target}) as draft:
         predictor = _Predictor(model, features.embed(sources).select(**vars(features.regions)))
+        connect_runs([predictor.run.path], config.slides, config.keep)
         draft.facts["runs"] = _describe_runs(draft, predictor.run, model.result, [source.id for source in sources])
         rejected = rejected_in(draft.facts)
         if not (sources := [source for source in sources if source.id not in rejected]):

@@ -227,8 +227,8 @@ class _SurvivalJob:
         """The models of the first run are saved. Those of other runs take the features of another encoder."""
         config, patients, folds = self.config, self.patients, self.folds
         regions, predictions, saved = config.part(RegionSettings), FoldPredictions.empty(folds), {}
-        paths = dict.fromkeys(run.path for run in self.runs)
-        sources = {path: BagSource.of(Run(path), regions, patients.slide_ids) for path in paths}
+        runs = {run.path: run.with_all_tiles() for run in self.runs}
+        sources = {path: BagSource.of(run, regions, patients.slide_ids) for path, run in runs.items()}
         for fold, (run, val, test) in enumerate(zip(self.runs, folds.val, folds.test, strict=True)):
             self.log(f"split {fold}: training the baseline {name}")
             source, parts = sources[run.path], (self._labelled(folds.train[fold]), self._labelled(val))

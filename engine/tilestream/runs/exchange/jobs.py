@@ -20,8 +20,8 @@ from ...slides.slide import MPP_FROM_OPTION
 from ...stream.slide_report import SlideReport
 from ...tiling.settings import RegionSettings
 from ..copies import content_of
-from ..decisions import inherit_decisions
 from ..progress import ExportResult, JobCounts, JobProgress, WrittenRun
+from ..related import connect_runs
 from ..run import NO_LEVEL0, Record, Run, join_notes, missing_focus
 from ..settings import ExportConfig, ImportConfig, SelectConfig
 from ..signature import UNKNOWN_ENCODER
@@ -110,14 +110,17 @@ def select(config: SelectConfig) -> WrittenRun:
     if out.resolve() == path.resolve():
         raise InputError("select does not change the run that it reads; choose another --out")
     # The regions that chose the run's tiles still apply to these, and a model that is trained on them needs to know.
-    chosen = {name: value or run.info["settings"].get(name) for name, value in regions.stored().items()}
+    # A selection of version 0.3.0, which has no `min_focus`, stored only its own regions, and must still resume.
+    is_old = (out / "run.json").is_file() and "min_focus" not in Run(out).info["settings"]
+    earlier = {} if is_old else run.info["settings"]
+    chosen = {name: value or earlier.get(name) for name, value in regions.stored().items()}
     settings = run.info["settings"] | chosen | {"images": None, "selected_from": str(path.resolve())}
     settings["min_focus"] = max(config.min_focus or 0, settings.get("min_focus") or 0) or None
     done = [record for record in records if record["status"] == "done"]
     if config.min_focus and done and all(map(missing_focus, done)):
         raise InputError(f"--min-focus cannot be used on {path}: {done[0]['slide_id']} {missing_focus(done[0])}")
     writer = RunWriter(out, settings, run.info["encoder"])
-    inherit_decisions(out, run.decisions())
+    connect_runs([out], None, config.keep, path)
 
     def select_slide(report: SlideReport) -> None:
         record = run.record(report.slide_id) or {}

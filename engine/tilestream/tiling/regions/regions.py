@@ -193,12 +193,10 @@ class RegionSelector:
         return annotations
 
     def _in_frame(self, annotations: Annotations, tiles: SlideTiles) -> Points:
-        frame = self._settings.frame
-        from_bounds = frame == "bounds" or (frame == "auto" and annotations.is_from_qupath)
-        if not (from_bounds and tiles.bounds):
+        if not (origin := annotations.origin(self._settings.frame, tiles.bounds)):
             return tiles.centres
-        tiles.notes.append(f"outlines are counted from the scanned area's corner, {tiles.bounds[:2]}")
-        return tiles.centres - tiles.bounds[:2]
+        tiles.notes.append(f"outlines are counted from the scanned area's corner, {origin}")
+        return tiles.centres - origin
 
 
 def _kept_by_filter(scores: StoredTileScores, tiles: SlideTiles) -> BoolArray:
