@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -21,15 +22,18 @@ from tests.support import outlines
 from tests.support.command import tilestream
 from tests.support.files import collect
 from tilestream.core.devices import CPU
+from tilestream.core.threads import run_in_threads
 from tilestream.encoders import catalogue
 from tilestream.encoders.settings import EncoderSettings
 from tilestream.encoders.sources import load_model
 from tilestream.pretraining.dinov2 import DinoMethod
 from tilestream.pretraining.evaluation.evaluator import CheckpointEvaluator
+from tilestream.pretraining.evaluation.images import ImageSource
 from tilestream.pretraining.folder import CheckpointManager, set_aside
 from tilestream.pretraining.initial_weights import initial_model
 from tilestream.pretraining.monitor import CollapseDetector
 from tilestream.stream.samplers import Sampler
+from tilestream.training import loop
 from tilestream.training.ranks import Ranks
 
 pytest.importorskip("nvidia.dali")
@@ -151,9 +155,32 @@ def test_a_job_killed_while_saving_scores_the_weights_of_the_step_that_it_names(
             lambda self, state: sys.exit(137) if self.progress.step == 2 else write(self, state),
         )
         assert pretrain(six_slides, tmp_path, *flags).status == 137
-    monkeypatch.setattr(CheckpointEvaluator, "score", lambda _, folder: {"linear": described(folder)["step"]})
+    monkeypatch.setattr(CheckpointEvaluator, "score", lambda _, folder, read: {"linear": described(folder)["step"]})
     assert pretrain(six_slides, tmp_path, *flags, "--evaluate", labelled).status == 0
     assert [(row["step"], row["linear"]) for row in rows(tmp_path / "evaluation.csv")] == [("2", "2"), ("3", "3")]
+
+
+def test_evaluation_tiles_that_hang_in_every_thread_cost_one_score(six_slides, labelled, tmp_path, monkeypatch):
+    unblocked, check, stuck = threading.Event(), loop._check_timeout, threading.Event()
+
+    def hang(*_):
+        stuck.set()
+        run_in_threads(100, lambda *_: unblocked.wait())
+
+    def time_out_once_stuck(asked_at, caught):
+        if stuck.is_set():
+            stuck.clear()
+            patch.undo()
+            asked_at -= 3600
+        check(asked_at, caught)
+
+    monkeypatch.setattr(loop, "_check_timeout", time_out_once_stuck)
+    with monkeypatch.context() as patch:
+        interrupt(monkeypatch, 1, lambda: patch.setattr(ImageSource, "_pixels", hang))
+        result = pretrain(six_slides, tmp_path, *DINO, *VIT, "--steps", 2, "--keep-every", 1, "--evaluate", labelled)
+    unblocked.set()
+    assert result.status == 0 and "step 1 was not evaluated: no batch has arrived" in result.err
+    assert [row["step"] for row in rows(tmp_path / "evaluation.csv")] == ["0", "2"]
 
 
 def test_other_tiles_get_their_own_scores_and_may_be_annotated_slides(trained, six_slides, flags, labelled, tmp_path):

@@ -8,8 +8,9 @@ import concurrent.futures.thread  # noqa: F401  Exit hooks run in reverse order,
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -68,6 +69,27 @@ def current_call() -> DaemonCall[Any] | None:
     return getattr(_this_thread, "call", None)
 
 
+@contextmanager
+def working_for(call: DaemonCall[Any] | None) -> Iterator[None]:
+    """The work that this thread queues within the block belongs to the call."""
+    outer, _this_thread.call = current_call(), call
+    try:
+        yield
+    finally:
+        _this_thread.call = outer
+
+
+@contextmanager
+def abandoning() -> Iterator[None]:
+    """Abandon the work that the block leaves unfinished, so that the pools replace any thread that hangs in it."""
+    call = DaemonCall(lambda: None)
+    try:
+        with working_for(call):
+            yield
+    finally:
+        call.abandon()
+
+
 def unfinished_calls() -> int:
     return len(_unfinished_calls)
 
@@ -89,15 +111,13 @@ class _Task:
     call: DaemonCall[Any] | None
 
     def run(self) -> None:
-        outer, _this_thread.call = current_call(), self.call
         try:
             if self.call and self.call.is_abandoned:
                 raise _Abandoned
-            self.future.set_result(self.work())
+            with working_for(self.call):
+                self.future.set_result(self.work())
         except BaseException as error:
             self.future.set_exception(error)
-        finally:
-            _this_thread.call = outer
 
 
 class _Pool:

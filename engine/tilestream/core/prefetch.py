@@ -9,6 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from .daemon_pool import current_call, working_for
+
 A = TypeVar("A")
 B = TypeVar("B")
 
@@ -27,7 +29,11 @@ def prefetch(
     results: queue.SimpleQueue[Future[B] | BaseException | None] = queue.SimpleQueue()
     slots, closed = threading.Semaphore(ahead), threading.Event()
     pool = ThreadPoolExecutor(ahead, thread_name_prefix="tilestream-prefetch")
+    # These threads work for the consumer's call, so that abandoning the call also covers what they have queued.
+    call = current_call()
+    work = working_for(call)(work)
 
+    @working_for(call)
     def feed() -> None:
         try:
             for position, item in enumerate(items):

@@ -10,10 +10,12 @@ from rich.console import Console
 
 from ..cohorts.tables import to_csv, unescape_formula
 from ..core.atomic_writes import replace_file
+from ..core.daemon_pool import abandoning
 from ..core.devices import Device
 from ..core.errors import InputError
 from ..training.loop import StepMetrics
 from .evaluation.evaluator import CheckpointEvaluator
+from .evaluation.sources import ReadBatches
 from .folder import CheckpointManager
 from .progress import SCORES
 from .settings import PretrainConfig
@@ -39,7 +41,7 @@ class CheckpointScores:
         }
         console.print(self._evaluator.summary())
 
-    def add(self, checkpoints: CheckpointManager) -> StepMetrics:
+    def add(self, checkpoints: CheckpointManager, read: ReadBatches = iter) -> StepMetrics:
         """Score the latest checkpoint, or the initial weights before the first. Return the scores, if they are new."""
         step = checkpoints.progress.step
         # A job that was killed before its first checkpoint may start again with other settings.
@@ -48,7 +50,11 @@ class CheckpointScores:
         if any(identity.items() <= row.items() for row in rows):
             return {}
         try:
-            scores = self._evaluator.score(checkpoints.folder) if step else self._score_initial(checkpoints)
+            # Reads that hang here must not keep the threads that the training tiles need.
+            with abandoning():
+                scores = (
+                    self._evaluator.score(checkpoints.folder, read) if step else self._score_initial(checkpoints, read)
+                )
         except InputError as error:
             self._console.print(f"step {step:,} was not evaluated: {error}", style="yellow")
             return {}
@@ -59,10 +65,10 @@ class CheckpointScores:
         self._console.print("  ".join([f"evaluated step {step:,}", *shown]))
         return {f"evaluate/{name}": value for name, value in scores.items()}
 
-    def _score_initial(self, checkpoints: CheckpointManager) -> StepMetrics:
+    def _score_initial(self, checkpoints: CheckpointManager, read: ReadBatches) -> StepMetrics:
         with TemporaryDirectory() as folder:
             checkpoints.save_encoder(Path(folder), checkpoints.stepper.state())
-            return self._evaluator.score(Path(folder))
+            return self._evaluator.score(Path(folder), read)
 
     def _stored_rows(self) -> list[dict[str, Any]]:
         lines = self._file.read_text("utf-8-sig").splitlines() if self._file.exists() else []

@@ -189,7 +189,7 @@ def _train(
         is_evaluated = step % _EVALUATION_STEPS == 0 or step == steps
         if logger:
             if is_evaluated:
-                metrics |= evaluator.evaluate(loop.first_of)
+                metrics |= evaluator.evaluate(loop.watched)
             logger.add(step, metrics)
         has_collapsed = collapse.update(step, metrics)
         # A model can recover, so only a collapse that lasts to the end fails the job.
@@ -199,7 +199,7 @@ def _train(
             console.print(f"at step {step:,} the model has collapsed: all tiles get the same output", style="yellow")
 
     def score_checkpoint() -> None:
-        if scores and logger and (new := scores.add(checkpoints)):
+        if scores and logger and (new := scores.add(checkpoints, loop.watched)):
             logger.add_scalars(checkpoints.progress.step, new)
 
     loop = TrainingLoop(

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..core.errors import InputError, SlideError, one_line
 from ..stream.batches import Batch
 from ..stream.random_access import RandomAccess
 from ..stream.samplers import TwoLevelSampler
-from ..training.loop import StepMetrics
+from ..training.loop import StepMetrics, Watch
 from ..training.stepper import Stepper
 from .method import FeatureModel, mean_cosine
 
@@ -134,14 +134,14 @@ class FeatureEvaluator:
         self._access, self._encoder, self._stepper = access, encoder, stepper
         self._batch: Batch | None = None
 
-    def evaluate(self, first_of: Callable[[Iterator[Batch]], Batch]) -> StepMetrics:
+    def evaluate(self, watched: Watch[Batch]) -> StepMetrics:
         """Return no metrics while the tiles cannot be read, because that should not end the job.
 
         Early in training, batch norm's running statistics lag behind the weights. A deep model then gives all tiles
         the same features although it is learning well. In that case the statistics are recomputed from these tiles.
         """
         try:
-            batch = self._batch = self._batch or self._sample_tiles(first_of)
+            batch = self._batch = self._batch or self._sample_tiles(watched)
         except SlideError:
             return {}
         images = batch.images.to(self._stepper.ranks.device.memory).permute(0, 3, 1, 2)
@@ -163,11 +163,13 @@ class FeatureEvaluator:
         self._encoder.train()
         return features
 
-    def _sample_tiles(self, first_of: Callable[[Iterator[Batch]], Batch]) -> Batch:
+    def _sample_tiles(self, watched: Watch[Batch]) -> Batch:
         counts = self._access.counts
         slides = min(_EVALUATED_SLIDES, int(counts.any(axis=0).sum()))
         count = slides * min(_TILES_PER_SLIDE, max(2, int(counts.sum()) // (2 * slides)))
-        batch = first_of(self._access.batches(TwoLevelSampler(slides, steps=1, rank=0, ranks=1), 0, count))
+        sampler = TwoLevelSampler(slides, steps=1, rank=0, ranks=1)
+        with closing(watched(self._access.batches(sampler, 0, count))) as batches:
+            batch = next(batches)
         # The copy frees the GPU memory of the chunk that the images are a view of.
         return replace(batch, images=batch.images.to("cpu", copy=True))
 

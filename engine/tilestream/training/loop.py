@@ -4,10 +4,9 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -24,6 +23,8 @@ T = TypeVar("T")
 
 StepMetrics = dict[str, float]
 StepInputs = Sequence[torch.Tensor]
+Watch = Callable[[Iterator[T]], Generator[T, None, None]]
+"""The type of `TrainingLoop.watched`."""
 
 _TIMEOUT_SECONDS, _TIMEOUT_AFTER_SIGNAL = 600, 5
 
@@ -82,7 +83,7 @@ class TrainingLoop:
         The last step is always saved. If the batches fail or stall on one rank, every rank then raises an error.
         """
         ranks, steps, caught = self.stepper.ranks, self.schedule.steps, self._signals
-        with _caught_signals(caught), cudnn_benchmark(), closing(_BatchReader(batches, caught)) as reader:
+        with _caught_signals(caught), cudnn_benchmark(), closing(_BatchReader(self.watched(batches))) as reader:
             inputs, saved_at = reader.next(), time.perf_counter()
             reader.raise_any(ranks)
             ended_at = saved_at
@@ -114,11 +115,17 @@ class TrainingLoop:
                     return step + 1, caught[0] if caught else signal.SIGTERM
         return steps, 0
 
-    def first_of(self, batches: Iterator[T]) -> T:
-        """Read a batch for `observe`. If it stalls, raise `SlideError`, so that a signal can still save the job."""
-        check = partial(_check_timeout, time.perf_counter(), self._signals)
-        with closing(prefetch(lambda _, batch: batch, batches, 1, check)) as read:
-            return next(read)
+    def watched(self, batches: Iterator[T]) -> Generator[T, None, None]:
+        """Read batches in a separate thread, and raise `SlideError` if they stall.
+
+        The callbacks must read through this too, or a read that hangs would keep a signal from saving the job.
+        """
+        asked_at = time.perf_counter()
+        read = prefetch(lambda _, batch: batch, batches, 1, lambda: _check_timeout(asked_at, self._signals))
+        with closing(read):
+            for batch in read:
+                yield batch
+                asked_at = time.perf_counter()
 
     def _save(self, taken: int) -> None:
         state = self.stepper.state()
@@ -132,15 +139,13 @@ def _diverged(cause: str) -> DivergedError:
 
 
 class _BatchReader:
-    """Reads batches in a separate thread, so that a read that hangs cannot keep the loop from saving."""
+    """Keeps a rank's read error until all ranks can raise it together."""
 
-    def __init__(self, batches: Iterator[StepInputs], caught: list[int]) -> None:
-        self._batches, self._caught = prefetch(lambda _, inputs: inputs, batches, 1, self._check_timeout), caught
-        self.error = ""
+    def __init__(self, batches: Generator[StepInputs, None, None]) -> None:
+        self._batches, self.error = batches, ""
 
     def next(self) -> StepInputs:
         """Return the next batch. If reading fails, set `error` and return no inputs."""
-        self._asked_at = time.perf_counter()
         try:
             return next(self._batches)
         except SlideError as error:
@@ -154,9 +159,6 @@ class _BatchReader:
 
     def close(self) -> None:
         self._batches.close()
-
-    def _check_timeout(self) -> None:
-        _check_timeout(self._asked_at, self._caught)
 
 
 def _check_timeout(asked_at: float, caught: list[int]) -> None:

@@ -17,6 +17,7 @@ from .api import evaluate
 from .metrics import PROBES, measure
 from .result import KIND, describe_tiles
 from .settings import EvaluateConfig
+from .sources import ReadBatches
 from .tile_set import TileSet, load_encoder, open_source
 
 
@@ -31,14 +32,14 @@ class CheckpointEvaluator:
         """Say what the tiles are, and what was left out."""
         return f"evaluation: {describe_tiles(self._tiles.facts())}"
 
-    def score(self, encoder: StrPath | EncoderSettings) -> dict[str, float]:
+    def score(self, encoder: StrPath | EncoderSettings, read: ReadBatches = iter) -> dict[str, float]:
         """Return `linear`, `knn` and perhaps `robustness`, each with the ends of its interval as `_low` and `_high`."""
         settings = encoder if isinstance(encoder, EncoderSettings) else EncoderSettings(os.fspath(encoder))
         memory = self._device.memory
         # Building a model draws random numbers, which must not change the training that follows.
         with torch.random.fork_rng(self._device.choose(gpu=[memory], cpu=[])):
             loaded = load_encoder(replace(settings, no_compile=True), settings.encoder, self._config, self._device)
-            (metrics,), _ = measure(self._tiles.predict([loaded]), self._tiles.folds, self._config.seed)
+            (metrics,), _ = measure(self._tiles.predict([loaded], read), self._tiles.folds, self._config.seed)
         del loaded
         self._device.release_cached_memory()
         flat = {}

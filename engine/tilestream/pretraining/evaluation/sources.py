@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,6 +57,10 @@ class EncoderBatch(NamedTuple):
     rows: list[int]
     """The positions of the tiles."""
     images: torch.Tensor
+
+
+ReadBatches = Callable[[Iterator[EncoderBatch]], Iterator[EncoderBatch]]
+"""Passes a source's batches on. A training job uses it to limit the wait for each."""
 
 
 class TileSource(ABC):

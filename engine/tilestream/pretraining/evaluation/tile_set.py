@@ -19,7 +19,7 @@ from .images import ImageSource
 from .metrics import Predictions, has_robustness, predict, usable_neighbours
 from .settings import EvaluateConfig
 from .slides import SlideTileSource
-from .sources import LoadedEncoder, TileSource
+from .sources import LoadedEncoder, ReadBatches, TileSource
 
 
 def open_source(config: EvaluateConfig, device: Device) -> TileSource:
@@ -39,14 +39,14 @@ class TileSet:
         self.folds = Folds(tiles, config.folds, config.seed, source.left_out)
         self.neighbours = usable_neighbours(self.folds, config.neighbours)
 
-    def predict(self, encoders: Sequence[LoadedEncoder]) -> list[Predictions]:
-        return [predict(features, self.folds, self.neighbours) for features in self.features(encoders)]
+    def predict(self, encoders: Sequence[LoadedEncoder], read: ReadBatches = iter) -> list[Predictions]:
+        return [predict(features, self.folds, self.neighbours) for features in self.features(encoders, read)]
 
-    def features(self, encoders: Sequence[LoadedEncoder]) -> list[torch.Tensor]:
+    def features(self, encoders: Sequence[LoadedEncoder], read: ReadBatches = iter) -> list[torch.Tensor]:
         tiles, side = self.folds.tiles, self._source.largest_side
         size = self._config.batch_size or min(each.encoder.batch_size(side) for each in encoders)
         rows, parts = [list[int]() for _ in encoders], [list[torch.Tensor]() for _ in encoders]
-        for batch in self._source.batches(tiles, encoders, size):
+        for batch in read(self._source.batches(tiles, encoders, size)):
             images = batch.images.to(self._device.memory)
             for number in batch.encoders:
                 each = encoders[number]
