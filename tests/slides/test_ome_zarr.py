@@ -14,6 +14,9 @@ from tests.support.files import read_all, write_tiff
 from tests.support.formats import assert_streams, assert_survives_threads_pickling_and_forking, errors
 from tests.support.http_server import HttpServer
 from tests.support.ome_zarr import edit_multiscale, omero, write_series, write_zarr
+from tilestream.cohorts.slide_list import SlideSource, list_slides
+from tilestream.runs.copies import fingerprints_of_file
+from tilestream.runs.pixels import RunPixels
 from tilestream.slides.fingerprint import Fingerprint
 from tilestream.storage.urls import locate
 
@@ -251,6 +254,9 @@ def test_a_run_keeps_an_unchanged_store_and_notices_a_rewritten_one(store, tissu
         first = run.record_path("a").read_bytes()
         assert run.slides.status.tolist() == embed().slides.status.tolist() == ["done"]
         assert run.record_path("a").read_bytes() == first and run.record("a")["decoder"] == "cpu-blosc"
+        assert RunPixels(run).source("a").path.name == store.name
+        (source,) = list_slides(run.record("a")["path"])
+        assert fingerprints_of_file(source) == fingerprints_of_file(SlideSource(store)) != set()
         write_zarr(store, tissue[::-1], compressors=numcodecs.Blosc())
         assert "its file has changed" in embed().record("a")["last_failure"]
 

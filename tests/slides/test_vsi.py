@@ -12,6 +12,7 @@ import pytest
 import tilestream as ts
 from tests.support.files import read_all
 from tests.support.formats import assert_streams, assert_survives_threads_pickling_and_forking, errors
+from tests.support.runs import as_version_0_3_0
 from tests.support.vsi import Stack, write_vsi
 from tilestream.slides.fingerprint import Fingerprint
 
@@ -65,6 +66,19 @@ def test_the_fingerprint_covers_the_folder(scanned, copy):
         file.seek(1000)
         file.write(b"edit")
     assert Fingerprint.of(copy).content != Fingerprint.of(scanned).content
+
+
+def test_the_preview_that_version_0_3_0_read_leaves_its_run(copy, tmp_path):
+    options = {"encoder": "tilestream.demo.encoder:small", "size": 64, "workers": 0, "device": "cpu", "quiet": True}
+    run = ts.embed(ts.open_slide(copy), tmp_path / "run", **options)
+    as_version_0_3_0(run, a={"width": 501, "height": 512, "source": {"content": "of the preview", "modified_ns": 1}})
+    record = ts.embed(ts.open_slide(copy), tmp_path / "run", **options).record("a")
+    assert (record["status"], record["width"], record.get("last_failure", "")) == ("done", 601, "")
+
+
+def test_a_real_16_bit_slide_is_refused_and_its_preview_is_not_read(real_data):
+    with pytest.raises(ts.SlideError, match="2 channels with 16-bit samples is not supported"):
+        ts.open_slide(real_data / "awkward" / "vsi-ets-test-jpg2k.vsi")
 
 
 def test_a_damaged_or_incomplete_slide_never_opens_as_another_of_its_images(copy):

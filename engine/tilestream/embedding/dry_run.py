@@ -22,6 +22,7 @@ from ..runs.progress import plain_console
 from ..runs.run import Run
 from ..runs.store import bytes_per_tile
 from ..runs.tile_lists import open_tile_lists
+from ..slides.files import main_file
 from ..stream.batches import Batch, batches
 from ..stream.chunks import render_chunks
 from ..stream.plan import SlideJob, StreamConfig, planner_threads, start_job
@@ -101,7 +102,7 @@ def _read_header(state: ResumeState, stream: StreamConfig) -> _Header:
             geometry = choose_geometry(slide, settings, side)
             slide.layer(geometry.level)  # Indexing the level finds a truncated file.
             positions = grid_positions(slide.levels[geometry.level], geometry) if listed is None else listed
-        return _Header(source, len(np.asarray(positions)), source.path.stat().st_size, state.selection_error)
+        return _Header(source, len(np.asarray(positions)), main_file(source.path).stat().st_size, state.selection_error)
     except (SlideError, OSError) as error:
         return _Header(source, fault=one_line(error))
 

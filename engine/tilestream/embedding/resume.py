@@ -193,7 +193,7 @@ def _decide_for_finished(
         raise SlideError("cannot open the file; check the path")
 
     updates: Record = {"last_failure": ""} if state.failed_before else {}
-    if version_0_3.needs_check(record) and (record["source"] or {}).get("content") == state.fingerprint.content:
+    if version_0_3.needs_check(record) and version_0_3.has_same_file(record, state.source, state.fingerprint.content):
         unchanged = selected if state.selection == record["selection"] else run
         if fault := version_0_3.known_fault(record, state.source, unchanged):
             return replace(state, redo_reason=fault, obsolete=record)

@@ -49,6 +49,12 @@ def needs_check(record: Record) -> bool:
     return "checksum" not in record and VERIFIED not in record
 
 
+def has_same_file(record: Record, source: SlideSource, content: str) -> bool:
+    """Version 0.3.0 read and fingerprinted only the preview of a VSI slide, so that result is wrong in any case."""
+    is_preview = source.path.name.lower().endswith(".vsi") and record["path"] == str(source.path.absolute())
+    return is_preview or (record["source"] or {}).get("content") == content
+
+
 def known_fault(record: Record, source: SlideSource, selected: Run) -> str:
     """Return what was wrong with an old result, or "". The slide's file and its outlines must be unchanged.
 

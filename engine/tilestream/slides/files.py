@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ..core.settings import StrPath
-from ..storage.urls import Location, Url, locate
+from ..storage.urls import Location, Stat, Url, locate, stat_many
 from .formats.dicom.series import is_idc_instance, remote_instances, series_files, series_of
+from .formats.ome_zarr.store import GROUP_FILES, is_store
 from .formats.table import EXTENSIONS
 from .formats.vsi_files import stack_files
 
@@ -81,6 +82,14 @@ def real_name(path: Location) -> str:
     return str(replace(path, parts=())) if isinstance(path, Url) else os.path.realpath(path)
 
 
+def main_file(path: Location) -> Location:
+    """What to ask for a slide's existence, size or date. For a remote OME-Zarr, which is a prefix, its metadata."""
+    if not (isinstance(path, Url) and is_store(path)):
+        return path
+    files = [path / name for name in GROUP_FILES.values()]
+    return next((file for file, stat in zip(files, stat_many(files), strict=True) if isinstance(stat, Stat)), files[0])
+
+
 def companions(path: Location) -> list[Location]:
     """The other files that the slide is read from."""
     if isinstance(path, Url):
@@ -90,10 +99,6 @@ def companions(path: Location) -> list[Location]:
 
 def folder_parts(path: Path) -> list[Path]:
     """The files that hold the pixels of a MIRAX or VSI slide, whose own file is only a preview."""
-    return mirax_parts(path) or stack_files(path)
-
-
-def mirax_parts(path: Path) -> list[Path]:
     if path.suffix.lower() != ".mrxs":
-        return []
+        return stack_files(path)
     return sorted(part for part in path.with_suffix("").glob("*") if part.is_file())

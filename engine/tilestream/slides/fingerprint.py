@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from ..core.errors import SlideError
-from ..storage.urls import Location, read_spans
-from .files import mirax_parts
-from .formats.dicom.series import series_files
+from ..storage.indexed_file import IndexedFile
+from ..storage.urls import Location, Url
+from .files import folder_parts
+from .formats.dicom.series import series_files, series_version
+from .formats.headers import read_parts
+from .formats.ome_zarr.store import is_ome_zarr, is_store
 from .formats.untiled import FlatReader
 from .reader import UNSCANNED, DamagedTileError, TileIndex, unpack_places
 from .slide import Slide
@@ -29,12 +32,19 @@ class Fingerprint:
     """A hash of the size and of samples from all over the file. Copies share it."""
     modified_ns: int
     series: str = ""
-    """A hash of the sizes and dates of all the files of a DICOM series or a folder."""
+    """A hash of the sizes and dates of all the files of a DICOM series or a folder. OME-Zarr repeats `content`."""
 
     @classmethod
     def of(cls, path: Location) -> "Fingerprint":
+        if _is_image_store(path):
+            from .formats.ome_zarr.sample import sample_store  # zarr takes a while to import.
+
+            data, modified = sample_store(path)
+            return cls(_hash(data), modified, _hash(data))
         parts, members = _files(path)
         content, modified = _sample(parts, _SAMPLES, _SAMPLE_BYTES)
+        if isinstance(path, Url):
+            return cls(content, modified, series_version(path))
         versions = sorted((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, members))
         return cls(content, modified, _hash(str(versions).encode()) if members else "")
 
@@ -46,6 +56,8 @@ def structure_fingerprint(slide: Slide, level: int) -> str:
     facts = str([sizes, [float(each.mpp) for each in header.pixel_sizes]]).encode() + (header.icc_profile or b"")
     if index := slide.reader.tile_index(min(level, len(sizes) - 1)):
         return _hash(facts + index.places.astype("<i8").tobytes())
+    if _is_image_store(slide.path):  # Its content is sampled from the chunks already.
+        return _hash(facts)
     # An edit of uncompressed pixels changes no length, so more of the file is sampled.
     parts = (isinstance(slide.path, Path) and series_files(slide.path)) or _files(slide.path)[0]
     # The parts divide one budget among them, because a MIRAX slide has dozens.
@@ -74,7 +86,7 @@ def _compressed_sample(index: TileIndex) -> bytes:
     offsets, counts = unpack_places(index.places[index.places > UNSCANNED])
     longest = np.argsort(counts, kind="stable")[-_COMPRESSED_TILES:]
     spans = [(int(offsets[tile]), int(offsets[tile] + counts[tile])) for tile in longest]
-    return counts.astype("<i8").tobytes() + b"".join(read_spans(index.file.path, spans, gap=0))
+    return counts.astype("<i8").tobytes() + b"".join(read_parts(index.file, spans))
 
 
 def _decoded_sample(slide: Slide, level: int) -> bytes:
@@ -93,16 +105,21 @@ def _decoded_sample(slide: Slide, level: int) -> bytes:
     return digest.digest() if has_detail else b""
 
 
+def _is_image_store(path: Location) -> bool:
+    """Other local Zarr stores, such as those of imported features, are fingerprinted as folders."""
+    return is_store(path) and (isinstance(path, Url) or is_ome_zarr(path))
+
+
 def _files(path: Location) -> tuple[Sequence[Location], list[Path]]:
     """The files to sample, and all the files of a series or a folder."""
     if not isinstance(path, Path):
         return [path], []
     series = series_files(path)
     if not path.is_dir():
-        return [path, *mirax_parts(path)], series
+        return [path, *folder_parts(path)], series
     if series:
         return series, series
-    # Such as OME-Zarr, which has a file for each tile.
+    # Such as a Zarr store of features, which has a file for each chunk.
     members = sorted(file for file in path.rglob("*") if file.is_file())
     return members[:: max(1, len(members) // _LARGE_SAMPLES)], members
 
@@ -111,12 +128,12 @@ def _sample(parts: Sequence[Location], count: int, size: int) -> tuple[str, int]
     """A hash of each file's size and of up to `count` evenly spaced samples of it, and the latest modification time."""
     digest, modified = hashlib.sha256(), 0
     for part in parts:
-        stat = part.stat()
-        modified, length = max(modified, stat.st_mtime_ns), min(stat.st_size, size)
-        samples = min(count, _SAMPLES + stat.st_size // size)
-        starts = [(stat.st_size - length) * sample // (samples - 1) for sample in range(samples)]
-        digest.update(str(stat.st_size).encode())
-        digest.update(b"".join(read_spans(part, [(start, start + length) for start in starts], gap=0)))
+        file = IndexedFile.of(part)
+        modified, length = max(modified, file.modified_ns), min(file.size, size)
+        samples = min(count, _SAMPLES + file.size // size)
+        starts = [(file.size - length) * sample // (samples - 1) for sample in range(samples)]
+        digest.update(str(file.size).encode())
+        digest.update(b"".join(read_parts(file, [(start, start + length) for start in starts])))
     return digest.hexdigest()[:32], modified
 
 

@@ -13,6 +13,7 @@ from ..cohorts.slide_list import SlideSource
 from ..core.arrays import Indices
 from ..core.errors import InputError, SlideError
 from ..core.hung_calls import call_each
+from ..slides.formats.ome_zarr.store import is_store
 from .plan import ListedTiles, StreamConfig
 from .samplers import Sampler
 
@@ -114,7 +115,8 @@ class StreamIdentity:
 
         def file_digest(slide: SlideSource) -> str:
             try:
-                size = 0 if isinstance(slide.path, Path) and slide.path.is_dir() else slide.path.stat().st_size
+                is_folder = slide.path.is_dir() if isinstance(slide.path, Path) else is_store(slide.path)
+                size = 0 if is_folder else slide.path.stat().st_size
                 listed = config.tiles_of.fingerprint(slide.id) if isinstance(config.tiles_of, ListedTiles) else ""
                 return _digest([size, slide.mpp, config.regions.fingerprint(slide.id), listed])
             except (OSError, SlideError):

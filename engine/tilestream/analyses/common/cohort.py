@@ -19,7 +19,7 @@ from ...runs.copies import comparable_fingerprints, file_fingerprints, find_copi
 from ...runs.decisions import REJECTED
 from ...runs.run import Record, Run
 from ...runs.signature import require_one_tile_size
-from ...slides.files import without_scene
+from ...slides.files import main_file, without_scene
 
 
 def cohort_of(
@@ -60,8 +60,8 @@ def cohort_of(
 
 def _fault_of(source: SlideSource) -> str:
     if source.refusal:
-        return "two files have this id"
-    return "" if source.path.exists() else "no such file"
+        return "two files have this id" if "have the same id" in source.refusal else source.refusal
+    return "" if main_file(source.path).exists() else "no such file"
 
 
 def splits_of(cohort: Cohort, file: Path | None, settings: SplitSettings) -> tuple[list[Split], list[str]]:
