@@ -8,6 +8,7 @@ import pytest
 import tilestream as ts
 from tests.support.files import difference, write_tiff
 from tests.support.http_server import HttpServer
+from tests.support.ome_zarr import write_zarr
 from tilestream.embedding import job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* slides failed")
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* slides failed")
 SMALL = {"device": "cpu", "workers": 0, "quiet": True}
 
 
-def test_encoders_with_different_tiles_fetch_a_slide_once(tmp_path, scene, monkeypatch):
+@pytest.mark.parametrize(("name", "write"), [("a.svs", write_tiff), ("a.zarr", write_zarr)])
+def test_encoders_with_different_tiles_fetch_a_slide_once(tmp_path, scene, monkeypatch, name, write):
     encoders = [f"{tmp_path / 'models.py'}:{name}" for name in "abc"]
     (tmp_path / "models.py").write_text("from tilestream.demo.encoder import small\na = b = c = small")
     tiles = dict(zip(encoders, [(256, 0.5), (224, 0.5), (128, 0.8)], strict=True))
@@ -25,13 +27,15 @@ def test_encoders_with_different_tiles_fetch_a_slide_once(tmp_path, scene, monke
         return replace(settings, size=size, mpp=mpp)
 
     monkeypatch.setattr(job, "resolve_tile_settings", own_tiles)
-    path = write_tiff(tmp_path / "a.svs", scene, factors=(1, 4))
+    path = write(tmp_path / name, scene, factors=(1, 4))
+    size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
     with HttpServer(tmp_path, latency=0.005) as server:
-        ts.embed(server.url("a.svs"), tmp_path / "remote", encoders, **SMALL)
-    assert 0.9 < server.log.bytes / path.stat().st_size < 1.15
+        ts.embed(server.url(name), tmp_path / "remote", encoders, **SMALL)
+    # The fingerprint takes 128 kB, and each stream fetches the first 64 kB of a file when it opens it.
+    assert 0.9 * size < server.log.bytes < size + 350_000
     ts.embed(path, tmp_path / "local", encoders, **SMALL)
-    for name in ("models.py-a", "models.py-b", "models.py-c"):
-        remote, local = (ts.open_run(tmp_path / each / name).features("a") for each in ("remote", "local"))
+    for run in ("models.py-a", "models.py-b", "models.py-c"):
+        remote, local = (ts.open_run(tmp_path / each / run).features("a") for each in ("remote", "local"))
         assert len(local) and (remote == local).all()
 
 

@@ -4,6 +4,7 @@ import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ...core.devices import CPU, Device, gpu_count, resolve_device
 from ...core.errors import InputError
 from ...core.gpu_support import survey_gpus
 from ...runs.writer import RunWriter, cannot_write
+from ...storage.shared_reads import SharedReads
 from ..stream_config import PreparedRun, make_stream_config, prepare_run
 from .messages import SlideTask, WorkerConfig, WorkerInfo, WorkerUpdate
 from .output import AsyncRunWriter
@@ -28,6 +30,7 @@ class Worker:
         self._config, self._update, self._lock = config, WorkerUpdate(), threading.Lock()
         self._pipelines: list[EmbedPipeline] = []
         self._threads: list[threading.Thread] = []
+        self._resources = ExitStack()
         self._start_thread(self._set_up, CPU)
 
     def exchange(self, tasks: list[SlideTask]) -> WorkerUpdate:
@@ -45,6 +48,7 @@ class Worker:
             pipeline.stop()
         for thread in self._threads[1:]:
             thread.join(_SECONDS_TO_STOP)
+        self._resources.close()
 
     def _set_up(self) -> None:
         config, device = self._config, resolve_device(self._config.device, warn=self._config.is_first)
@@ -57,6 +61,8 @@ class Worker:
             groups[run.stream_key].append((run.stream, self._open_run(run_index, run)))
 
         device_lock, streams_on_device = threading.Lock(), len(groups) * config.workers_per_device
+        if len(groups) > 1:  # Each stream would otherwise fetch a remote slide for itself.
+            self._resources.enter_context(SharedReads())
         for group in groups.values():
             stream = replace(group[0][0], draws_masks=True, streams_on_device=streams_on_device)
             pipeline = EmbedPipeline(stream, [output for _, output in group], self._add_update, device_lock)

@@ -11,7 +11,8 @@ from typing import Any
 from ....core.errors import SlideError, one_line
 from ....core.threads import run_in_io_threads
 from ....storage.indexed_file import unreadable
-from ....storage.urls import Content, Location, MissingObjectError, StoreError, get_many
+from ....storage.shared_reads import get_many
+from ....storage.urls import Location, MissingObjectError, StoreError
 
 Part = tuple[str, int | None, int | None]
 """The name of a file in the store, and the start and stop of a slice of it."""
@@ -77,8 +78,9 @@ def _raise_errors(answers: list[bytes | OSError]) -> list[bytes | None]:
 
 def _answers(store: Location, parts: Sequence[Part]) -> list[bytes | OSError]:
     if not isinstance(store, Path):
-        answers = get_many((store / name, start, stop) for name, start, stop in parts)
-        return [answer.data if isinstance(answer, Content) else answer for answer in answers]
+        # The metadata is always fetched, because it shows whether the store is still there and unchanged.
+        metadata = {store / name for name, _, _ in parts if name.endswith(tuple(ARRAY_FILES.values()))}
+        return [*get_many([(store / name, start, stop) for name, start, stop in parts], uncached=metadata)]
 
     def read(first: int, last: int) -> list[bytes | OSError]:
         return [_read_local(f"{store}/{name}", start, stop) for name, start, stop in parts[first:last]]
