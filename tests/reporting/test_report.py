@@ -10,6 +10,8 @@ from PIL import Image
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.runs import feature_run
+from tilestream.analyses.common.blocks import cautions
+from tilestream.analyses.common.confounders import association_note, confounding_note
 from tilestream.demo.slides import write_slide
 from tilestream.demo.synthetic_tissue import generate_tissue, section
 from tilestream.runs.results.writer import write_result
@@ -56,12 +58,12 @@ def test_the_page_stands_alone_and_keeps_text_as_text(run, tmp_path):
     page = page_of(run, tmp_path, "--title", "<script>{{ 1 + 1 }}", "--note", "a & b")
     assert "<script" not in page and "<img src=x" not in page
     assert "&lt;script&gt;{{ 1 + 1 }}" in page and "&lt;img src=x" in page and "a &amp; b" in page
-    assert "no tile holds enough tissue" in page and "The encoder saw the lower row" in page
+    assert "no tile holds enough tissue" in page and "The encoder saw the normalised tiles" in page
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert all(link.startswith(("#", "data:image/")) for link in links)
     pictures = [Image.open(io.BytesIO(base64.b64decode(link.split(",")[1]))) for link in links if link[0] != "#"]
-    assert len(pictures) == 10 + 6
-    before, after = np.array_split(np.asarray(pictures[-1], float), 2)
+    assert len(pictures) == 10 + page.count("<br>as scanned") + page.count("<br>normalised")
+    before, after = (np.asarray(each, float) for each in pictures[-2:])
     assert np.abs(before.mean(axis=(0, 1)) - after.mean(axis=(0, 1))).max() > 10
 
 
@@ -93,3 +95,68 @@ def test_a_notebook_shows_a_result_as_its_section(run, tmp_path):
     assert html.partition('<div class="tilestream">')[2].removesuffix("</div>") in page_of(
         run, tmp_path, "--include", tmp_path
     )
+
+
+def summary_of(page):
+    return page.partition("</header>")[0].partition("<header")[2]
+
+
+def masks_in(page):
+    found = re.findall(r'<figure style[^>]*><div[^>]*><img alt="([^"]*)" src="[^,]*,([^"]*)"', page)
+    return {caption: Image.open(io.BytesIO(base64.b64decode(content))) for caption, content in found}
+
+
+def test_the_summary_warns_of_lost_flagged_and_rejected_slides(run, tmp_path):
+    run = ts.open_run(shutil.copytree(run.path, tmp_path / "run"))
+    assert "3 slides are flagged" in summary_of(page_of(run, tmp_path))
+    run.decide("dim", "rejected", "<b>too dark")
+    run.decide("tiny", "accepted")
+    page = page_of(run, tmp_path)
+    for warning in ("1 slide failed and 1 slide gave no tile", "1 slide is flagged (duplicate", "1 slide is rejected"):
+        assert warning in summary_of(page)
+    assert re.findall(r"Warning&nbsp;(\d)", summary_of(page)) == ["1", "2", "3"]
+    assert "<td>dim</td><td>&lt;b&gt;too dark</td>" in page
+    assert any(caption.startswith("dim: rejected; darker background") for caption in masks_in(page))
+
+
+def test_a_result_of_another_run_is_marked_if_it_includes_a_slide_that_this_run_rejects(run, tmp_path):
+    ts.search(run, "a", *run.coords("a")[0], out=tmp_path / "search")
+    copy = ts.open_run(shutil.copytree(run.path, tmp_path / "run"))
+    copy.decide("b", "rejected")
+    page = page_of(copy, tmp_path, "--include", tmp_path / "search")
+    assert "rejected only in this run (1, such as b)" in summary_of(page)
+
+
+def test_leaks_and_confounders_are_serious_also_in_the_words_of_version_0_3_0():
+    serious = [
+        confounding_note("label", ["site"], "an AUC of 0.9", is_model_better=False),
+        *association_note("outcome", {"site": 0.001}),
+        "The outcome differs by site, which a slide's look can give away.",
+        "The tile filter was fitted on 3 of the 9 test patients, so scores may be too high.",
+    ]
+    levels = [each.level for each in cautions([*serious, "The fit did not converge in 3 passes."])]
+    assert levels == 4 * ["serious"] + ["note"]
+
+
+def test_every_mask_is_shown_or_the_page_says_how_many_are_not(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    made = feature_run(tmp_path / "run", {f"s{n:03}": rng.normal(1, 1, (40, 4)) for n in range(130)})
+    for slide_id in made.slides.slide_id:
+        Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8)).save(made.path / f"masks/{slide_id}.jpg")
+    made.decide([f"s{n}" for n in range(120, 130)], "rejected")
+    whole = page_of(made, tmp_path)
+    assert len(masks_in(whole)) == 130 and "masks are shown" not in whole and "Not shown" not in whole
+
+    few = page_of(made, tmp_path, "--masks", 12)
+    assert "Only 12 of the 130 masks are shown" in few and "s129: rejected" in masks_in(few)
+    assert "Only 0 of the 130 masks are shown" in page_of(made, tmp_path, "--masks", 0)
+
+    monkeypatch.setattr("tilestream.reporting.report.MOST_BYTES", limit := len(whole) // 2)
+    full = page_of(made, tmp_path)
+    assert 0.8 * limit < len(full.encode()) <= limit and "s129: rejected" in masks_in(full)
+    assert f"small enough to mail: {130 - len(masks_in(full))} pictures" in summary_of(full)
+
+    monkeypatch.setattr("tilestream.reporting.slides._PIXELS_OF_ALL_MASKS", 140 * 16**2)
+    masks = masks_in(page_of(made, tmp_path))
+    assert len(masks) == 130 and masks["s120: rejected"].width == 64
+    assert 2 * masks["s000"].width == masks["s129: rejected"].width == 32

@@ -214,7 +214,7 @@ def test_tiles_of_two_sizes_are_not_clustered_together(run):
     file.write_text(json.dumps(record | {"slide_mpp": 0.25, "mpp": 0.25}))
     assert "differ in physical size" in refused("cluster", run, *CLUSTER)
     succeeds("report", run)
-    assert "at 0.25 to 0.5 µm/px" in (run / "report.html").read_text("utf-8")
+    assert "at 0.25\N{EN DASH}0.5 µm/px" in (run / "report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(("name", "results"), [("ratings", 2), ("readers", 2), ("by", 2), ("device", 1), ("dpi", 1)])

@@ -18,7 +18,9 @@ from ..core.errors import InputError, one_line
 from ..core.notation import counted
 from ..core.settings import as_list
 from ..pretraining.evaluation.result import KIND as EVALUATE, EvaluationResult, describe_split
+from ..runs.copies import content_of
 from ..runs.pixels import RunPixels
+from ..runs.results.provenance import find_run
 from ..runs.results.reader import Result, default_output, print_note, result_folders
 from ..runs.run import Run
 from . import slides as slides_section
@@ -31,6 +33,8 @@ MOST_BYTES = 18_000_000
 _GENERATOR = b'<meta name="generator" content="tilestream">'
 _HEAD_BYTES = 1024
 _ENCODERS_IN_FINDING = 3
+_OUTDATED = "The tiles, features or results that this was computed from have changed. Run its command again."
+_CHANGED = "This may not reflect the current slides, decisions or tables. The section says why, and what to run again."
 
 PictureUrls = dict[Picture | Tile, str]
 
@@ -77,7 +81,7 @@ def write_report(settings: ReportConfig) -> Report:
             raise InputError(f"{other} holds no result; give --include an analysis's --out folder")
         folders += found
     left_out = list[str]()
-    by_folder = _result_sections(list(dict.fromkeys(folder.resolve() for folder in folders)), left_out)
+    by_folder = _result_sections(run, list(dict.fromkeys(folder.resolve() for folder in folders)), left_out)
     sections = {path / "masks": slides_section.section(RunPixels(run, slides), settings.masks)} | by_folder
 
     def page(urls: PictureUrls) -> bytes:
@@ -125,7 +129,7 @@ def _encode_pictures(sections: dict[Path, Section], room: int, left_out: list[st
     return urls
 
 
-def _result_sections(folders: list[Path], left_out: list[str]) -> dict[Path, Section]:
+def _result_sections(run: Run, folders: list[Path], left_out: list[str]) -> dict[Path, Section]:
     """The section of each result, in the order of the analyses. A damaged result costs only its own section."""
     results = list[AnalysisResult | EvaluationResult]()
     for folder in folders:
@@ -140,7 +144,7 @@ def _result_sections(folders: list[Path], left_out: list[str]) -> dict[Path, Sec
     for each in results:
         with _left_out_if_damaged(each.path, left_out):
             section = _evaluation_section(each) if isinstance(each, EvaluationResult) else each.section_among(results)
-            sections[each.path] = _with_history(section, each)
+            sections[each.path] = _with_history(section, each, run)
     titles = Counter(section.title for section in sections.values())
     for folder, section in sections.items():
         if titles[section.title] > 1:
@@ -156,7 +160,7 @@ def _left_out_if_damaged(folder: Path, left_out: list[str]) -> Iterator[None]:
         left_out.append(f"{folder} is left out: {one_line(error)}")
 
 
-def _with_history(section: Section, result: Result) -> Section:
+def _with_history(section: Section, result: Result, run: Run) -> Section:
     """Adds the rejected slides that the result left out, and what has changed since it was made."""
     blocks = list(section.blocks)
     if rejected := result.rejected:
@@ -167,14 +171,32 @@ def _with_history(section: Section, result: Result) -> Section:
         # The summary should not repeat the warnings of a result whose numbers it does not show.
         hidden = [replace(each, level="general") if isinstance(each, Caution) else each for each in blocks]
         blocks = [
-            Caution(f"This section is out of date: {fault}.", "serious"),
+            Caution(f"This section is out of date: {fault}.", "serious", _OUTDATED),
             Collapsed("The outdated result", [Text(section.finding), *hidden]),
         ]
         return Section(f"Out of date: {section.title}", "This result is out of date, and should not be quoted.", blocks)
     changes = result.cautions()
     for change in changes:
         print_note(f"{result.path}: {change}")
-    return replace(section, blocks=[*(Caution(change, "serious") for change in changes), *blocks])
+    blocks[:0] = _rejected_only_here(result, run)
+    return replace(section, blocks=[*(Caution(change, "serious", _CHANGED) for change in changes), *blocks])
+
+
+def _rejected_only_here(result: Result, run: Run) -> list[Block]:
+    """Each run has its own decisions, so a result of another run may include slides that this run rejects."""
+    for recorded in result.facts.get("runs", ())[:1]:
+        other = find_run(recorded, result.path)
+        if not other or other.path.resolve() == run.path.resolve():
+            continue
+        names = sorted((run.rejected().keys() - other.rejected().keys()) & recorded["slides"].keys())
+        records = {name: (run.record(name), other.record(name)) for name in names}
+        if same := [name for name, (a, b) in records.items() if a and b and content_of(a) == content_of(b)]:
+            text = (
+                f"This result comes from another run, and includes slides that are rejected only in this run "
+                f"({len(same):,}, such as {same[0]}). Reject them in {other.path} too, and run its command again."
+            )
+            return [Caution(text, "serious")]
+    return []
 
 
 def _short_name(folder: Path, among: list[Path]) -> str:

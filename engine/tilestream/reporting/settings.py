@@ -16,7 +16,7 @@ class ReportConfig(JobConfig):
     title: str | None = option(None, "The page's heading. By default the run's name.")
     note: str | None = option(None, "A warning to show under the heading.")
     include: StrPath | Sequence[StrPath] | None = option(None, "A folder of results outside the run.")
-    masks: int = option(120, "The largest number of tissue masks to show. Flagged slides come first.")
+    masks: int = option(1000, "The largest number of tissue masks to show. The more there are, the smaller they get.")
 
     def validate(self) -> None:
         require(self, "masks", self.masks >= 0, "0 or more")

@@ -1,5 +1,6 @@
 """The first section: what became of each slide, which ones are flagged, their masks and their stain."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -28,6 +29,8 @@ from ..runs.run import Record, Run
 from ..stain.vahadane import Vahadane
 
 _OPEN_MASKS, _MASK_WIDTH, _MASK_PIXELS = 5, 200, 1000
+# The collapsed masks share this many pixels, which is about 7 MB. A flagged slide's mask has longer sides.
+_PIXELS_OF_ALL_MASKS, _FLAGGED_ZOOM = 32_000_000, 2
 _MOST_SLIDES_TO_CHECK, _MOST_SLIDES = 1000, 5000
 _STAINED_SLIDES, _STAIN_FIT_TILES, _STAINED_TILES = 6, 24, 4
 _LARGEST_MPP_RATIO = 1.2
@@ -50,12 +53,9 @@ def section(pixels: RunPixels, most_masks: int) -> Section:
     decisions = {slide_id: each.status for slide_id, each in run.decisions().items() if slide_id in status}
 
     counts, tiles = Counter(status.values()), sum(each["tiles"] for each in records)
-    figures = [(f"{counts[name]:,}", f"slides {name}") for name in ("done", "empty", "failed")]
-    figures += [
-        (f"{len(flagged):,}", "slides flagged"),
-        (f"{len(rejected):,}", "slides rejected"),
-        (f"{tiles:,}", "tiles"),
-    ]
+    numbers = {name: counts[name] for name in ("done", "empty", "failed")}
+    numbers |= {"flagged": len(flagged), "rejected": len(rejected), "tiles": tiles}
+    figures = [(f"{number:,}", name) for name, number in numbers.items()]
     unjudged = [flags for slide_id, flags in flagged.items() if slide_id not in decisions]
     blocks: list[Block] = [Headline(figures), *_warnings(counts, unjudged, len(rejected))]
     to_check = unusable | flagged
@@ -90,9 +90,11 @@ def section(pixels: RunPixels, most_masks: int) -> Section:
 
 def _warnings(statuses: Counter[str], unjudged: list[list[str]], rejected: int) -> Iterator[Block]:
     """`unjudged` has the flags of each flagged slide that nobody has accepted or rejected."""
-    if statuses["failed"] or statuses["empty"]:
-        text = f"{counted(statuses['failed'], 'slide')} failed and {statuses['empty']:,} gave no tile"
-        yield Caution(f"{text}. No analysis can use such a slide.", "serious")
+    outcomes = {"failed": "failed", "empty": "gave no tile"}
+    if lost := [
+        f"{counted(statuses[name], 'slide')} {outcome}" for name, outcome in outcomes.items() if statuses[name]
+    ]:
+        yield Caution(f"{' and '.join(lost)}. No analysis can use such a slide.", "serious")
     if unjudged:
         text = f"Of the slides without a decision, {summarise_flags(unjudged)}"
         yield Caution(f"{text}. A flagged slide stays in every analysis unless you reject it.", "serious")
@@ -135,19 +137,26 @@ def _quality(records: list[Record]) -> Iterator[Block]:
 
 def _masks(run: Run, reasons: dict[str, list[str]], most: int) -> Iterator[Block]:
     files = {slide_id: path for slide_id in reasons if (path := run.path / "masks" / f"{slide_id}.jpg").exists()}
+    if not files:
+        return
+    shown = list(files)[:most]
+    zooms = [_FLAGGED_ZOOM if reasons[slide_id] else 1 for slide_id in shown[_OPEN_MASKS:]]
+    side = math.sqrt(_PIXELS_OF_ALL_MASKS / max(1, sum(zoom**2 for zoom in zooms)))
+    sides = [_MASK_PIXELS] * _OPEN_MASKS + [min(_MASK_PIXELS, math.ceil(zoom * side)) for zoom in zooms]
     pictures = [
-        Picture(path, _caption(slide_id, reasons), _MASK_WIDTH, _MASK_PIXELS)
-        for slide_id, path in list(files.items())[:most]
+        Picture(files[slide_id], _caption(slide_id, reasons), _MASK_WIDTH, most_pixels)
+        for slide_id, most_pixels in zip(shown, sides, strict=False)
     ]
-    if pictures:
-        yield Heading("Tissue found")
-        yield Text(
-            "Tissue is outlined in green, pen ink in orange, and the tiles in blue. The grey area is left out. "
-            "`tilestream view RUN` shows the masks of all slides, and lets you accept or reject each slide."
-        )
-        yield from pictures[:_OPEN_MASKS]
+    limit = f"Only {len(shown):,} of the {len(files):,} masks are shown (--masks). " if len(shown) < len(files) else ""
+    yield Heading("Tissue found")
+    yield Text(
+        f"{limit}Flagged and rejected slides come first. Tissue is outlined in green, pen ink in orange, and the tiles "
+        "in blue. The grey area is left out. `tilestream view RUN` shows every slide at any zoom, and lets you accept "
+        "or reject it."
+    )
+    yield from pictures[:_OPEN_MASKS]
     if more := pictures[_OPEN_MASKS:]:
-        yield Collapsed(f"More of the {len(files):,} masks", more)
+        yield Collapsed(counted(len(more), "more mask"), more)
 
 
 def _stains(pixels: RunPixels, records: list[Record], reasons: dict[str, list[str]]) -> Iterator[Block]:

@@ -19,5 +19,5 @@ def warnings_of(sections: Sequence[Section], level: str) -> list[SummaryWarning]
     for position, section in enumerate(sections):
         for block in section.all_blocks():
             if isinstance(block, Caution) and block.level == level:
-                found.setdefault(block.text, {})[position] = None
+                found.setdefault(block.brief or block.text, {})[position] = None
     return [SummaryWarning(text, list(positions)) for text, positions in found.items()]

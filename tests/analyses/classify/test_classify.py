@@ -190,7 +190,7 @@ def test_folds_predict_an_external_run_together(trained, tmp_path):
     assert set(means["count"]) == {4}
     assert "would replace the models" in refusal("classify", run, "--model", trained.run, "--out", trained.result.path)
     succeeds("heatmap", run, "--only", "new-s01")
-    assert "new-s01: predicted &lt;b&gt;+" in HeatmapResult(run / "heatmaps").section().to_html()
+    assert "new-s01: predicted &lt;b&gt;+ (probability" in HeatmapResult(run / "heatmaps").section().to_html()
 
     table.write_text(table.read_text().replace("<b>-", "", 1))
     succeeds("classify", run, "--model", trained.result.path, "--table", table)

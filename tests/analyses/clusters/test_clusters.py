@@ -198,7 +198,7 @@ def test_pictures_of_synthetic_slides(synthetic, tmp_path, monkeypatch):
     with ts.open_slide(synthetic.slides / f"{best.slide_id}.svs") as slide:
         shown = np.array(Image.open(tmp_path / "atlas/2.jpg"), float)[:, :128]
         assert np.abs(slide.read(best.x, best.y, 128, 128).numpy() - shown).mean() < 6
-    assert result.section().to_html().count("<img") == 4 + 3 + 2
+    assert result.section().to_html().count("<img") == 4 * 8 + 2 + 2
 
 
 def test_python_takes_runs_data_frames_and_strings(run, table, tmp_path):

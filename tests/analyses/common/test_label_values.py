@@ -36,7 +36,7 @@ def cohort_with(folder, column, values):
 def assert_inputs_are_shown(folder, printed, result_class):
     """The id columns and the label's values, in the terminal and in the report."""
     facts = Result(folder).facts
-    texts = [getattr(block, "text", "") for block in result_class(folder).section().blocks]
+    texts = [getattr(block, "text", "") for block in result_class(folder).section().all_blocks()]
     assert "patient_id" in " ".join(facts["table_notes"]) and facts["label_notes"]
     assert all(note in printed and note in texts for note in facts["table_notes"] + facts["label_notes"])
 

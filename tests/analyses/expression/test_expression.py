@@ -198,7 +198,7 @@ def test_predictions_come_from_classify(tmp_path):
     assert "lower --min-cpm" in tilestream("expression", run, "--counts", counts, "--min-samples", 5).err
     assert tilestream("expression", run, "--counts", counts).status == 0
     blocks = ExpressionResult(run / "expression").section().blocks
-    (wrong,) = (each.blocks[0].rows for each in blocks if isinstance(each, Collapsed))
+    (wrong,) = (each.blocks[0].rows for each in blocks if isinstance(each, Collapsed) and "Wrong" in each.summary)
     assert [row[:3] for row in wrong] == [["p-3", "0", "1"]]
     assert any(isinstance(each, Caution) and "1 of the 5" in each.text for each in blocks)
 

@@ -142,7 +142,8 @@ def test_top_and_random_tiles_keep_to_the_annotations(synthetic, annotated, tmp_
     saved = np.array(Image.open(tmp_path / f"top_tiles/{row.slide_id}.fold-{row.fold}.rank-1.jpg"), float)
     with ts.open_slide(synthetic.slides / f"{row.slide_id}.svs") as slide:
         assert np.abs(saved - slide.read(row.x, row.y, 128, 128).numpy()).mean() < 5
-    assert HeatmapResult(tmp_path).section().to_html().count("<img") == 3
+    page = HeatmapResult(tmp_path).section().to_html()
+    assert page.count("; true label: ") == 2 and f"<span>{row.slide_id}</span>x={row.x}, y={row.y}" in page
 
 
 def test_a_marked_tile_is_hottest_where_it_lies_on_a_wide_slide_read_from_a_reduced_level(tmp_path):

@@ -49,8 +49,8 @@ def test_search_shows_the_tiles(synthetic, tmp_path):
     x, y = synthetic.run.coords("demo-1")[30]
     assert tilestream("search", synthetic.run.path, "DEMO-1.svs", x, y, "--count", 7, "--out", tmp_path).status == 0
     with Image.open(tmp_path / "nearest.jpg") as sheet:
-        assert sheet.size == (5 * 196 - 4, 2 * 196 - 4)
-    assert ts.open_result(tmp_path).section().to_html().count("<img") == 2
+        assert sheet.size == (5 * 132 - 4, 2 * 132 - 4)
+    assert ts.open_result(tmp_path).section().to_html().count("<img") == 1 + 7
 
 
 @pytest.mark.parametrize(

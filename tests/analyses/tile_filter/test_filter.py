@@ -78,7 +78,7 @@ def test_a_head_learns_annotations_and_reports_on_other_patients(synthetic, fitt
         weights += [*(1 / np.bincount(inside)[inside.astype(int)])]
     assert metrics["auc"] == pytest.approx(roc_auc_score(labels, scores, sample_weight=weights), abs=1e-3)
     assert 0.9 < metrics["auc_interval"][0] < metrics["auc"] < metrics["auc_interval"][1]
-    assert any("patients that it has not seen" in getattr(block, "text", "") for block in fitted.section().blocks)
+    assert f"unseen patients, the AUC of tiles is {fitted.metrics['auc']:.3f} (95% CI" in fitted.section().finding
 
 
 def test_a_model_is_fine_tuned_on_pixels_and_scores_a_run_without_features(synthetic, tmp_path, torch_device):

@@ -12,7 +12,7 @@ from PIL import Image
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.top_tiles import tumour_run, write_top_tiles
-from tilestream.analyses.common.blocks import Caution, Picture
+from tilestream.analyses.common.blocks import Caution, Tiles
 from tilestream.analyses.common.nuclei.measure import measure_tiles
 from tilestream.analyses.translate.cyclegan import CycleGANSpec
 from tilestream.analyses.translate.job import GENERATORS_FILE
@@ -79,7 +79,9 @@ def test_held_out_nuclei_move_toward_the_other_class(cohort, tmp_path, torch_dev
             assert each["toward"]
     assert set(result.table("comparison.csv").query("test == 'paired t'").first_n) == {2}
     assert result.losses.step.iloc[-1] == 250
-    assert sum(isinstance(each, Picture) and each.image.exists() for each in result.section().blocks) == 3
+    page, count = result.section().to_html(), result.metrics["changes"][0]
+    assert f"{count['before']:.1f} → {count['after']:.1f}" in page
+    assert page.count("<br>real<") == page.count("<br>synthetic<") > 0 and "unknown" not in page
     assert [each.name for each in tmp_path.iterdir()] == ["out"]
 
 
@@ -167,7 +169,7 @@ def test_tiles_too_coarse_for_nuclei_still_give_their_sheets(cohort, tmp_path, m
     assert translate(cohort, tmp_path / "out").status == 0
     blocks = ts.open_result(tmp_path / "out").section().blocks
     assert "too coarse" in blocks[0].text
-    assert sum(isinstance(each, Picture) for each in blocks) == 2
+    assert sum(isinstance(each, Tiles) for each in blocks) == 2
 
 
 def test_the_paper_preset_translates_at_the_scale_that_it_trains_at(cohort, tmp_path, torch_device, monkeypatch):

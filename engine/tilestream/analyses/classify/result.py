@@ -247,6 +247,8 @@ class ClassifyResult(ModelResult):
             blocks.append(Caution(f"The smallest class has only {fewest} test patients, so the intervals are rough."))
         if self._has("roc.png"):
             caption = "ROC curves of the test patients. A better model has its curve nearer to the top left corner."
+            if "trained_in" not in self.info:
+                caption += " The AUC above is the mean over the folds, so it may differ from that of all patients."
             blocks.append(Picture(self.path / "roc.png", caption, 400))
         header = ["Label", *(f"Predicted {name}" for name in self.classes)]
         rows = [[name, *counts] for name, counts in zip(self.classes, metrics["confusion"], strict=True)]

@@ -71,7 +71,7 @@ class ResultWithClusters(AnalysisResult):
 
         mapped = (each for each in results if isinstance(each, ResultWithClusters) and not each._first_prefix)
         first = next(mapped, None)
-        if not first or first._model == self._model or (sample := self._sample()) is None:
+        if not first or not self._prefix(results) or (sample := self._sample()) is None:
             return {}
         other = np.full(len(sample), -1)
         for slide_id, rows in sample.groupby("slide_id").indices.items():

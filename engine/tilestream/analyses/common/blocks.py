@@ -14,7 +14,9 @@ from ...runs.results.reader import Result
 from .rendering import data_url, load_template
 
 # Results store their notes as plain sentences, so the notes on leaks and confounders are known by their words.
-_LEAK_OR_CONFOUNDER = re.compile("may be too high|may be confounded|alone predict the|a model can see|was not checked")
+_LEAK_OR_CONFOUNDER = re.compile(
+    "may be too high|may be confounded|alone predict the|^The [a-z]+ differs by |was not checked"
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Caution:
     text: str
     level: Literal["general", "note", "serious"] = "note"
     """The report's summary shows the serious ones and lists the notes. A general one is true of every such result."""
+    brief: str = ""
+    """What the summary says in place of the text, so that similar cautions of several sections share one line."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 ChartFile = Path | io.BytesIO
 
-_GAP, _LARGEST_SHOWN_TILE = 4, 256
+_GAP, _SMALLEST_SHOWN_TILE, _LARGEST_SHOWN_TILE = 4, 128, 256
 # The palette of Okabe and Ito, whose colours colour-blind readers can tell apart.
 _OKABE_ITO = ((0, 114, 178), (213, 94, 0), (0, 158, 115), (204, 121, 167), (230, 159, 0), (86, 180, 233))
 _STYLE: dict[Any, Any] = {
@@ -101,7 +101,7 @@ def is_blank(tile: Pixels) -> bool:
 
 def shown_tile_size(run: Run) -> int:
     """The size in pixels at which a run's tiles are saved for people to look at."""
-    return min(run.info["settings"]["size"], _LARGEST_SHOWN_TILE)
+    return min(max(run.info["settings"]["size"], _SMALLEST_SHOWN_TILE), _LARGEST_SHOWN_TILE)
 
 
 def rasterise_tiles(

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 import numpy as np
 
 from ...core.errors import InputError
-from ...core.notation import counted
 from ...core.parsing import parse_number
 from ...core.settings import StrPath
 from ...runs.results.reader import Result, default_output
@@ -105,7 +104,7 @@ class HeatmapResult(AnalysisResult):
         else:
             which_class = "They do not show whether a tile raises or lowers the prediction."
         finding = (
-            f"In the median of {counted(len(maps), 'test slide')}, a tenth of the tiles gets "
+            f"In a typical test slide (the median of {len(maps):,}), a tenth of the tiles gets "
             f"{maps.top_tenth_share.median():.0%} of the model's attention. "
             "The maps show which tissue the model used, and do not show that it is right."
         )
@@ -115,7 +114,8 @@ class HeatmapResult(AnalysisResult):
             "`tilestream view` shows them at any zoom."
         )
         names = "Least attention", "Median", "Most attention"
-        pictures = self._pictures(maps[~is_wrong])
+        pictures, wrong = self._pictures(maps[~is_wrong]), self._pictures(maps[is_wrong])
+        more = pictures[_EXPANDED_MAPS:]
         blocks: list[Block] = [
             Caution(
                 "Colours rank the tiles within one slide, so every slide has red areas. They are not probabilities. "
@@ -125,8 +125,8 @@ class HeatmapResult(AnalysisResult):
             *cautions(info["notes"]),
             Legend(dict(zip(names, scale_colours(np.linspace(0, 1, len(names))).tolist(), strict=True))),
             *pictures[:_EXPANDED_MAPS],
-            *collapsed(f"More of the {len(maps):,} maps", pictures[_EXPANDED_MAPS:]),
-            *collapsed(f"Slides that were predicted wrongly ({is_wrong.sum():,})", self._pictures(maps[is_wrong])),
+            *collapsed(f"{len(more)} more of the {len(maps):,} maps", more),
+            *collapsed(f"Slides that were predicted wrongly ({len(wrong)} of {is_wrong.sum():,} shown)", wrong),
             *self._top_tile_blocks(is_checked=bool(info["classes"]) and (maps.label != "").all()),
             method_block(self, method),
         ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
-from ...core.notation import compared_with, counted, with_interval
+from ...core.notation import counted, with_interval
 from ...tiling.regions.tile_lists import StoredTileScores
 from ..common.blocks import (
     Block,
@@ -153,8 +153,7 @@ class FilterResult(AnalysisResult):
             return f"{kept}. It was not tested on these slides."
         return (
             f"{kept}. In {counted(metrics['patients'], 'unseen patient')}, the AUC of tiles is "
-            f"{with_interval(metrics['auc'], metrics['auc_interval'], 3)}, "
-            f"which is {compared_with(metrics['auc_interval'], 0.5)} chance."
+            f"{with_interval(metrics['auc'], metrics['auc_interval'], 3)}."
         )
 
     def _examples(self) -> list[Block]:
