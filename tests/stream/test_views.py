@@ -1,8 +1,10 @@
 """DALI's views against torchvision and Pillow."""
 
+import gc
 import multiprocessing
 import os
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -152,6 +154,19 @@ def test_a_forked_child_makes_its_own_pipeline(images):
         child.start()
     child.join(30)
     assert child.exitcode == 0
+
+
+def test_a_forked_child_does_not_destroy_its_parents_pipeline(images):
+    """DALI would wait there for threads that the child does not have."""
+    (held := [ts.Views([ts.View(32)])])[0](images)
+    child = multiprocessing.get_context("fork").Process(target=lambda: held.clear() or gc.collect(), daemon=True)
+    with warnings.catch_warnings(action="ignore"):
+        child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    pipeline = weakref.ref(next(iter(held.pop()._idle.values())).get()._dali)
+    gc.collect()
+    assert pipeline() is None
 
 
 def test_bad_views_and_bad_tiles_are_named(images):

@@ -1,17 +1,33 @@
-"""Makes a fork wait until no other thread is reading a slide.
+"""Keeps a forked child, which has only the thread that forked, from waiting for its parent's other threads.
 
-A forked child has only the thread that forked. A lock that another thread held stays locked in it for ever, and a
-read takes many: those of imports, Numba, `cached_property` in Python 3.11, OpenSSL and the name resolver.
+A lock that another thread held stays locked in the child for ever, so a fork waits until no thread is reading a slide.
+A read takes many locks: those of imports, Numba, `cached_property` in Python 3.11, OpenSSL and the name resolver.
 """
 
 import concurrent.futures.thread  # noqa: F401
 import os
 import threading
 import time
+import weakref
 from contextlib import ContextDecorator
 
 # A thread that has been inside for this long is waiting for its storage, and must not stop every fork.
 _LONGEST_WAIT_S = 30.0
+
+_inherited: list[object] = []
+
+
+def destroy_only_in_this_process(resource: object, owner: object) -> None:
+    """Keep `resource` alive for as long as `owner`, and in a forked child for ever. It must not refer to `owner`.
+
+    This is for an object whose destructor joins threads. A child that collected it would hang or crash.
+    """
+    weakref.finalize(owner, _keep_if_inherited, resource, os.getpid())
+
+
+def _keep_if_inherited(resource: object, creator: int) -> None:
+    if os.getpid() != creator:
+        _inherited.append(resource)
 
 
 class ForkGuard(ContextDecorator):

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
 
+from ..core import forks
 from ..core.devices import Device
 from ..core.errors import InputError
 from ..core.gpu_support import install_extra
@@ -201,6 +202,7 @@ class _Pipeline:
             device_id=device.choose(gpu=device.memory.index, cpu=None),
             prefetch_queue_depth=1,
         )
+        forks.destroy_only_in_this_process(self._dali, owner=self)
         self._dali.build()
 
     def run(self, images: torch.Tensor, arguments: list[dict[str, Any]]) -> list[torch.Tensor]:
