@@ -8,8 +8,10 @@ import os
 import ssl
 import time
 import traceback
+import uuid
 from email.utils import formatdate
 from itertools import count
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -21,7 +23,7 @@ from tests.support.files import collect, difference, openslide_region
 from tests.support.http_server import FAULTS, HttpServer
 from tilestream.core.errors import SlideError
 from tilestream.slides.reader import unpack_places
-from tilestream.storage import event_loop, http
+from tilestream.storage import event_loop, gdc, http
 from tilestream.storage.byte_ranges import read_ranges
 from tilestream.storage.indexed_file import IndexedFile
 from tilestream.storage.urls import MissingObjectError, StoreError, get_many, locate, stat_many
@@ -164,6 +166,42 @@ def test_a_redirect_is_followed_once_and_carries_no_secret_to_another_server(ser
     assert [(request.target, "Authorization" in request.headers) for request in other.log] == [
         ("/a?own=a%2Fb", False)
     ] * 3
+
+
+@pytest.mark.parametrize("kind", ["signature", "short", "unknown", "bare", "login", "gdc"])
+def test_a_secret_that_a_redirect_repeats_stays_with_its_server(other, kind, tmp_path, monkeypatch):
+    with HttpServer() as server:
+        address, secret = f"{server.address}/data/{uuid.UUID(int=1)}", f"{SECRET}+/="
+        if kind == "gdc":
+            (tmp_path / "token").write_text(secret)
+            monkeypatch.setenv(gdc.ENDPOINT_VARIABLE, server.address)
+            monkeypatch.setenv(gdc.TOKEN_VARIABLE, str(tmp_path / "token"))
+        queries = {"signature": f"sig={quote(secret)}", "short": "token=abc", "unknown": f"k={SECRET}", "bare": SECRET}
+        url = locate(address.replace("//", "//me:pw@") if kind == "login" else f"{address}?{queries.get(kind, '')}")
+
+        def copied(request):
+            return quote(request.headers.get("X-Auth-Token") or request.headers.get("Authorization") or request.target)
+
+        server.redirect = lambda request: f"{other.address}/a?own=1&next={copied(request)}"
+        assert url.get(0, 5).data == DATA[:5]
+        if kind not in ("unknown", "bare"):
+            server.redirect = lambda request: f"{other.address}/{copied(request)}"
+            with pytest.raises(StoreError, match="redirects to another host with its signature or token"):
+                url.stat()
+    assert [(each.target, {"X-Auth-Token", "Authorization"} & {*each.headers}) for each in other.log] == [
+        ("/a?own=1", set())
+    ]
+
+
+def test_a_refusal_after_a_redirect_names_the_other_host(server, other, url):
+    server.redirect, other.signature = lambda request: other.address + request.target, SECRET
+    assert "redirects to 127.0.0.1, which refuses the request (HTTP 403)" in failure_of(url)
+
+
+def test_a_login_page_is_not_taken_for_a_small_file(server, other):
+    server.redirect, other.ignores_ranges = lambda _: other.put("login.html", b"<html>Sign in</html>"), True
+    with pytest.raises(SlideError, match="is a web page, such as a login form"):
+        ts.open_slide(server.url("a.svs"))
 
 
 def test_a_redirect_is_renewed_when_its_target_expires(server, other, url):
@@ -311,6 +349,7 @@ def test_jobs_take_signed_urls_and_keep_no_secret(server, six_slides, tmp_path, 
         tilestream("report", out / "run", *slides),
         tilestream("inspect", server.url("a.svs"), server.url("gone.svs"), "--json"),
         tilestream("inspect", server.url("list.csv")),
+        tilestream("report", out / "run", server.url("a.svs")),
         tilestream("inspect", server.url("folder/")),
         tilestream("embed", server.url("a.svs"), "--out", out / "masked", "--masks", server.url("masks"), *flags),
     ]

@@ -181,6 +181,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {
             "ETag": f'"{version:x}"' if owner.has_etag else None,
             "Last-Modified": "Wed, 01 Jan 2025 00:00:00 GMT" if owner.has_etag else None,
+            "Content-Type": "text/html" if self.entry.path.endswith(".html") else None,
             "Content-Disposition": name and f"attachment; filename={name}",
         }
         status, start, stop = 200, 0, size

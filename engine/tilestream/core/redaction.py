@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 # Query parameters are of three kinds. These choose the file, and are shown as they are.
@@ -19,7 +20,8 @@ _TERMS = re.compile(
 HASHED = "query-hash"
 """Any other parameter may be either, so only a hash of those is shown, under this name."""
 
-_SHORTEST_UNKNOWN_SECRET = 12
+# A shorter value could be in another URL by chance, so it counts only together with its name.
+_SHORTEST_DISTINCT_SECRET = 12
 # `Path` leaves one slash of the two. The punctuation after a URL belongs to the sentence.
 _URL_START = re.compile(r"\b(https?|s3|gs|gcs):/", re.IGNORECASE)
 _LOGIN = re.compile(r"\b((?:https?|s3|gs|gcs)://?)[^/\s]+@", re.IGNORECASE)
@@ -41,18 +43,25 @@ def public_query(query: str) -> str:
     return "&".join(public)
 
 
-def repeats_secret(parameter: str, query: str) -> bool:
-    """Whether a parameter of another URL, as name=value, holds the signature or token of `query`."""
-    for own in query.split("&"):
-        name, _, value = unquote(own).partition("=")
-        if len(value) < _SHORTEST_UNKNOWN_SECRET:
-            if _GRANT.fullmatch(name) and unquote(own) == unquote(parameter):
-                return True
-        elif value in unquote(unquote(parameter)) and (
-            _GRANT.fullmatch(name) or not (_PUBLIC.fullmatch(name) or _TERMS.fullmatch(name))
-        ):
-            return True
-    return False
+def secret_texts(query: str, with_unknown: bool) -> list[str]:
+    """The texts by which to recognise the signature or token of `query` in another URL, once that is decoded."""
+    texts = []
+    for parameter in query.split("&"):
+        name = parameter.partition("=")[0]
+        value = unquote(parameter.split("=", 1)[-1])
+        is_unknown = not (_PUBLIC.fullmatch(name) or _TERMS.fullmatch(name))
+        if len(value) >= _SHORTEST_DISTINCT_SECRET:
+            if _GRANT.fullmatch(name) or (with_unknown and is_unknown):
+                texts.append(value)
+        elif value and _GRANT.fullmatch(name):
+            texts.append(unquote(parameter))
+    return texts
+
+
+def repeats_secret(part: str, secrets: Iterable[str]) -> bool:
+    """Whether a part of a URL holds one of these texts. It is encoded twice if it is in a URL within the URL."""
+    forms = part, unquote(part), unquote(unquote(part))
+    return any(secret in form for secret in secrets for form in forms)
 
 
 def redact(text: str) -> str:

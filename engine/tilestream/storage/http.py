@@ -20,7 +20,7 @@ import aiohttp
 from yarl import URL
 
 from ..core.errors import InputError
-from ..core.redaction import repeats_secret
+from ..core.redaction import repeats_secret, secret_texts
 from . import event_loop, gdc
 from .addresses import Address, Secrets
 from .content import Content, Stat
@@ -37,7 +37,7 @@ MOST_RETRY_AFTER_S = 120.0
 _MOST_REDIRECTS, _REMEMBERED_REDIRECTS = 10, 4096
 _MOST_WHOLE_BYTES = 1 << 30
 _REDIRECTS, _DENIALS = (301, 302, 303, 307, 308), (400, 401, 403, 410)
-_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+)")
+_CONTENT_RANGE = re.compile(r"(?:bytes[ =])?(?:(\d+)-(\d+)|\*)/(\d+)")
 # The global generator belongs to the user's program, which may have seeded it.
 _jitter = random.SystemRandom()
 
@@ -116,7 +116,8 @@ class _Download:
     async def _receive_whole(self, response: aiohttp.ClientResponse) -> None:
         """A server may also answer with the whole file if the range covers all of it."""
         size = response.content_length
-        if self.is_ranged and (size is None or slice(self.start, self.stop).indices(size)[:2] != (0, size)):
+        is_covered = size is not None and slice(self.start, self.stop).indices(size)[:2] == (0, size)
+        if self.is_ranged and (not is_covered or response.content_type == "text/html"):
             raise self._no_ranges(response)
         if (size or 0) > _MOST_WHOLE_BYTES:
             raise StoreError(f"{self.url} is too large to be read in one piece; download it")
@@ -200,8 +201,7 @@ class _Client:
         remembered = None if from_origin else self._redirects.get(key)
         target = remembered or origin
         for _ in range(_MOST_REDIRECTS + 1):
-            headers = download.headers() | (url.secrets.headers if _is_same_server(origin, target) else {})
-            headers |= gdc.token_headers(str(target.with_query(None)))
+            headers = download.headers() | _token_headers(url, origin, target)
             async with self._request(target, headers, key if target is remembered else None) as response:
                 if response.status in _REDIRECTS and "Location" in response.headers:
                     target = _redirect(url, origin, target, response.headers["Location"])
@@ -216,7 +216,7 @@ class _Client:
                     self._redirects.pop(key, None)
                     target = origin
                 else:
-                    raise await _refusal(url, response)
+                    raise await _refusal(url, response, _is_same_server(origin, target))
         raise StoreError(f"{url} redirects more than {_MOST_REDIRECTS} times; check the URL")
 
     @asynccontextmanager
@@ -250,14 +250,25 @@ def _is_same_server(origin: URL, target: URL) -> bool:
 
 
 def _redirect(url: Address, origin: URL, current: URL, location: str) -> URL:
-    """The next URL. A server may copy the signature into it, which another server must not receive."""
+    """The next URL. A server may copy the signature or a header's token into it, which another must not receive."""
     target = current.join(URL(location.replace(" ", "%20"), encoded=True)).with_user(None)
     if target.scheme != "https" and (current.scheme, target.scheme) != ("http", "http"):
         raise StoreError(f"{url} redirects to an address without HTTPS, which is not followed; download the file")
     if _is_same_server(origin, target):
         return target
-    query = "&".join(each for each in target.raw_query_string.split("&") if not repeats_secret(each, url.secrets.query))
-    return URL(f"{target.origin()}{target.raw_path}{query and '?'}{query}", encoded=True)
+    tokens = [value.split()[-1] for value in _token_headers(url, origin, origin).values()]
+    # The value of an unknown parameter may be the name of the file, which the path of a mirror rightly repeats.
+    place = f"{target.origin()}{target.raw_path}"
+    if repeats_secret(place, tokens + secret_texts(url.secrets.query, with_unknown=False)):
+        raise StoreError(f"{url} redirects to another host with its signature or token; download the file")
+    secrets = tokens + secret_texts(url.secrets.query, with_unknown=True)
+    query = "&".join(each for each in target.raw_query_string.split("&") if not repeats_secret(each, secrets))
+    return URL(f"{place}{query and '?'}{query}", encoded=True)
+
+
+def _token_headers(url: Address, origin: URL, target: URL) -> dict[str, str]:
+    own = url.secrets.headers if _is_same_server(origin, target) else {}
+    return own | gdc.token_headers(str(target.with_query(None)))
 
 
 def _stat_of(response: aiohttp.ClientResponse, size: int) -> Stat:
@@ -277,10 +288,15 @@ def _retry_after(response: aiohttp.ClientResponse) -> float:
     return 0.0
 
 
-async def _refusal(url: Address, response: aiohttp.ClientResponse) -> StoreError:
+async def _refusal(url: Address, response: aiohttp.ClientResponse, is_own_server: bool) -> StoreError:
     status = f"HTTP {response.status}"
     if response.status == 404:
         return MissingObjectError(f"there is no {url}; check the URL")
+    if response.status in _DENIALS and not is_own_server:
+        return StoreError(
+            f"{url} redirects to {response.url.host}, which refuses the request ({status}). A signature or token is "
+            "not passed on to another host; use a URL that is signed for that host"
+        )
     if response.status in (401, 403) and gdc.is_gdc(f"{url.scheme}://{url.key}"):
         return StoreError(f"no access to {url} ({status}); {gdc.NO_ACCESS}")
     if url.secrets and response.status in _DENIALS:

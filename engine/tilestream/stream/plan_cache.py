@@ -24,8 +24,9 @@ from ..core.atomic_writes import remove_abandoned, replace_file
 from ..core.errors import InputError, SlideError, one_line
 from ..core.locks import locked
 from ..slides.decoding.cpu import Layer
-from ..slides.files import companions, real_name
+from ..slides.files import companions, main_file, real_name
 from ..slides.fingerprint import Fingerprint
+from ..slides.formats.ome_zarr.store import is_store
 from ..slides.reader import Level, TileIndex, to_level
 from ..slides.slide import Slide
 from ..storage.errors import CHANGED
@@ -108,11 +109,11 @@ class PlanCache:
         if callable(self._config.settings.segmenter) or (lists and not isinstance(lists, ListedTiles)):
             return None
         try:
-            stats = [file.stat() for file in (source.path, *companions(source.path))]
+            stats = [file.stat() for file in (main_file(source.path), *companions(source.path))]
             listed = lists.fingerprint(source.id) if isinstance(lists, ListedTiles) else ""
             fit = stored_stain_fit(self._config, source.id)
             # The date of a folder, such as an OME-Zarr, does not change when a file in it is rewritten.
-            is_folder = isinstance(source.path, Path) and source.path.is_dir()
+            is_folder = source.path.is_dir() if isinstance(source.path, Path) else is_store(source.path)
             # An HTTP server may state no version at all.
             content = "" if all(stat.st_mtime_ns for stat in stats) else Fingerprint.of(source.path).content
             own = [
