@@ -16,6 +16,7 @@ from ..core.threads import core_count, limit_cores
 from ..embedding.stream_config import stored_settings
 from ..encoders.checkpoint import Architecture
 from ..runs.progress import plain_console
+from ..runs.related import rejected_by_sources
 from ..stream.hung_slides import StorageHangsError
 from ..stream.samplers import Sampler, TwoLevelSampler, UniformSampler
 from ..stream.settings import CacheSettings
@@ -31,7 +32,7 @@ from .initial_weights import initial_model, untrained_model
 from .method import Method
 from .moco import MocoMethod
 from .monitor import CollapseDetector, FeatureEvaluator, MetricsLogger, start_wandb
-from .progress import KEPT, SCORES, TrainingProgress, stored_progress
+from .progress import KEPT, SCORES, TrainingProgress, rejected_at_start, stored_progress
 from .settings import EPOCHS, DinoSettings, MocoSettings, PretrainConfig, PretrainingTileSettings, PretrainSettings
 from .training_set import TrainingSet, training_set
 
@@ -93,12 +94,15 @@ def run(config: PretrainConfig) -> PretrainResult:
     out, ranks = Path(config.out), Ranks.of_this_process(config.device)
     config = config.resolved(ranks.count)
     limit_cores(core_count())
-    slides = training_set(config.slides, config.splits, config.split or 0, config.listed_only)
+    # A job that resumes keeps its slides, so that a decision in the viewer cannot stop days of training.
+    rejected_now, at_start = list(rejected_by_sources(config.slides, config.keep)), rejected_at_start(out)
+    rejected = rejected_now if at_start is None else at_start
+    slides = training_set(config.slides, config.splits, config.split or 0, config.listed_only, rejected)
     stream = _create_stream(config, slides, ranks)
     console = plain_console(quiet=not ranks.is_first)
     try:
         with ExitStack() as stack:
-            settings = _fixed_settings(stream, config, ranks)
+            settings = _fixed_settings(stream, config, ranks) | {"rejected": rejected or None}
             method = _create_method(config, ranks, stored_progress(out, settings))
             stream.views, scores = Views(method.views, dtype=torch.uint8), None
             if ranks.is_first:
@@ -112,7 +116,14 @@ def run(config: PretrainConfig) -> PretrainResult:
                     style="yellow",
                 )
             if slides.left_out:
-                console.print(f"split {config.split or 0} leaves out these slides: {slides.summary()}")
+                subject = f"split {config.split or 0}" if config.splits else "the job"
+                console.print(f"{subject} leaves out these slides: {slides.summary()}")
+            if changed := sorted(slides.changed_by(rejected_now)):
+                console.print(
+                    f"{out} keeps the slides that it started with, although the decision on {len(changed):,} of them, "
+                    f"such as {changed[0]}, has changed; choose another --out to train again",
+                    style="yellow",
+                )
             stream.plan(_planning_listener(console, len(stream.slides)))
             stack.enter_context(ranks.joined())
             stepper = stack.enter_context(closing(method.stepper()))

@@ -86,6 +86,17 @@ def stored_progress(folder: Path, settings: dict[str, Any]) -> TrainingProgress 
     return progress
 
 
+def rejected_at_start(folder: Path) -> list[str] | None:
+    """Return the rejected slides that the job in this folder has left out, or None for a new job."""
+    if (folder / STATE).is_file():
+        facts = read_facts(folder / STATE, "training")
+    elif (folder / WEIGHTS).is_file():
+        facts = read_json(folder / PROGRESS) if (folder / PROGRESS).is_file() else {"settings": {}}
+    else:
+        return None
+    return facts["settings"].get("rejected") or []
+
+
 def _finished_without_state(folder: Path, now: dict[str, Any]) -> TrainingProgress | None:
     if not all((folder / name).is_file() for name in (WEIGHTS, "encoder.json")):
         return None

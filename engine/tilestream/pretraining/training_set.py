@@ -1,6 +1,7 @@
 """Chooses the slides that pretraining may use, and finds their patients."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from ..core.errors import InputError
 from ..core.prefetch import prefetch
 from ..core.settings import StrPath
 from ..runs.copies import fingerprints_of_file
+from ..runs.decisions import REJECTED
 from ..stream.hung_slides import HungSlides
 
 _HELD_OUT = {"test": "from a test patient", "val": "from a validation patient"}
@@ -31,8 +33,23 @@ class TrainingSet:
     def summary(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in Counter(self.left_out.values()).items())
 
+    def changed_by(self, rejected: Collection[str]) -> set[str]:
+        """The slides that would leave or join the set if these were the rejected ones."""
+        left_out = {slide_id for slide_id, reason in self.left_out.items() if reason == REJECTED}
+        return {slide.id for slide in self.slides}.intersection(rejected) | left_out.difference(rejected)
 
-def training_set(slides: Slides, splits: StrPath | None, number: int, listed_only: bool = False) -> TrainingSet:
+
+def training_set(
+    slides: Slides, splits: StrPath | None, number: int, listed_only: bool = False, rejected: Collection[str] = ()
+) -> TrainingSet:
+    chosen = _of_split(slides, splits, number, listed_only)
+    left_out = {slide.id: REJECTED for slide in chosen.slides if slide.id in rejected}
+    if not (kept := [slide for slide in chosen.slides if slide.id not in left_out]):
+        raise InputError(f"every training slide is rejected, such as {min(left_out)}; accept some in `tilestream view`")
+    return TrainingSet(kept, chosen.patient_of, chosen.left_out | left_out)
+
+
+def _of_split(slides: Slides, splits: StrPath | None, number: int, listed_only: bool) -> TrainingSet:
     listed = sorted(list_slides(slides), key=lambda slide: slide.id)
     for slide in listed:
         if slide.other_patient_id:

@@ -20,6 +20,8 @@ from ...core.errors import InputError, SlideError
 from ...core.settings import as_list
 from ...embedding.stream_config import adapt_to_encoder
 from ...runs.copies import file_fingerprints, find_copies
+from ...runs.decisions import REJECTED
+from ...runs.related import rejected_by_sources
 from ...slides.files import without_scene
 from ...stream.batches import Batch
 from ...stream.plan import SlideJob, SlidePlan, StreamConfig
@@ -41,9 +43,10 @@ class SlideTileSource(TileSource):
         super().__init__()
         self._config, self._device = config, device
         self._files = SlideFiles(Path(config.annotations or ""), ANNOTATION_EXTENSIONS, "annotation")
-        listed = list_slides(config.tiles)
+        listed, rejected = list_slides(config.tiles), rejected_by_sources(config.tiles)
         self._people = self._patients_and_sites(listed)
-        self._slides = [slide for slide in listed if slide.id in self._people]
+        self._slides = [slide for slide in listed if slide.id in self._people and slide.id not in rejected]
+        self.left_out += [LeftOut(each.id, REJECTED, rejected[each.id]) for each in listed if each.id in rejected]
         self._find_classes()
 
     def read(self, settings: TileSettings) -> list[Tile]:
