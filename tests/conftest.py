@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +23,22 @@ settings.load_profile("quick")
 # Tests import cuCIM to see whether it is there, which would leave a log in the checkout.
 os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
 
+# Each of the many processes that the tests start would otherwise compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the millions of objects that the test modules import."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000)  # As in the command.
+        gc.enable()
 
 
 def _device(name):

@@ -58,7 +58,9 @@ def test_no_kernel_leaves_its_buffers_under_asan():
     ]
     if not Path(libraries[0]).exists():
         pytest.skip("g++ has no AddressSanitizer here")
-    environment = {host_kernels.SANITIZE: "1", "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    # A report still shows where a kernel strayed. Recording the stack of every allocation would take most of the time.
+    options = "detect_leaks=0:malloc_context_size=0"
+    environment = {host_kernels.SANITIZE: "1", "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options}
     command = [*PYTEST, "hosted and not real"]  # real tiles are large, and no likelier to stray
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

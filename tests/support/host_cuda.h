@@ -39,33 +39,41 @@ static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 
 namespace host {
 const int MAX_THREADS = 256, STACK_BYTES = 1 << 16;
-static ucontext_t scheduler, fibers[MAX_THREADS];
+struct Context { void* words[5]; };
+static Context scheduler, fibers[MAX_THREADS];
 static bool finished[MAX_THREADS];
 static int votes, counted_votes;
 static void (*body)();
 static long long* words;
 
+// swapcontext would make a system call at every switch, and AddressSanitizer would clear the fiber's stack each time.
+#define SWITCHES __attribute__((noipa, no_sanitize("address"))) static void
+SWITCHES resume(Context& context) { __builtin_longjmp(context.words, 1); }
+SWITCHES switch_context(Context& from, Context& to) {
+  if (!__builtin_setjmp(from.words)) resume(to);
+}
+
 static void run_fiber() {
   for (;;) {
+    switch_context(fibers[threadIdx.x], scheduler);
     body();
     finished[threadIdx.x] = true;
-    swapcontext(&fibers[threadIdx.x], &scheduler);
   }
 }
 
-static void make_fibers() {
-  for (ucontext_t& fiber : fibers) {
-    getcontext(&fiber);
-    fiber.uc_stack.ss_sp = malloc(STACK_BYTES), fiber.uc_stack.ss_size = STACK_BYTES;
-    makecontext(&fiber, run_fiber, 0);
-  }
+SWITCHES start_fiber() {
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack.ss_sp = malloc(STACK_BYTES), start.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&start, run_fiber, 0);
+  if (!__builtin_setjmp(scheduler.words)) setcontext(&start);
 }
 
 static void run_block() {
   unsigned threads = blockDim.x;
   std::fill_n(finished, threads, false);
   threadIdx.x = votes = 0;
-  swapcontext(&scheduler, &fibers[0]);
+  switch_context(scheduler, fibers[0]);
   if (finished[0]) {  // no barrier: the other threads need no fibers
     for (threadIdx.x = 1; threadIdx.x < threads; threadIdx.x++) body();
     return;
@@ -73,7 +81,7 @@ static void run_block() {
   for (unsigned round = 0;; round++) {
     for (unsigned n = round ? 0 : 1; n < threads; n++) {
       threadIdx.x = round && (round + blockIdx.x) % 2 ? threads - 1 - n : n;
-      swapcontext(&scheduler, &fibers[threadIdx.x]);
+      switch_context(scheduler, fibers[threadIdx.x]);
     }
     unsigned done = std::count(finished, finished + threads, true);
     if (done == threads) return;
@@ -94,7 +102,8 @@ constexpr std::size_t arity(void (*)(A...)) { return sizeof...(A); }
 template <auto kernel>
 int launch(int blocks, int threads, long long* arguments, int count) {
   if (count != arity(kernel) || threads > MAX_THREADS) return 1;
-  if (!body) make_fibers();
+  if (!body)
+    for (threadIdx.x = 0; threadIdx.x < MAX_THREADS; threadIdx.x++) start_fiber();
   words = arguments, blockDim.x = threads;
   body = [] { call(kernel, std::make_index_sequence<arity(kernel)>{}); };
   for (blockIdx.x = 0; blockIdx.x < (unsigned)blocks; blockIdx.x++) run_block();
@@ -104,7 +113,7 @@ int launch(int blocks, int threads, long long* arguments, int count) {
 
 inline int __syncthreads_count(int vote) {
   host::votes += vote != 0;
-  swapcontext(&host::fibers[threadIdx.x], &host::scheduler);
+  host::switch_context(host::fibers[threadIdx.x], host::scheduler);
   return host::counted_votes;
 }
 inline void __syncthreads() { __syncthreads_count(0); }
