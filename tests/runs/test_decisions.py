@@ -148,6 +148,17 @@ def test_stored_patient_vectors_are_refused_after_a_decision_changes(run, tmp_pa
         assert ts.export(run, tmp_path / "out", **options).counts.statuses["done"] == 3
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_rejecting_a_slide_that_a_result_did_not_use_changes_nothing(run, is_old):
+    result = ts.cluster(run, table=PATIENTS[:3], k=2, pca=2, maps=0, umap=0)
+    if is_old:
+        del result.facts["runs"]
+    run.decide("d", "rejected")
+    assert result.changed_decisions() == ""
+    run.decide("c", "rejected")
+    assert "rejected after it was made (1, such as c)" in result.changed_decisions()
+
+
 def test_a_study_runs_only_the_steps_that_a_decision_changes(run, tmp_path):
     (study := tmp_path / "study.toml").write_text('[pool]\nrun = "run"\n[report]\nrun = "run"')
     assert ts.study(study).executed == ["pool", "report"]

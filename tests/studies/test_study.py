@@ -7,6 +7,7 @@ from scipy.special import softmax
 
 import tilestream as ts
 from tests.support.command import tilestream
+from tests.support.http_server import HttpServer
 from tilestream.core.tensor_files import read_facts
 from tilestream.studies.file import read_steps
 from tilestream.studies.settings import STEP_JOBS
@@ -50,6 +51,17 @@ def ran(study, *flags, status=0):
     assert result.status == status, result.err
     lines = [line.split("] ")[1] for line in result.err.splitlines() if line.startswith("[")]
     return [line.split(":")[0] for line in lines if ": would run" in line or ":" not in line]
+
+
+def test_a_signature_is_not_printed_and_signing_again_repeats_no_step(six_slides, tmp_path):
+    text = '[tile]\neach = "url"\nslides = "{url}"\nout = "run"\nsize = 64\nmpp = 4\nworkers = 0'
+    with HttpServer(six_slides[0].parent, signature="first-secret-text") as server:
+        (study := tmp_path / "study.toml").write_text(f'url = "{server.url("a.svs")}"\n{text}')
+        printed = tilestream("study", study, "--dry-run").err
+        assert "a.svs" in printed and "secret" not in printed
+        assert len(ts.study(study).executed) == 1
+        server.signature = "second-secret-text"
+        assert ts.study(study, set=f"url={server.url('a.svs')}").executed == []
 
 
 def test_only_steps_that_are_out_of_date_run(study, synthetic):

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..core.errors import InputError, one_line
 from ..core.jobs import Job
+from ..core.redaction import redact
 from ..core.settings import Option
 
 Scalar = str | int | float | bool
@@ -119,7 +120,7 @@ def _steps_of(name: str, table: dict[str, Any], jobs: Mapping[str, Job], values:
             ranks, *more = filled.pop(_RANKS, [1]) or [0]
             if more or not isinstance(ranks, int) or ranks < 1:
                 raise InputError(f"{_RANKS} must be a number of processes")
-            label = " ".join([name, *(f"{key}={value}" for key, value in bound.items())])
+            label = " ".join([name, *(redact(f"{key}={value}") for key, value in bound.items())])
             steps.append(Step(label, name, jobs[command], _keywords(jobs[command], filled), ranks))
     except InputError as error:
         raise InputError(f"[{name}]: {error}") from error

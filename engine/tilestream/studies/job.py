@@ -14,6 +14,7 @@ from typing import Any
 from ..core.atomic_writes import replace_file
 from ..core.errors import InputError
 from ..core.jobs import Job
+from ..core.redaction import redact
 from ..core.settings import as_list, flag
 from ..core.user_code import code_files, is_reference
 from ..runs.decisions import DECISIONS
@@ -203,9 +204,9 @@ def _command_line(job: Job, keywords: dict[str, Any]) -> str:
     for name, option in job.options.items():
         for value in as_list(keywords.get(name)):
             if option.is_positional:
-                arguments.append(str(value))
+                arguments.append(redact(str(value)))
             else:
-                flags.append(flag(name) if value is True else f"{flag(name)}={value}")
+                flags.append(flag(name) if value is True else redact(f"{flag(name)}={value}"))
     return shlex.join(["tilestream", job.name, *flags, "--", *arguments])
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..cohorts.slide_list import list_slides
 from ..core.atomic_writes import replace_file, to_json
+from ..core.redaction import redact
 from ..runs.related import rejected_by_sources
 from ..runs.results.reader import EDITABLE, MANIFEST, Result
 from ..runs.run import Record, Run, digest_of, read_json
@@ -52,7 +53,15 @@ def input_digest(step: Step, paths: Iterable[Path], slides: list[str]) -> str:
     slide_files = [(str(each.path), each.mpp, each.patient_id, _size_and_date(each.path)) for each in sources]
     # A run's slides.csv does not show its decisions, and a filter shows only those from before it was made.
     rejected = rejected_by_sources(step.keywords.get("slides") or step.keywords.get("tiles"), step.keywords.get("keep"))
-    return _digest([step.job.name, step.keywords, contents, slide_files, *rejected])
+    keywords = {name: _without_secrets(value) for name, value in step.keywords.items()}
+    return _digest([step.job.name, keywords, contents, slide_files, *rejected])
+
+
+def _without_secrets(value: object) -> object:
+    """A URL that was signed again still names the same file."""
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return redact(value) if isinstance(value, str) else value
 
 
 def _entries() -> Record:

@@ -56,6 +56,12 @@ def matches(result: StoredResult, run: Run) -> bool | None:
         return None
 
 
+def left_out_slides(result: StoredResult) -> set[str]:
+    """The slides that the result lists as left out. It may have used any other slide of its run."""
+    names = [name for name in ("excluded.csv", "left_out.csv") if (result.path / name).is_file()]
+    return {slide_id for name in names for slide_id in result.table(name).get("slide_id", ())}
+
+
 def bag_checksum(run: Run, slide_id: str) -> int:
     """Hash the tiles' size, their coordinates and some of their features. `classify` stores it with each slide."""
     side, coords = run.usable_record(slide_id)["tile_side"], run.coords(slide_id)
