@@ -8,11 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.outlines import feature, ring, write
+from tilestream.demo.synthetic_tissue import section
 from tilestream.runs.results.reader import Result
 
 ROOT = Path(__file__).parents[1]
@@ -45,7 +48,7 @@ def from_wheel(installed, folder, *arguments):
 @pytest.fixture(scope="module")
 def after_demo(tmp_path_factory, installed):
     folder = tmp_path_factory.mktemp("docs")
-    assert from_wheel(installed, folder, "demo").stdout.endswith("tilestream-demo/run/report.html\n")
+    assert from_wheel(installed, folder, "demo").stdout.endswith("tilestream view tilestream-demo/run\n")
     write(folder / "annotations" / "demo-1.geojson", feature(ring(400, 300, 1100, 1000), name="Tumor"))
     rows = [f"slide-{n},patient-{n // 2},{'yes' if n % 8 < 4 else 'no'},{40 + n // 2}" for n in range(60)]
     (folder / "clinical.csv").write_text("\n".join(["slide_id,patient_id,recurred,age", *rows]))
@@ -67,7 +70,27 @@ def test_the_demo_recovers_both_signals_and_says_that_they_are_synthetic(after_d
     assert [each["toward"] for each in changes if each["measure"] in ("count", "area")] == [True] * 4
     page = (run / "report.html").read_text("utf-8")
     assert "This cohort is synthetic" in page
-    assert page.count("<section") >= 9
+    assert page.count("<section") >= 13
+
+
+def test_the_demo_shows_a_rejected_slide_and_predicts_new_ones(after_demo):
+    run, new = ts.open_run(after_demo / "tilestream-demo/run"), after_demo / "tilestream-demo/new"
+    assert sorted(run.flags()) == ["demo-71", "demo-72"]
+    for name in ("clusters", "survival", "classify", "regress"):
+        assert list(Result(run.path / name).rejected) == ["demo-72"]
+    assert Result(run.path / "regress").json("metrics.json")["pearson"] > 0.8
+    predicted = ts.open_result(new / "predictions").predictions.merge(pd.read_csv(new / "clinical.csv"))
+    assert (predicted.prediction == predicted.p16).sum() == 6
+
+
+def test_no_cluster_of_the_demo_is_only_the_edge_of_the_tissue(after_demo):
+    tiles = []
+    for number in range(1, 21):
+        tissue = section(1536, 1536, number)
+        with np.load(after_demo / f"tilestream-demo/run/clusters/tiles/demo-{number}.npz") as stored:
+            on_edge = [not tissue[y : y + 128, x : x + 128].all() for x, y in stored["coords"]]
+            tiles += zip(stored["clusters"], on_edge, strict=True)
+    assert pd.DataFrame(tiles, columns=["cluster", "on_edge"]).groupby("cluster").on_edge.mean().max() < 0.4
 
 
 def test_a_second_demo_has_nothing_to_do(installed, after_demo):
@@ -88,8 +111,12 @@ def test_the_tutorials_commands(after_demo, monkeypatch):
     commands = [shlex.split(line)[1:] for line in "".join(blocks).splitlines()]
     assert commands.pop(0) == ["demo"]
     for command in commands:
+        if command[0] == "view":  # It waits for the reader, who rejects one slide.
+            ts.open_run(command[1]).decide("demo-72", "rejected")
+            continue
         result = tilestream(*command)
         assert result.status == 0, result.err
+    assert list(ts.open_result("tutorial-run/classify").rejected) == ["demo-72"]
     assert ts.open_result("tutorial-run/classify").metrics["auc"] > 0.8
     assert list(ts.open_result("tutorial-run/heatmaps").maps.slide_id) == ["demo-1", "demo-2"]
     assert (after_demo / "tutorial-run/report.html").read_text("utf-8").count("<section") == 3

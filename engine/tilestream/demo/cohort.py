@@ -5,17 +5,20 @@ necrotic, the sooner it recurs. Stage has a weaker effect, and age has none. For
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import cv2
 import numpy as np
 import shapely
 
 from ..cohorts.tables import to_csv
+from ..core.arrays import Pixels
 from ..core.atomic_writes import create_file
 from ..core.threads import run_in_threads
-from .slides import write_slide
+from .slides import write_ome_zarr, write_slide
 from .synthetic_tissue import BACKGROUND, EOSIN, HAEMATOXYLIN, TissueStyle, generate_tissue, section, smooth_noise
 
 MPP = 0.5
@@ -25,6 +28,9 @@ _STROMA, _NECROSIS = TissueStyle(2.2, 700, 0.9), TissueStyle(1.3, 5000, 0.4)
 _REGION_PIXELS, _TUMOUR_FRACTION = 16, 0.27
 _LOG_HAZARD_PER_FRACTION, _MEDIAN_DAYS, _FOLLOW_UP_DAYS = 7.0, 800, (700, 2600)
 _GENES, _P16_GENES = 1000, 40
+_BLUR_UM, _INK, _INK_UM = 3.0, (30, 60, 170), 80
+
+Variant = Literal["blurred", "pen ink", "OME-Zarr"]
 
 
 @dataclass(frozen=True)
@@ -39,10 +45,12 @@ class Patient:
         return f"demo-{self.number}"
 
 
-def write_cohort(folder: Path, count: int, side: int = 2048, first: int = 1) -> list[Patient]:
+def write_cohort(
+    folder: Path, count: int, side: int = 2048, first: int = 1, variants: Mapping[int, Variant] | None = None
+) -> list[Patient]:
     """Writes `slides/`, `annotations/`, `clinical.csv` and `counts.csv`, for patients numbered from `first`.
 
-    Files that exist stay as they are.
+    `variants` says how the slides of some patients differ from the others. Files that exist stay as they are.
     """
     patients = [
         Patient(number, ("negative", "positive")[number % 2], np.random.default_rng([0, number]).uniform(0, 0.7))
@@ -53,7 +61,7 @@ def write_cohort(folder: Path, count: int, side: int = 2048, first: int = 1) -> 
 
     def write_slides(start: int, stop: int) -> None:
         for patient in patients[start:stop]:
-            _write_slide(folder, patient, side)
+            _write_slide(folder, patient, side, (variants or {}).get(patient.number))
 
     run_in_threads(count, write_slides)
     columns = "slide_id", "patient_id", "p16", "days", "recurred", "stage", "age", "sex", "planted_necrosis"
@@ -64,7 +72,7 @@ def write_cohort(folder: Path, count: int, side: int = 2048, first: int = 1) -> 
     return patients
 
 
-def _write_slide(folder: Path, patient: Patient, side: int) -> None:
+def _write_slide(folder: Path, patient: Patient, side: int, variant: Variant | None) -> None:
     rng, across = np.random.default_rng([1, patient.number]), -(-side // _REGION_PIXELS)
     rows, columns = np.indices((across, across))
     # The tumour grows from a point near the middle, and its necrosis from another.
@@ -84,7 +92,8 @@ def _write_slide(folder: Path, patient: Patient, side: int) -> None:
     collection = json.dumps({"type": "FeatureCollection", "features": [outline]}).encode()
     create_file(folder / "annotations" / f"{patient.slide_id}.geojson", collection)
 
-    if not (path := folder / "slides" / f"{patient.slide_id}.svs").exists():
+    write, extension = (write_ome_zarr, "ome.zarr") if variant == "OME-Zarr" else (write_slide, "svs")
+    if not (path := folder / "slides" / f"{patient.slide_id}.{extension}").exists():
         style_map = cv2.resize(regions, None, fx=_REGION_PIXELS, fy=_REGION_PIXELS, interpolation=cv2.INTER_NEAREST)
         stains = np.array([HAEMATOXYLIN, EOSIN]) + rng.uniform(-0.04, 0.04, (2, 3))
         background, cover = np.array(BACKGROUND) - rng.integers(0, 12), section(side, side, patient.number)
@@ -92,7 +101,16 @@ def _write_slide(folder: Path, patient: Patient, side: int) -> None:
         pixels = generate_tissue(
             side, side, MPP, patient.number, cover, stains, background, styles, style_map[:side, :side]
         )
-        write_slide(path, pixels, MPP)
+        write(path, _with_artefact(pixels, variant), MPP)
+
+
+def _with_artefact(pixels: Pixels, variant: Variant | None) -> Pixels:
+    if variant == "blurred":
+        return np.asarray(cv2.GaussianBlur(pixels, (0, 0), _BLUR_UM / MPP))
+    if variant == "pen ink":
+        centre, radius = len(pixels) // 2, round(0.42 * len(pixels))
+        cv2.ellipse(pixels, (centre, centre), (radius, radius), 0, 170, 310, _INK, round(_INK_UM / MPP))
+    return pixels
 
 
 def _clinical_row(patient: Patient) -> list[object]:

@@ -1,6 +1,7 @@
 """Writes the synthetic cohort and its study file, runs the study, and says how well it found the known signals."""
 
 import json
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,24 @@ from typing import Any
 from ..core.atomic_writes import create_file
 from ..core.errors import InputError
 from ..core.settings import StrPath
-from ..runs.results.reader import Result
+from ..runs.decisions import Decision, change_decisions
+from ..runs.results.reader import Result, kind_of
 from ..studies.job import StudyResult, run
 from ..studies.settings import StudyConfig
-from .cohort import write_cohort
+from .cohort import Variant, write_cohort
 
 _STUDY = "demo-study.toml"
-_PATIENTS, _SLIDE_SIDE = 72, 1536
+_PATIENTS, _NEW_PATIENTS, _SLIDE_SIDE = 72, 6, 1536
+_VARIANTS: dict[int, Variant] = {71: "pen ink", 72: "blurred", 73: "OME-Zarr"}
+_DECISIONS = {
+    "demo-71": Decision.made_now("accepted", "The pen mark hides little of the tumour."),
+    "demo-72": Decision.made_now("rejected", "The slide is out of focus. Scan it again."),
+}
+_FINDINGS = {
+    "survival": ("c_index", "recurrence from tissue clusters   C-index {:.2f} (chance is 0.5)"),
+    "classify": ("auc", "p16 from Annot-CLAM               AUC {:.2f} (chance is 0.5)"),
+    "regress": ("pearson", "the necrotic fraction             correlation {:.2f} (chance is 0)"),
+}
 
 
 def run_demo(path: StrPath, options: dict[str, Any]) -> StudyResult:
@@ -24,7 +36,11 @@ def run_demo(path: StrPath, options: dict[str, Any]) -> StudyResult:
         raise InputError(f"{folder} holds other files; remove it, or name another folder")
     folder.mkdir(parents=True, exist_ok=True)
     create_file(folder / _STUDY, Path(__file__).with_name(_STUDY).read_bytes())
-    write_cohort(folder, _PATIENTS, _SLIDE_SIDE)
+    write_cohort(folder, _PATIENTS, _SLIDE_SIDE, variants=_VARIANTS)
+    write_cohort(folder / "new", _NEW_PATIENTS, _SLIDE_SIDE, first=_PATIENTS + 1, variants=_VARIANTS)
+    if not (folder / "run/run.json").exists():  # Later, the decisions are the user's.
+        (folder / "run").mkdir(exist_ok=True)
+        change_decisions(folder / "run", _DECISIONS)
     result = run(StudyConfig(folder / _STUDY, set=study_changes(options)))
     return result if result.failure else replace(result, message=_findings(folder / "run"))
 
@@ -42,10 +58,9 @@ def study_changes(options: dict[str, Any]) -> list[str]:
 
 
 def _findings(run: Path) -> str:
-    survival, classify = (Result(run / kind).json("metrics.json") for kind in ("survival", "classify"))
-    return (
-        f"\nOn held-out patients of this synthetic cohort, where chance is 0.5:\n"
-        f"  recurrence from tissue clusters   C-index {survival['c_index']:.2f}\n"
-        f"  p16 from Annot-CLAM               AUC {classify['auc']:.2f}\n"
-        f"The report: {run / 'report.html'}"
-    )
+    lines = ["", "On held-out patients of this synthetic cohort:"]
+    for kind, (metric, text) in _FINDINGS.items():
+        if kind_of(run / kind):  # The user may have removed the step from the study file.
+            lines.append("  " + text.format(Result(run / kind).json("metrics.json")[metric]))
+    view = shlex.join(["tilestream", "view", str(run)])
+    return "\n".join([*lines, f"The report: {run / 'report.html'}", f"To see the slides and their heatmaps: {view}"])

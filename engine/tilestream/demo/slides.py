@@ -1,9 +1,10 @@
-"""Writes pyramidal slides as an Aperio scanner does: RGB JPEG tiles with shared tables and no colour marker."""
+"""Writes pyramidal slides: as OME-Zarr, or as Aperio's RGB JPEG tiles with shared tables and no colour marker."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import cv2
 import imagecodecs
@@ -30,6 +31,22 @@ def write_slide(path: Path, pixels: Pixels, mpp: float) -> Path:
                 yield _encode(level[y : y + TILE, x : x + TILE])
 
     return _write(path, pixels.shape[1], pixels.shape[0], mpp, tiles)
+
+
+def write_ome_zarr(path: Path, pixels: Pixels, mpp: float) -> Path:
+    import zarr
+
+    unfinished, datasets = path.with_name(f".{path.name}"), []
+    group = zarr.open_group(unfinished, mode="w", zarr_format=3)
+    for number, downsample in enumerate(DOWNSAMPLES):
+        level = _reduced(pixels, downsample).transpose(2, 0, 1)
+        group.create_array(str(number), shape=level.shape, dtype="uint8", chunks=(3, 512, 512))[...] = level
+        scale = {"type": "scale", "scale": [1, mpp * downsample, mpp * downsample]}
+        datasets.append({"path": str(number), "coordinateTransformations": [scale]})
+    axes = [{"name": "c", "type": "channel"}, *({"name": name, "type": "space", "unit": "micrometer"} for name in "yx")]
+    description: dict[str, Any] = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets}]}
+    group.attrs["ome"] = description
+    return unfinished.replace(path)
 
 
 def write_large_slide(path: Path, side: int, mpp: float = 0.5, margin: int = 1) -> Path:
