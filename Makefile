@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint extras bench gpu-check
+.PHONY: install demo test lint extras bench cluster-test gpu-check
 
 # The first install asks the NVIDIA driver, and .venv then keeps its extra. `make install EXTRA=cuda12` changes it.
 INSTALLED_EXTRA := $(firstword $(foreach each,cuda12 cuda13,$(if $(wildcard .venv/lib/*/site-packages/cupy_$(each)x-*),$(each))))
@@ -40,6 +40,10 @@ extras: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/pytest benchmarks
+
+# This needs root, and the programs that docs/install.md lists. Choose a part with ARGS="-k slurm".
+cluster-test: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --verbose $(wildcard tests/cluster/check_*.py) $(ARGS)
 
 # This installs nothing. It uses .venv if that is installed, and $(PYTHON) otherwise.
 gpu-check:

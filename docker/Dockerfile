@@ -20,13 +20,14 @@ RUN apt-get update \
 
 # 12 or 13.
 ARG CUDA=13
-# Any of ray, s3 and gcs, with commas between.
-ARG EXTRAS=""
+# The extras of pyproject.toml, with commas between. It may be empty.
+ARG EXTRAS=formats,gcs,ray,s3,view
 COPY pyproject.toml README.md /src/
 COPY engine /src/engine
 COPY kernels /src/kernels
+# An old pip downloads many versions of PyTorch before it finds one that fits.
 RUN { [ "$CUDA" = 12 ] || [ "$CUDA" = 13 ] || { echo "CUDA must be 12 or 13" >&2; exit 2; }; } \
-    && python3 -m venv /opt/tilestream \
+    && python3 -m venv --upgrade-deps /opt/tilestream \
     && /opt/tilestream/bin/pip install --no-cache-dir "/src[cuda${CUDA}${EXTRAS:+,$EXTRAS}]" \
     && install -d -m 1777 /cache /data
 

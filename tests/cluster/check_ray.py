@@ -1,0 +1,41 @@
+"""`embed --ray` on two nodes, of which one is lost."""
+
+import secrets
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.nodes import Node, wait_until
+from tests.cluster.results import EMBED, assert_same_run, processed
+
+
+def start_ray(head, other):
+    """Return the address of a new cluster."""
+    address, token = f"{head.address}:6379", secrets.token_hex()
+    for node in (head, other):
+        node.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "NODE_IP_ADDRESS": node.address}
+        node.environment["PYTHONPATH"] = f"{Path(__file__).with_name('ray_site')}:{node.environment['PYTHONPATH']}"
+    start = ["ray", "start", "--num-cpus=1", "--num-gpus=0", "--object-store-memory=100000000", "--disable-usage-stats"]
+    head.run(*start, f"--node-ip-address={head.address}", "--head", "--port=6379", "--include-dashboard=false")
+    other.run(*start, f"--node-ip-address={other.address}", f"--address={address}")
+    assert head.count_unroutable() == other.count_unroutable() == 0
+    return address
+
+
+@pytest.mark.parametrize("lose", [Node.kill, Node.cut_link])
+def test_embedding_finishes_on_the_node_that_survives(nodes, folder, slides, local_run, lose):
+    head, other = nodes
+    address = start_ray(head, other)
+
+    (folder / "hold").touch()
+    job = head.start("tilestream", "embed", slides, "--out", "run", *EMBED, "--ray", address)
+    wait_until(lambda: len(list(folder.glob("held-on-*"))) == 2, "both nodes have embedded slides", job)
+    assert other.count_unroutable() == 0
+    lose(other)
+    (folder / "hold").unlink()
+
+    output = job.finish()
+    assert output.count("a worker crashed") == 1 and "Traceback" not in output
+    assert processed(output) == list(local_run.slides.slide_id)
+    assert_same_run(folder / "run", local_run)
+    assert head.count_unroutable() == 0
