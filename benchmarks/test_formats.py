@@ -16,6 +16,7 @@ from benchmarks.test_pretraining import steady_rate
 from tilestream.demo.dicom import write_large_dicom
 from tilestream.demo.ndpi import write_large_ndpi
 from tilestream.diagnostics.bench.workload import Workload
+from tilestream.slides.formats import czi
 
 ON_GPU = torch.cuda.is_available()
 TARGETS = {"jpeg2000": "150,000", "dicom": "half of aperio", "ndpi": "half of aperio"}
@@ -79,7 +80,9 @@ def test_beside_the_formats_own_library(benchmark, report, warmed_up, tmp_path, 
         coords[:] = [batch.coords.numpy() for batch in stream]
 
     def setup():
-        return (warmed_up(partial(ts.TileStream, path, device="cpu")),), {}
+        stream = warmed_up(partial(ts.TileStream, path, device="cpu"))
+        czi._document.cache_clear()  # The libraries too begin with no decoded subblocks.
+        return (stream,), {}
 
     benchmark.pedantic(stream_once, setup=setup, rounds=2)
     coords = np.concatenate(coords)

@@ -70,11 +70,12 @@ def test_files_that_zeiss_library_wrote(tmp_path, pixels, compression, channels)
     assert np.array_equal(read_all(path), np.broadcast_to(stored, (200, 300, 3)))
 
 
-def test_gaps_are_white_at_every_level_and_the_higher_mosaic_index_is_on_top(tmp_path, pixels):
+@pytest.mark.parametrize("codec", ["jpegxr", "zstd1"])
+def test_gaps_are_white_at_every_level_and_the_higher_mosaic_index_is_on_top(tmp_path, pixels, codec):
     blocks = mosaic(pixels[:512, :768], downsamples=(1, 2), skip=(1,))
     blocks[-2].pixels[:128, 128:] = 0  # A scanner leaves the gap black in the pyramid.
     patch = Subblock(np.full((50, 50, 3), 77, np.uint8), 10, 300, 1, {"C": 0, "M": 99})
-    path, expected = write_czi(tmp_path / "a.czi", [patch, *blocks], "jpegxr", mpp=None), pixels[:512, :768].copy()
+    path, expected = write_czi(tmp_path / "a.czi", [patch, *blocks], codec, mpp=None), pixels[:512, :768].copy()
     expected[:256, 256:512] = 255
     assert np.array_equal(read_all(path, level=1), cv2.resize(expected, (384, 256), interpolation=cv2.INTER_AREA))
     expected[300:350, 10:60] = 77
@@ -84,11 +85,19 @@ def test_gaps_are_white_at_every_level_and_the_higher_mosaic_index_is_on_top(tmp
 def test_a_file_that_openslide_reads_stays_one_slide_with_or_without_the_extra(tmp_path, pixels, request):
     blocks = mosaic(pixels[:256], -300, 40, S=0) + mosaic(pixels[256:512, :256], 100, 400, S=1)
     path = write_czi(tmp_path / "a.czi", blocks, "zstd1")
-    for _ in range(2):
-        assert errors(tmp_path) == {"a": None}
+    for library in ("pylibczirw", "openslide"):
+        assert errors(tmp_path) == {"a": None} and ts.open_slide(path).reader.name == library
         assert np.array_equal(found := read_all(path), openslide_region(path, 0, 0, 810, 616))
         assert np.array_equal(found[360:, 400:656], pixels[256:512, :256])
         request.getfixturevalue("no_extra")
+
+
+def test_openslide_keeps_the_files_in_which_zeiss_library_finds_other_samples_or_levels(tmp_path, pixels):
+    part = pixels[:256, :256]
+    uneven = mosaic(pixels[:512, :512], downsamples=(1, 2), S=0) + mosaic(part, 512, S=1)
+    for name, blocks in (("a.czi", uneven), ("b.czi", mosaic(part.astype(np.uint16) * 257))):
+        slide = ts.open_slide(write_czi(tmp_path / name, blocks, "zstd1"))
+        assert slide.reader.name == "openslide" and np.array_equal(slide.read(0, 0, 256, 256), part)
 
 
 def test_without_the_extra_jpeg_xr_fails_and_names_it(scanned, no_extra):

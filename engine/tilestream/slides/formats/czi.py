@@ -39,14 +39,14 @@ _CACHED_FILES = 3
 
 
 def open_reader(request: OpenRequest) -> Reader:
-    """A file that OpenSlide opens stays with OpenSlide, so that its id and coordinates do not depend on the extra."""
+    """A file that OpenSlide opens is one slide in OpenSlide's coordinates, so that neither depends on the extra."""
     if request.reader == "openslide":
         check_scene_number(request.scene, 1)
         return open_as_asked(request)
     reader, library = _choose_library(request)
     if reader:
         check_scene_number(request.scene, 1)
-        return reader
+        return _faster_reader(request, reader) or reader
     scenes, metadata = _read_header(request, library)
     return CziReader(request, *scenes.choose(request.scene), metadata)
 
@@ -63,6 +63,24 @@ def _choose_library(request: OpenRequest) -> tuple[Reader | None, Any]:
     except SlideError as error:
         cause = one_line(error.__cause__ or error)
     return None, import_extra("pylibCZIrw.czi", f"OpenSlide cannot open this {_NAME} file ({cause}), so it")
+
+
+def _faster_reader(request: OpenRequest, openslide: Reader) -> Reader | None:
+    """Zeiss' library decodes several times as fast as OpenSlide. It takes over if it finds the same levels.
+
+    The pixels differ only where subblocks overlap: Zeiss shows the higher mosaic index, and OpenSlide the lower.
+    """
+    try:
+        scenes, metadata = _read_header(request, import_extra("pylibCZIrw.czi", _NAME), joins_scenes=True)
+        reader = CziReader(request, *scenes.choose(1), metadata)
+    except SlideError:  # The extra is missing, or the samples have 16 bits, which OpenSlide reduces to 8.
+        return None
+    own, theirs = ([(each.width, each.height) for each in one.header.levels] for one in (reader, openslide))
+    if own != theirs:
+        return None
+    reader.header.pixel_sizes = openslide.header.pixel_sizes
+    openslide.close()
+    return reader
 
 
 class _Subblock(NamedTuple):
@@ -82,14 +100,17 @@ class _Scene(Image):
     subblocks: list[_Subblock]
 
 
-def _read_header(request: OpenRequest, library: ModuleType) -> tuple[Scenes[_Scene], Element]:
+def _read_header(
+    request: OpenRequest, library: ModuleType, joins_scenes: bool = False
+) -> tuple[Scenes[_Scene], Element]:
     by_scene: dict[int | None, list[_Subblock]] = {}
 
     def add(_index: int, info: Any) -> bool:
         box, stored, coordinates = info.logicalRect, info.physicalSize, info.coordinate.to_dict()
         downsample = max(1, round(max(box.w, box.h) / max(stored.w, stored.h)))
         edges = box.x, box.y, box.x + box.w, box.y + box.h
-        by_scene.setdefault(coordinates.pop("S", None), []).append(
+        number = coordinates.pop("S", None)
+        by_scene.setdefault(None if joins_scenes else number, []).append(
             _Subblock(edges, stored.w * stored.h, downsample, coordinates, info.pixelType.name, info.compressionModeRaw)
         )
         return True
