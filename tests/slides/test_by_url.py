@@ -13,6 +13,7 @@ from tests.storage.test_remote import _server, s3  # noqa: F401
 from tests.support.command import tilestream
 from tests.support.dicom import frames_of, make_dual, write_idc_series, write_instance, write_series
 from tests.support.files import collect, difference, openslide_region, read_all, reduced, tiles_of
+from tests.support.formats import errors
 from tests.support.http_server import HttpServer, Log, Request
 from tests.support.ndpi import write_ndpi
 from tests.support.sparse import aperio_images, halving_images, write_sparse_ndpi, write_sparse_tiff
@@ -20,6 +21,9 @@ from tilestream.cohorts.slide_list import list_slides
 from tilestream.slides.fingerprint import pixel_fingerprint
 from tilestream.slides.formats import headers
 from tilestream.slides.formats.dicom import reader as dicom_reader
+from tilestream.slides.formats.table import scene_names
+from tilestream.slides.formats.unsupported import DOWNLOAD
+from tilestream.storage.urls import locate
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:.* slides failed")
@@ -132,6 +136,13 @@ def test_what_only_openslide_reads_is_refused_or_left_out(server, tissue):
     assert len(only_slide([server.url("a.dcm"), server.url("b.dcm")]).levels) == 1
     with pytest.raises(ts.SlideError, match="not read by URL, because its frames are neither"):
         ts.open_slide(server.url("b.dcm"))
+
+
+def test_formats_that_need_a_local_file_say_so(server):
+    starts = {"a.vsi": b"II*\0", "b.czi": b"ZISRAWFILE", "c.isyntax": b"<?xml"}
+    urls = [server.put(name, start + bytes(200)) for name, start in starts.items()]
+    assert errors(urls) == dict.fromkeys("abc", DOWNLOAD)
+    assert all(scene_names(locate(url)) == [""] for url in urls)
 
 
 def test_series_in_a_bucket(s3, tmp_path, tissue):

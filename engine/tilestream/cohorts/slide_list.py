@@ -138,7 +138,10 @@ def _scene_counts(paths: set[Location]) -> dict[Location, int | None]:
 
     def read_headers() -> None:
         for path in waiting:
-            answers.put((path, len(scene_names(path) or [""])))
+            names = None
+            with suppress(Exception):  # Opening the slide raises it again. Without an answer, it would seem to hang.
+                names = scene_names(path)
+            answers.put((path, len(names or [""])))
 
     for _ in range(min(len(wanted), _HEADER_READERS)):
         threading.Thread(target=read_headers, daemon=True, name="tilestream-scenes").start()

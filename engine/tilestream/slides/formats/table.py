@@ -145,7 +145,9 @@ def scene_names(path: Location) -> list[str] | None:
             return None
         with _open_request(path, "auto", 1) as request:
             found = _format_of(request)
-            return found.load().scene_names(request) if found and found.scene_extensions else [""]
+            if found and found.scene_extensions and (found.reads_urls or isinstance(path, Path)):
+                return found.load().scene_names(request)
+            return [""]
     except (SlideError, OSError):
         return None
 
