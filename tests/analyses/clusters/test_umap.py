@@ -21,7 +21,22 @@ def answer():
 """
 
 
-def test_umap_keeps_neighbours_is_reproducible_and_takes_identical_rows(torch_device):
+@pytest.fixture
+def umap_compiled_on_demand():
+    """umap-learn and pynndescent would compile dozens of functions as they are imported, and we call few of them."""
+
+    def without_signatures(*arguments, original=numba.core.decorators._jit, **options):
+        return original(None, *arguments[1:], **options)
+
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(numba.core.decorators, "_jit", without_signatures)
+        _import_umap()
+    yield
+    torch.set_num_threads(threads)  # Numba raises OpenMP's number of threads, which would slow all later tests.
+
+
+def test_umap_keeps_neighbours_is_reproducible_and_takes_identical_rows(torch_device, umap_compiled_on_demand):
     rows = load_digits().data[:600].astype(np.float32) + 5000
     points, again = (umap_embedding(torch.tensor(rows, device=torch_device), 2**40) for _ in range(2))
     rows -= 5000
