@@ -9,6 +9,7 @@ import ssl
 import time
 import traceback
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 from itertools import count
 from urllib.parse import quote
@@ -24,8 +25,9 @@ from tests.support.http_server import FAULTS, HttpServer
 from tilestream.core.errors import SlideError
 from tilestream.slides.reader import unpack_places
 from tilestream.storage import event_loop, gdc, http
-from tilestream.storage.byte_ranges import read_ranges
+from tilestream.storage.byte_ranges import ByteRanges, read_ranges
 from tilestream.storage.indexed_file import IndexedFile
+from tilestream.storage.remote_ranges import RecentReads
 from tilestream.storage.urls import MissingObjectError, StoreError, get_many, locate, stat_many
 from tilestream.stream import chunks
 from tilestream.stream.plan import start_job
@@ -279,6 +281,25 @@ def test_scattered_overlapping_and_repeated_ranges(server, url):
     for start, offset, length in zip(starts, offsets, counts, strict=True):
         assert buffer[start : start + length].tobytes() == DATA[offset : offset + length]
     assert server.log.bytes < 1.15 * counts.sum()
+
+
+def test_reads_that_share_ranges_get_their_own_bytes_in_any_order(server, url):
+    contents, random = [DATA, DATA[::-1]], np.random.default_rng(2)
+    files = [IndexedFile.of(each) for each in (url, locate(server.put("b", contents[1])))]
+    recent, server.failure_rate = RecentReads(4), 0.05
+
+    def is_read_right(offsets, counts, file_of, order):
+        ranges = ByteRanges(offsets, counts, file_of)
+        buffer = np.zeros(ranges.size, np.uint8)
+        return not ranges.read([files[each] for each in order], buffer, recent).errors and all(
+            buffer[start : start + length].tobytes() == contents[order[file]][offset : offset + length]
+            for start, offset, length, file in zip(ranges.starts, offsets, counts, file_of, strict=True)
+        )
+
+    offsets, counts = 9000 * random.integers(0, 8, (30, 6)), random.choice([100, 9000, 20_000], (30, 6))
+    orders = [random.permutation(2) for _ in offsets]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(is_read_right, offsets, counts, random.integers(0, 2, (30, 6)), orders))
 
 
 def test_a_grid_is_that_of_the_file_and_fetches_each_source_tile_once(server, slide_file, monkeypatch, torch_device):
