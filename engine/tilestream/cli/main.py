@@ -7,6 +7,7 @@ import click
 
 from ..core.jobs import jobs_among
 from ..core.process import errors_as_exit_status, run_as_process
+from ..core.redaction import redact
 from ..core.terminal import format_table
 from ..demo.api import demo
 from ..diagnostics.api import bench, doctor, inspect
@@ -32,6 +33,9 @@ class _Commands(click.Group):
             super().invoke(ctx)
         except KeyboardInterrupt:  # Click would end with 1, which means that some slides failed.
             ctx.exit(128 + signal.SIGINT)
+        except click.UsageError as error:  # It quotes the arguments, which may be signed URLs.
+            error.message = redact(error.message)
+            raise
 
 
 @click.group(cls=_Commands, context_settings={"max_content_width": 120})
