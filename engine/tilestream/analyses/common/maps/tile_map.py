@@ -58,6 +58,9 @@ class ClassGrid:
         cells = np.full((len(ys) + 1, len(xs) + 1), NO_CLASS, np.int32)
         for down in rows:
             for across in columns:
+                if (np.diff(down) == 1).all() and (np.diff(across) == 1).all():  # Each tile is one cell.
+                    cells[down[:, 0], across[:, 0]] = classes
+                    continue
                 for top, bottom, left, right, number in np.column_stack([down, across, classes]).tolist():
                     cells[top:bottom, left:right] = number
         return cls(xs, ys, cells)
