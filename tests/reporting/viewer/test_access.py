@@ -50,7 +50,7 @@ def test_every_request_needs_the_token_or_its_cookie(client):
         assert not stranger.cookies
         answer = stranger.get("/", params={"token": token})
         assert answer.status_code == 200
-        assert {"HttpOnly", "SameSite=Strict"} <= set(answer.headers["set-cookie"].split("; "))
+        assert {"HttpOnly", "SameSite=Lax"} <= set(answer.headers["set-cookie"].split("; "))
         assert [stranger.get(path).status_code for path in PATHS] == [200] * len(PATHS)
         assert stranger.get(PATHS[-1], headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
         forwarded = {"Host": "localhost:9000", "Origin": "http://localhost:9000"}

@@ -1,5 +1,10 @@
 import errno
 import re
+import select
+import socket
+import socketserver
+import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,16 +19,33 @@ COMMENT = """<script>alert(1)</script> `${x}` "fold" é"""
 
 
 @pytest.fixture(scope="module")
-def tab(client):
+def url(client):
+    """The viewer's address at another host name and port, as SSH forwards it."""
+
+    def forward(browser, *_):
+        with socket.create_connection(("127.0.0.1", client.viewer.port)) as viewer, suppress(OSError):
+            other = {browser: viewer, viewer: browser}
+            while data := (sender := select.select(other, [], [])[0][0]).recv(1 << 16):
+                other[sender].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), forward) as tunnel:
+        threading.Thread(target=tunnel.serve_forever, args=[0.05], daemon=True).start()
+        yield client.viewer.url.replace(f"127.0.0.1:{client.viewer.port}", f"localhost:{tunnel.server_address[1]}")
+        tunnel.shutdown()
+
+
+@pytest.fixture(scope="module")
+def tab(url):
     """One tab serves all the tests, because starting one takes longer than a test."""
     expect.set_options(timeout=60_000)
     with chromium() as browser:
         page = browser.new_page(viewport={"width": 1400, "height": 800})
         page.set_default_timeout(60_000)
-        page.faults, own = [], f"http://127.0.0.1:{client.viewer.port}/"
+        page.faults, own = [], url.partition("?")[0]
         page.on("pageerror", lambda error: page.faults.append(error))
         page.on("dialog", lambda dialog: (page.faults.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda request: request.url.startswith(own) or page.faults.append(request.url))
+        page.on("websocket", lambda opened: opened.url[2:].startswith(own[4:]) or page.faults.append(opened.url))
         page.on("console", lambda message: "AG Grid" in message.text and page.faults.append(message.text))
         yield page
 
@@ -50,15 +72,15 @@ def decisions(run):
     return {name: (each.status, each.comment) for name, each in run.decisions().items()}
 
 
-def test_a_cohort_is_reviewed_from_the_keyboard(page, client, analysed, monkeypatch):
-    page.goto(client.viewer.url)
+def test_a_cohort_is_reviewed_from_the_keyboard(page, url, analysed, monkeypatch):
+    page.goto(url)
     expect(page.locator(".preview .title")).to_have_text(ODD_ID)
     assert "token" not in page.url
     expect(page.locator("[row-index='0'] [col-id=mask] img")).to_have_js_property("naturalWidth", 160)
     press(page, "c")
     page.keyboard.insert_text(COMMENT)
     press(page, "Enter", "r", "a", "ArrowDown", "a", "r", "u")
-    expect(page.locator(".counts")).to_contain_text("2 accepted · 1 rejected")
+    expect(page.locator(".counts")).to_contain_text(re.compile("2 accepted.*1 rejected"))
     expect(page.locator("[row-index='0'] [col-id=comment]")).to_have_text(COMMENT)
     expect(page.locator(".preview .title")).to_have_text("demo-4")
     saved = {ODD_ID: ("rejected", COMMENT), "demo-1": ("accepted", ""), "demo-3": ("accepted", "")}
@@ -76,14 +98,16 @@ def test_a_cohort_is_reviewed_from_the_keyboard(page, client, analysed, monkeypa
         expect(page.get_by_text(re.compile("Nothing was saved.*Read-only file system"))).to_be_visible()
         expect(page.locator("[row-index='4'] [col-id=decision]")).to_have_text("undecided")
 
+    page.get_by_text("1 rejected").click()
+    expect(page.locator("[row-index] [col-id=id]")).to_have_text([ODD_ID])
     page.locator("[row-index='0'] [col-id=id] a").click()
     wait_for_slide(page, ODD_ID)
     expect(page.locator(".comment input")).to_have_value(COMMENT)
     expect(page.locator(".scan img").first).to_have_js_property("naturalWidth", 512)
 
 
-def test_the_next_slide_follows_the_tables_filter_and_order(page, client, analysed):
-    page.goto(client.viewer.url)
+def test_the_next_slide_follows_the_tables_filter_and_order(page, url, client, analysed):
+    page.goto(url)
     expect(page.locator(".preview .title")).to_have_text(ODD_ID)
     page.get_by_label("True p16 Filter Input").fill("positive")
     positive = [row["id"] for row in client.get("/rows").json() if row.get("prediction2") == "positive"]
@@ -110,9 +134,9 @@ def test_the_next_slide_follows_the_tables_filter_and_order(page, client, analys
     expect(page.locator("[row-index='1'] [col-id=id]")).to_have_text(positive[-2])
 
 
-def test_a_link_restores_the_view_and_a_click_finds_the_tile_under_it(page, client, analysed, tmp_path):
+def test_a_link_restores_the_view_and_a_click_finds_the_tile_under_it(page, url, analysed, tmp_path):
     run = analysed.run
-    page.goto(client.viewer.url.replace("/?", "/slide?id=demo-2&at=700,800,0&show=clusters:1&"))
+    page.goto(url.replace("/?", "/slide?id=demo-2&at=700,800,0&show=clusters:1&"))
     wait_for_slide(page, "demo-2")
     expect(page.locator(".scale-bar .bar")).to_have_css("width", "100px")
     expect(page.locator(".scale-bar")).to_contain_text("50 µm")
@@ -123,7 +147,7 @@ def test_a_link_restores_the_view_and_a_click_finds_the_tile_under_it(page, clie
     )
     centre = np.array([area["x"] + area["width"] / 2, area["y"] + area["height"] / 2])
     near = np.flatnonzero(np.abs(clusters.coords - (640, 740)).max(axis=1) < 260)
-    screen = decoded(page.screenshot(), "RGB")
+    screen = decoded(page.screenshot(style=".navigator { display: none }"), "RGB")
     for inset in (3, 124):
         x, y = (clusters.coords[near] + inset - (700, 800) + centre).astype(int).T
         assert len(x) > 9 and np.abs(screen[y, x] - clusters.scale.colours[clusters.values[near]]).max() <= 1
@@ -140,6 +164,7 @@ def test_a_link_restores_the_view_and_a_click_finds_the_tile_under_it(page, clie
     press(page, "8", "t")
     page.wait_for_url(re.compile("show=classify:0.65$"))
     expect(page.get_by_text("most attended")).to_be_visible()
+    expect(page.get_by_text("Most attention for p16")).to_be_visible()
     expect(page.locator(".tile-values")).to_contain_text("p16" + page.locator(".top-tiles .tile").first.inner_text())
     page.wait_for_function("/at=\\d+,\\d+,0&tile/.test(location.search) && !location.search.includes('700,800')")
     tile, values = re.search(r"tile=\d+,\d+", page.url)[0], page.locator(".tile-values").text_content()
@@ -147,9 +172,16 @@ def test_a_link_restores_the_view_and_a_click_finds_the_tile_under_it(page, clie
     expect(page.locator(".selected-tile")).to_be_in_viewport()
     assert tile in page.url and page.locator(".tile-values").text_content() == values
 
+    scale, navigator = 150 / run.record("demo-2")["width"], page.locator(".navigator").bounding_box()
+    page.mouse.click(navigator["x"] + 30, navigator["y"] + 120)
+    page.wait_for_url(re.compile(rf"at={30 / scale // 10:.0f}\d,{120 / scale // 10:.0f}\d,0&"))
+    frame = page.locator(".viewport").bounding_box()
+    assert frame["width"] == pytest.approx(area["width"] * scale, abs=1)
+    assert frame["y"] + frame["height"] / 2 - navigator["y"] == pytest.approx(120, abs=1)
 
-def test_a_missing_slide_gives_a_message_and_its_overlays_still_show(page, client):
-    page.goto(client.viewer.url.replace("/?", "/slide?id=gone&show=focus:0.5&"))
+
+def test_a_missing_slide_gives_a_message_and_its_overlays_still_show(page, url):
+    page.goto(url.replace("/?", "/slide?id=gone&show=focus:0.5&"))
     expect(page.locator(".over-map")).to_contain_text("give its folder as --slides")
     expect(page.locator(".overlay img").first).to_have_js_property("naturalWidth", 512)
     expect(page.locator(".overlay")).to_have_css("opacity", "0.5")

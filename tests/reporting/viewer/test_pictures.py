@@ -1,5 +1,5 @@
 import io
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from threading import Event
 
 import numpy as np
@@ -65,6 +65,17 @@ def test_outlines_are_drawn_where_their_polygons_are(tmp_path, frame, origin):
     assert [overlay.names_at(*np.add(point, origin)) for point in ((1000, 600), (1200, 600))] == ["Tumor", "none"]
 
 
+def test_a_class_of_annotations_has_one_colour_on_all_slides(tmp_path):
+    for slide_id, names in {"a": ["Tumor"], "b": ["Tumor", *map(str, range(9))]}.items():
+        write(tmp_path / f"{slide_id}.geojson", [feature(ring(0, 0, 9, 9), name=name) for name in names])
+    folder = AnnotationFolder(SlideFiles(tmp_path, (".geojson",), "annotation"), "slide")
+    records = ({"slide_id": slide_id, "path": None, "mpp_source": "", "bounds": None} for slide_id in "ab")
+    first, second = (
+        dict(zip(each.names, map(tuple, each.colours), strict=True)) for each in map(folder.overlay, records)
+    )
+    assert first["Tumor"] == second["Tumor"] and len(set(second.values())) == 10
+
+
 @pytest.mark.parametrize("factors", [(1,), (1, 3)])
 def test_the_pixels_are_openslides_at_every_zoom_whatever_the_levels(tmp_path, scene, factors):
     pixels = np.tile(scene, (1, 3, 1))[:, :4500]
@@ -80,6 +91,15 @@ def test_the_pixels_are_openslides_at_every_zoom_whatever_the_levels(tmp_path, s
     (cancelled := Event()).set()
     with pytest.raises(CancelledError):
         Pyramid(pyramid.slide, LruCache(0), "wide").jpeg(MapTile(-4, 0, 0), cancelled)
+
+
+def test_requests_at_the_same_time_read_each_part_of_the_overview_once(tmp_path, scene, monkeypatch):
+    slide = ts.open_slide(write_tiff(tmp_path / "wide.tiff", np.tile(scene[:256], (1, 3, 1))[:, :4500]))
+    pyramid, read, reads = Pyramid(slide, LruCache(1 << 24, len), "wide"), slide.read_level, []
+    monkeypatch.setattr(slide, "read_level", lambda *box, **options: reads.append(box) or read(*box, **options))
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(pyramid.jpeg, [MapTile(-4, 0, 0), MapTile(-3, 0, 0), MapTile(-3, 1, 0)], [Event()] * 3))
+    assert sorted(left for _, left, *_ in reads) == [0, 2048, 4096]
 
 
 def test_the_scale_bar_has_the_length_that_it_states():

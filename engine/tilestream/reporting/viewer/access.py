@@ -51,7 +51,8 @@ class TokenGuard:
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
                 if is_in_query:
-                    headers.append("Set-Cookie", f"{self._cookie}={self.token}; Path=/; HttpOnly; SameSite=Strict")
+                    # With Strict, a view's link would be refused when it is clicked in a mail or a chat.
+                    headers.append("Set-Cookie", f"{self._cookie}={self.token}; Path=/; HttpOnly; SameSite=Lax")
             await send(message)
 
         await self._app({**scope, **self._extras}, receive, send_with_headers)

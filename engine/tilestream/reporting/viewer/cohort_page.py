@@ -11,7 +11,7 @@ from nicegui import events, ui
 from ...core.errors import InputError
 from ...core.notation import counted
 from .links import ViewState, address
-from .review import Verdict
+from .review import UNDECIDED, Verdict
 from .snapshot import Column, Snapshot
 from .viewed_run import ViewedRun
 from .widgets import (
@@ -29,6 +29,14 @@ from .widgets import (
 )
 
 _HINTS = {"↑ ↓": "move", "Enter": "open", "A": "accept", "R": "reject", "X": "clear", "C": "comment", "U": "undo"}
+_SUBSETS: dict[str, dict[str, Any]] = {
+    "all": {},
+    "empty": {"status": {"type": "equals", "filter": "empty"}},
+    "failed": {"status": {"type": "equals", "filter": "failed"}},
+    "flagged": {"status": {"type": "equals", "filter": "done"}, "flags": {"type": "notBlank"}},
+    **{name: {"decision": {"type": "equals", "filter": name}} for name in ("undecided", "accepted", "rejected")},
+}
+"""The counts above the table, each with the filter that a click on it sets."""
 # Registering only the parts of AG Grid that are used makes the page open sooner.
 _GRID_MODULES = [
     f"{name}Module"
@@ -58,7 +66,8 @@ class CohortPage:
         with box("page"):
             with box("top-bar"):
                 ui.label(snapshot.name).classes("title")
-                self._counts = ui.label().classes("muted counts")
+                with box("counts"):
+                    self._counts = {name: self._count_button(name) for name in _SUBSETS}
                 ui.space()
                 self._notes()
             with box("main"):
@@ -70,6 +79,10 @@ class CohortPage:
         ui.on("key", self._press)
         ui.on("comment", self._comment)
 
+    def _count_button(self, name: str) -> ui.button:
+        button = ui.button(color=None, on_click=lambda: call_script("filterTable", _SUBSETS[name]))
+        return button.props('flat dense no-caps title="Show these slides"')
+
     def _notes(self) -> None:
         if notes := self._snapshot.notes:
             label = f"{counted(len(notes), 'note')} on the results"
@@ -80,20 +93,20 @@ class CohortPage:
 
     def _count(self) -> None:
         rows, records = self._snapshot.rows.values(), self._snapshot.records.values()
-        counts: Counter[str | None] = Counter(row["status"] for row in rows)
+        counts: Counter[str] = Counter(row["status"] for row in rows)
         counts["flagged"] = sum(row["status"] == "done" and bool(row["flags"]) for row in rows)
-        counts.update(verdict.status for record in records if (verdict := self._verdicts.get(record["slide_id"])))
-        names = [name for name in ("empty", "failed", "flagged") if counts[name]] + ["accepted", "rejected"]
-        self._counts.text = " · ".join([counted(len(rows), "slide"), *(f"{counts[name]:,} {name}" for name in names)])
+        counts.update(self._verdicts.get(record["slide_id"], UNDECIDED).status or "undecided" for record in records)
+        for name, button in self._counts.items():
+            button.text = counted(len(rows), "slide") if name == "all" else f"{counts[name]:,} {name}"
+            button.visible = bool(counts[name]) or name not in ("empty", "failed", "flagged")
 
     def _show(self, shown_id: str) -> None:
         with self._preview.clear():
             link = ViewState(shown_id).link()
             ui.link(shown_id, link).classes("title")
             with ui.link(target=link).classes("mask"):
-                picture(
-                    address("/mask", id=shown_id, v=self._snapshot.version), "This slide has no picture of its mask."
-                )
+                picture(address("/mask", id=shown_id, v=self._snapshot.version), "The slide's mask")
+                ui.label("This slide has no picture of its mask.").classes("muted")
             ui.label("Green: tissue. Orange: pen ink. Blue: tiles. Grey: left out.").classes("muted small")
             decision_buttons(lambda key: call_script("pressInTable", key))
             slide_facts(self._snapshot, shown_id)
@@ -154,7 +167,6 @@ def _grid_options(snapshot: Snapshot) -> dict[str, Any]:
             "floatingFilter": True,
             "cellDataType": False,
             "wrapHeaderText": True,
-            ":suppressKeyboardEvent": "cell => !cell.editing && viewer.isTableKey(cell.event)",
         },
         "rowHeight": 60,
         "headerHeight": 48,
@@ -175,6 +187,7 @@ def _column(column: Column) -> dict[str, Any]:
     definition: dict[str, Any] = {"field": column.key, "headerName": column.heading, "width": 112}
     if column.decimals is not None:
         definition |= {"filter": "agNumberColumnFilter", "filterParams": {"defaultOption": "greaterThan"}}
+        definition |= {"floatingFilterComponentParams": {"filterPlaceholder": "above"}}
         definition |= {"cellClass": "number", ":valueFormatter": f"cell => cell.value?.toFixed({column.decimals})"}
     return definition
 

@@ -46,7 +46,7 @@ def min_zoom(size: tuple[int, int]) -> int:
 
 
 def scale_bar(zoom: float, mpp: float | None) -> tuple[float, str]:
-    """The length in screen pixels of a bar that has a round length on the slide, and its label with the magnification."""
+    """The screen pixels of a bar that has a round length on the slide, and its label with the magnification."""
     per_pixel = (mpp or 1) * 2.0**-zoom
     power = 10.0 ** math.floor(math.log10(_LONGEST_BAR * per_pixel))
     length = max(step * power for step in (1, 2, 5) if step == 1 or step * power <= _LONGEST_BAR * per_pixel)

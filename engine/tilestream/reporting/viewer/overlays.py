@@ -16,9 +16,9 @@ from ...analyses.common.maps.scales import Classes, ColourScale, scale_colours
 from ...analyses.common.maps.tile_map import NO_CLASS, ClassGrid
 from ...core.arrays import Floats, Indices, Pixels
 from .geometry import SIDE, MapTile
-from .text import printable
+from .text import decimals_for, printable
 
-_PALETTE_SIZE, _OPAQUE, _FILL_ALPHA = 256, 255, 28
+_PALETTE_SIZE, _OPAQUE, _FILL_ALPHA = 256, 255, 14
 _LINE_WIDTH, _FRACTION_BITS = 2, 4
 
 
@@ -40,7 +40,9 @@ class TileOverlay:
     def value_at(self, row: int) -> str:
         if np.isnan(value := float(self.values[row])):
             return "no value"
-        return printable(self.scale.names[int(value)]) if isinstance(self.scale, Classes) else f"{value:.3g}"
+        if isinstance(self.scale, Classes):
+            return printable(self.scale.names[int(value)])
+        return f"{value:z.{decimals_for((self.scale.low, self.scale.high))}f}"
 
     def top_rows(self, count: int) -> Indices:
         order = np.argsort(self.values if self.lowest_first else -self.values, kind="stable")

@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
 from itertools import product
-from threading import Event
+from threading import Event, Lock
 
 import cv2
 import numpy as np
@@ -28,33 +29,49 @@ class Pyramid:
 
     def __init__(self, slide: Slide, cache: LruCache[bytes], key: Hashable) -> None:
         self.slide, self._cache, self._key = slide, cache, key
+        self._making: dict[MapTile, Lock] = {}
 
     def jpeg(self, tile: MapTile, cancelled: Event) -> bytes:
-        return self._cache.get((self._key, tile)) or self._make(tile, cancelled)[1]
+        return self._get(tile, cancelled)[0]
 
-    def _make(self, tile: MapTile, cancelled: Event) -> tuple[Pixels, bytes]:
-        if cancelled.is_set():
-            raise CancelledError
-        level = choose_level(self.slide.levels, 1, tile.downsample) or 0
-        ratio = tile.downsample / self.slide.levels[level].downsample
-        large = self._join_quarters(tile, cancelled) if ratio > _DIVIDED_ABOVE else self._read(tile, level)
-        pixels = np.asarray(cv2.resize(large, (SIDE, SIDE), interpolation=cv2.INTER_AREA), np.uint8)
-        jpeg = encode_jpeg(pixels)
-        if ratio > _CACHED_ABOVE:
-            self._cache.put((self._key, tile), jpeg)
-        return pixels, jpeg
-
-    def _read(self, tile: MapTile, level: int) -> Pixels:
-        left, top, right, bottom = (round(edge / self.slide.levels[level].downsample) for edge in tile.box)
-        return self.slide.read_level(level, left, top, right - left, bottom - top, repair=True)[0].numpy()
+    def _get(self, tile: MapTile, cancelled: Event) -> tuple[bytes, Pixels | None]:
+        """A picture that is made now comes with its pixels, so that a coarser one is not compressed twice."""
+        ratio = tile.downsample / self.slide.levels[_level_for(self.slide, tile.downsample)].downsample
+        is_kept = ratio > _CACHED_ABOVE
+        # The map and the navigator need the same pictures at the same time.
+        with self._making.setdefault(tile, Lock()) if is_kept else nullcontext():
+            if cancelled.is_set():
+                raise CancelledError
+            if jpeg := self._cache.get((self._key, tile)):
+                return jpeg, None
+            is_divided = ratio > _DIVIDED_ABOVE
+            pixels = self._join_quarters(tile, cancelled) if is_divided else read_square(self.slide, tile.box, SIDE)
+            jpeg = encode_jpeg(pixels)
+            return self._cache.put((self._key, tile), jpeg) if is_kept else jpeg, pixels
 
     def _join_quarters(self, tile: MapTile, cancelled: Event) -> Pixels:
         joined = np.full((2, SIDE, 2, SIDE, 3), WHITE, np.uint8)
         for down, across in product((0, 1), repeat=2):
             if (quarter := tile.quarter(across, down)).is_within((self.slide.width, self.slide.height)):
-                jpeg = self._cache.get((self._key, quarter))
-                joined[down, :, across] = simplejpeg.decode_jpeg(jpeg) if jpeg else self._make(quarter, cancelled)[0]
-        return joined.reshape(2 * SIDE, 2 * SIDE, 3)
+                jpeg, pixels = self._get(quarter, cancelled)
+                joined[down, :, across] = simplejpeg.decode_jpeg(jpeg) if pixels is None else pixels
+        return _resize(joined.reshape(2 * SIDE, 2 * SIDE, 3), SIDE)
+
+
+def read_square(slide: Slide, box: tuple[float, float, float, float], side: int) -> Pixels:
+    """`box` holds the left, top, right and bottom in level-0 pixels, and the picture has `side` pixels."""
+    level = _level_for(slide, (box[2] - box[0]) / side)
+    left, top, right, bottom = (round(edge / slide.levels[level].downsample) for edge in box)
+    return _resize(slide.read_level(level, left, top, right - left, bottom - top, repair=True)[0].numpy(), side)
+
+
+def _level_for(slide: Slide, downsample: float) -> int:
+    return choose_level(slide.levels, 1, downsample) or 0
+
+
+def _resize(pixels: Pixels, side: int) -> Pixels:
+    method = cv2.INTER_AREA if len(pixels) > side else cv2.INTER_LINEAR
+    return np.asarray(cv2.resize(pixels, (side, side), interpolation=method), np.uint8)
 
 
 def encode_jpeg(pixels: Pixels) -> bytes:

@@ -25,6 +25,9 @@ class Verdict:
         return {"decision": self.status or "undecided", "comment": printable(self.comment)}
 
 
+UNDECIDED = Verdict("")
+
+
 class Review:
     """A run stores a comment only with a decision, so one that is typed first waits here until the slide is decided."""
 

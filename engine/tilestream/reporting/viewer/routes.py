@@ -13,8 +13,8 @@ from PIL import Image
 
 from ...core.errors import InputError, one_line
 from .geometry import MapTile
-from .pyramid import encode_jpeg
-from .review import Verdict
+from .pyramid import encode_jpeg, read_square
+from .review import UNDECIDED
 from .text import printable
 from .viewed_run import ViewedRun
 
@@ -29,9 +29,9 @@ _threads = ThreadPoolExecutor(8, thread_name_prefix="tilestream-view")
 @router.get("/rows")
 def rows(request: Request) -> Response:
     viewed = ViewedRun.of(request)
-    snapshot, verdicts, undecided = viewed.snapshot, viewed.review.verdicts(), Verdict("")
+    snapshot, verdicts = viewed.snapshot, viewed.review.verdicts()
     cells = [
-        snapshot.rows[shown_id] | verdicts.get(record["slide_id"], undecided).cells()
+        snapshot.rows[shown_id] | verdicts.get(record["slide_id"], UNDECIDED).cells()
         for shown_id, record in snapshot.records.items()
     ]
     return Response(json.dumps(cells), headers={"Cache-Control": "no-store"}, media_type="application/json")
@@ -50,12 +50,13 @@ async def mask(request: Request, id: str, small: bool = False) -> Response:
 @router.get("/tile")
 async def tile(request: Request, id: str, x: int, y: int) -> Response:
     def draw(_: Event) -> bytes:
-        snapshot = ViewedRun.of(request).snapshot
-        slide_id = snapshot.record(id)["slide_id"]
-        coords = snapshot.run.coords(slide_id)
-        if not len(found := coords[(coords[:, 0] == x) & (coords[:, 1] == y)]):
+        viewed = ViewedRun.of(request)
+        record = viewed.snapshot.record(id)
+        coords, side = viewed.snapshot.run.coords(record["slide_id"]), record["tile_side"]
+        if not ((coords[:, 0] == x) & (coords[:, 1] == y)).any():
             raise InputError(f"{id} has no tile at x={x}, y={y}")
-        return encode_jpeg(snapshot.pixels.tiles([slide_id], found[:1], _TILE_SIDE)[0])
+        with viewed.slide_file(id) as slide:
+            return encode_jpeg(read_square(slide, (x, y, x + side, y + side), _TILE_SIDE))
 
     return await _picture(request, draw, "image/jpeg")
 

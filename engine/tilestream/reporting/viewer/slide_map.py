@@ -7,10 +7,10 @@ from nicegui import events, ui
 
 from .geometry import MAX_ZOOM, SIDE, min_zoom, scale_bar
 from .links import ViewState, address
+from .navigator import Navigator
 from .slide_view import SlideView
 from .widgets import box, call_script
 
-_SLOW_OVERVIEW_PIXELS = 10**8
 _TILE_ON_SCREEN = 400
 
 
@@ -28,6 +28,7 @@ class SlideMap:
             self._map = ui.leaflet(zoom=0)
             with box("scale-bar"):
                 self._bar, self._length = box("bar"), ui.label()
+            self._navigator = Navigator(view, self._move_to)
             if view.fault:
                 ui.label(view.fault).classes("warning over-map")
         self._map.clear_layers()  # NiceGUI starts with a street map from the internet.
@@ -78,9 +79,7 @@ class SlideMap:
             self.show_tile(state.tile)
         else:
             self.show_whole()
-        coarsest = view.pyramid and view.pyramid.slide.levels[-1]
-        if not coarsest or coarsest.width * coarsest.height > _SLOW_OVERVIEW_PIXELS:
-            # The picture of the mask stands in for pixels that are missing, or that take long to read.
+        if not view.has_quick_overview:
             options = {"pane": "tilePane", "zIndex": 0, "className": "scan", "alt": ""}
             self._map.image_overlay(
                 url=address("/mask", id=view.id, v=view.version), bounds=self._bounds, options=options
@@ -92,6 +91,10 @@ class SlideMap:
 
     def _show(self, x: float, y: float, zoom: float) -> None:
         call_script("showOnMap", self._map.id, "setView", [-y, x], zoom)
+
+    def _move_to(self, x: float, y: float) -> None:
+        call_script("showOnMap", self._map.id, "panTo", [-y, x])
+        self.focus()
 
     def _tile_layer(self, options: dict[str, Any], **query: str) -> Any:
         template = address("/map/{z}/{x}/{y}", id=self._view.id, v=self._view.version, **query)
@@ -106,6 +109,7 @@ class SlideMap:
     def _moved(self, event: events.GenericEventArguments) -> None:
         zoom = event.args["zoom"]
         self._state.position = *_point(*event.args["center"]), zoom
+        self._navigator.show(*self._state.position)
         pixels, self._length.text = scale_bar(zoom, self._view.record["slide_mpp"])
         self._bar.style(f"width: {pixels:.1f}px")
         self._on_change()

@@ -155,5 +155,5 @@ class SlidePage:
         self._map.redraw()
 
     def _state_changed(self) -> None:
-        self._tiles.update_links()
+        self._tiles.follow_overlays()
         ui.navigate.history.replace(self._state.link())

@@ -23,6 +23,7 @@ from .results import ShownResult, require_unchanged
 from .snapshot import Snapshot
 from .text import noted_if_unreadable, printable
 
+_SLOW_OVERVIEW_PIXELS = 10**8
 _ABOUT_ATTENTION = "A percentile within this slide, not a probability."
 
 
@@ -52,6 +53,12 @@ class SlideView:
         self.notes: list[str] = []
         """Why an overlay is missing."""
         self.overlays = {overlay.key: overlay for overlay in self._read_overlays()} if self.is_usable else {}
+
+    @property
+    def has_quick_overview(self) -> bool:
+        """If not, the picture of the mask stands in for pixels that are missing, or that take long to read."""
+        coarsest = self.pyramid.slide.levels[-1] if self.pyramid else None
+        return coarsest is not None and coarsest.width * coarsest.height <= _SLOW_OVERVIEW_PIXELS
 
     def row_of(self, corner: tuple[int, int]) -> int | None:
         """The row of the tile that has this top left corner."""

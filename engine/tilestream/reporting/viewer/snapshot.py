@@ -2,7 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
-from math import ceil, isfinite, log10
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,13 @@ from ...runs.run import Record, Run
 from .outlines import find_annotations
 from .results import open_results
 from .settings import ViewConfig
-from .text import natural_order, printable
+from .text import decimals_for, natural_order, printable
 
+_PERCENTAGES = {"blurred_fraction": "Blurred, %", "folded_fraction": "Folded, %", "left_out_fraction": "Left out, %"}
 _MEASURES = {
     "tiles": "Tiles",
     "tissue_mm2": "Tissue, mm²",
-    "blurred_fraction": "Blurred fraction",
-    "folded_fraction": "Folded fraction",
-    "left_out_fraction": "Fraction left out",
+    **_PERCENTAGES,
     "stain_strength": "Stain strength",
     "slide_mpp": "Scan, µm/px",
 }
@@ -38,15 +37,16 @@ class Column:
 
     @classmethod
     def of(cls, key: str, heading: str, values: list[Any]) -> "Column":
-        """The largest number gets three significant digits, and the others get as many decimals."""
+        if key in _PERCENTAGES:
+            return cls(key, heading, 1)
         if any(isinstance(value, str) for value in values):
             return cls(key, heading, None)
         if all(isinstance(value, int) for value in values):
             return cls(key, heading, 0)
-        return cls(key, heading, max(0, 3 - ceil(log10(max(map(abs, values)) or 1))))
+        return cls(key, heading, decimals_for(values))
 
     def format(self, value: Any) -> str:
-        return value if self.decimals is None else f"{value:.{self.decimals}f}"
+        return value if self.decimals is None else f"{value:z,.{self.decimals}f}"
 
 
 class Snapshot:
@@ -109,13 +109,15 @@ class Snapshot:
         status, reasons = record["status"], [record["reason"], *row.get("flags", ())]
         if status != "failed" and not self.run.is_whole(record):
             status, reasons = "failed", ["its files in the run are incomplete; embed it again"]
-        return {
+        measures = {key: value for key in _MEASURES if (value := row.get(key)) is not None}
+        measures |= {key: round(100 * measures[key], 2) for key in measures.keys() & _PERCENTAGES}
+        return measures | {
             "number": number,
             "id": printable(record["slide_id"]),
             "status": status,
             "flags": printable("; ".join(filter(None, reasons))),
             "notes": printable(row["notes"] or ""),
-        } | {key: row.get(key) for key in _MEASURES}
+        }
 
     def _add_predictions(self) -> dict[str, str]:
         """Returns the key and the heading of each new column."""

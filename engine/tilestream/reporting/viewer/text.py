@@ -1,8 +1,9 @@
-"""How ids and messages are written in the pages."""
+"""How ids, numbers and messages are written in the pages."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from math import ceil, log10
 
 from ...core.errors import InputError, one_line
 
@@ -10,6 +11,11 @@ from ...core.errors import InputError, one_line
 def printable(text: object) -> str:
     """A file name can hold bytes that are not UTF-8, which no page can contain. They are written as escapes."""
     return str(text).encode(errors="backslashreplace").decode()
+
+
+def decimals_for(numbers: Iterable[float]) -> int:
+    """As many decimals as give the largest number three significant digits."""
+    return max(0, 3 - ceil(log10(max(map(abs, numbers)) or 1)))
 
 
 def natural_order(slide_id: str) -> list[str | int]:

@@ -32,14 +32,17 @@ class TilePanel:
         self._links: dict[ui.link, tuple[str, tuple[int, int]]] = {}
         self._top_rows: list[int] = []
         ranked = {key: each for key, each in view.overlays.items() if isinstance(each, TileOverlay) and each.ranking}
+        self._choice: ui.select | None = None
+        self._shown_ranking: str | None = None
         if ranked:
             ui.label("Top tiles").classes("heading")
-            first = [key for key in ranked if key in state.overlays] or list(ranked)
-            choice = ui.select({key: each.ranking for key, each in ranked.items()}, value=first[-1])
+            first = next((key for key in ranked if key != "focus"), "focus")
+            choice = self._choice = ui.select({key: each.ranking for key, each in ranked.items()}, value=first)
             choice.props("dense outlined options-dense").on("popup-hide", focus_map)
             choice.on_value_change(lambda: self._show_top(ranked[choice.value]))
             self._top = box("tiles top-tiles")
             self._show_top(ranked[choice.value])
+            self.follow_overlays()
         ui.label("Selected tile").classes("heading")
         with box("tile-values") as self._values:
             ui.label("Click a tile to see its values and its most similar tiles.").classes("muted")
@@ -75,8 +78,13 @@ class TilePanel:
         self._similar.visible = row is not None and bool(view.snapshot.run.info["encoder"])
         self._start_search()
 
-    def update_links(self) -> None:
-        """A similar tile opens with the overlays that are shown now."""
+    def follow_overlays(self) -> None:
+        """The top tiles are those of the overlay that was last switched on, and a similar tile opens with it."""
+        if choice := self._choice:
+            shown = next((key for key in self._state.overlays if key in choice.options), None)
+            if shown and shown != self._shown_ranking:
+                choice.value = shown
+            self._shown_ranking = shown
         for link, (shown_id, corner) in self._links.items():
             link.props["href"] = self._state.link_to(shown_id, corner)
 
@@ -90,7 +98,7 @@ class TilePanel:
                     ui.label(overlay.value_at(row))
 
     def _picture(self, shown_id: str, x: int, y: int) -> None:
-        picture(address("/tile", id=shown_id, x=x, y=y, v=self._view.snapshot.version), "No picture")
+        picture(address("/tile", id=shown_id, x=x, y=y, v=self._view.snapshot.version), f"The tile of {shown_id}")
 
     def _stop_search(self) -> None:
         if self._search:

@@ -1,9 +1,11 @@
 """What one viewer keeps in memory about its run."""
 
 import threading
+from contextlib import AbstractContextManager, nullcontext
 
 from fastapi import Request
 
+from ...slides.slide import Slide
 from .cache import LruCache
 from .review import Review
 from .settings import ViewConfig
@@ -12,7 +14,7 @@ from .snapshot import Snapshot
 
 SCOPE_KEY = "tilestream.run"
 
-_OPEN_SLIDES, _CACHED_BYTES = 3, 300 << 20
+_OPEN_SLIDES, _CACHED_BYTES = 3, 128 << 20
 
 
 class ViewedRun:
@@ -37,6 +39,12 @@ class ViewedRun:
     def open_slide(self, shown_id: str) -> SlideView:
         """Read the slide and its overlays as they are now, for a page that is being opened."""
         return self._views.put(shown_id, SlideView(self.refresh(shown_id), shown_id, self._pictures))
+
+    def slide_file(self, shown_id: str) -> AbstractContextManager[Slide]:
+        """Opening a large slide takes longer than reading a tile, so the one that a page has opened is used."""
+        if (view := self._views.get(shown_id)) and view.pyramid:
+            return nullcontext(view.pyramid.slide)
+        return self.snapshot.pixels.open(self.snapshot.record(shown_id)["slide_id"])
 
     def slide(self, shown_id: str) -> SlideView:
         """The slide as its page has read it, for the pictures of that page."""

@@ -19,28 +19,35 @@ const viewer = {
   slideLink: (id) => viewer.create("a", { href: viewer.slideAddress(id), textContent: id, tabIndex: -1 }),
   thumbnail: (id, v) => viewer.create("img", { src: `/mask?${new URLSearchParams({ id, v, small: 1 })}`, alt: "" }),
   fetchRows: () => (viewer.rows = fetch("/rows").then((response) => response.json())),
-  isTableKey: (event) => ["a", "r", "x", "c", "u", "enter"].includes(viewer.keyOf(event)),
+  isTableKey: (event) => /^([arxcu]|enter|arrowup|arrowdown)$/.test(viewer.keyOf(event)),
 
   async startTable(table) {
     viewer.table = table;
     table.setGridOption("rowData", await viewer.rows);
-    table.addEventListener("cellFocused", ({ rowIndex }) => viewer.selectRow(table.getDisplayedRowAtIndex(rowIndex)));
+    table.addEventListener("cellFocused", viewer.selectFocusedRow);
     table.addEventListener("cellEditRequest", (edit) => emitEvent("comment", edit.data.id, edit.newValue ?? ""));
     table.addEventListener("cellDoubleClicked", (cell) => cell.colDef.editable || viewer.pressInTable("enter"));
     for (const change of ["sortChanged", "filterChanged"]) {
       table.addEventListener(change, () => {
         table.getDisplayedRowCount() && table.ensureIndexVisible(0);
+        table.clearFocusedCell();
         viewer.selectRow(table.getDisplayedRowAtIndex(0));
         viewer.storeTable();
       });
     }
     document.addEventListener("keydown", (event) => {
-      if (!viewer.isTableKey(event) || (event.key === "Enter" && event.target.closest(".ag-header, button, a"))) return;
+      const controls = event.key === "Enter" ? ".ag-popup, .ag-header, button, a" : ".ag-popup";
+      if (!viewer.isTableKey(event) || event.target.closest(controls)) return;
       event.preventDefault();
-      if (!event.repeat) viewer.pressInTable(viewer.keyOf(event));
+      event.stopPropagation();
+      if (!event.repeat || event.key.startsWith("Arrow")) viewer.pressInTable(viewer.keyOf(event));
     }, true);
     viewer.storeTable();
     viewer.focusRow(table.getRowNode(viewer.rowId(viewer.stored("slide")))?.rowIndex ?? 0);
+  },
+  filterTable(model) {
+    viewer.table.setFilterModel(model);
+    viewer.focusRow(0); // Otherwise Enter would press the button again.
   },
   storeTable() {
     const { sort, filter, columnSizing } = viewer.table.getState();
@@ -55,6 +62,11 @@ const viewer = {
     row?.setSelected(true, true);
     if (row) emitEvent("row", row.data.id);
   },
+  // The table's events arrive late, so the focus is read from the table itself.
+  selectFocusedRow() {
+    const cell = viewer.table.getFocusedCell();
+    if (cell) viewer.selectRow(viewer.table.getDisplayedRowAtIndex(cell.rowIndex));
+  },
   focusRow(index) {
     const row = viewer.table.getDisplayedRowAtIndex(index);
     if (!row) return;
@@ -64,8 +76,10 @@ const viewer = {
   },
   // The focus moves without waiting for the server, so each of several quick keys decides its own row.
   pressInTable(key) {
+    viewer.selectFocusedRow();
     const { table, row } = viewer;
     if (!row) return;
+    if (key.startsWith("arrow")) return viewer.focusRow(row.rowIndex + (key === "arrowup" ? -1 : 1));
     if (key === "enter") return location.assign(viewer.slideAddress(row.data.id));
     if (key === "c") {
       table.setFocusedCell(row.rowIndex, "comment");
@@ -126,5 +140,7 @@ const viewer = {
   address.searchParams.delete("token");
   if (location.search.includes("token=")) history.replaceState(null, "", address);
 }
+// A picture that cannot be read leaves a gap, and not the browser's icon for a broken picture.
+document.addEventListener("error", ({ target }) => target.classList.add("missing"), true);
 // A page from the browser's back-forward cache would show old decisions.
 addEventListener("pageshow", (event) => event.persisted && location.reload());
