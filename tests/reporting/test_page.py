@@ -16,6 +16,8 @@ from PIL import Image
 import tilestream as ts
 from tests.support.browser import chromium
 from tests.support.classify import train_within_annotations
+from tilestream.analyses.common.maps.legend import draw_legend
+from tilestream.analyses.common.maps.scales import Classes
 from tilestream.analyses.survival.ratio_chart import draw_ratios
 
 TILE = re.compile(
@@ -96,6 +98,14 @@ def test_heatmap_captions_give_the_label_from_the_table(made, synthetic):
     labels = pd.read_csv(synthetic.table).set_index("slide_id").p16
     captions = dict(re.findall(r"<figcaption>([\w-]+): predicted [^<]*; true label: (\w+)<", made.page))
     assert captions == labels[["demo-1", "demo-2"]].to_dict()
+
+
+@pytest.mark.parametrize("width", [600, 2000, 4000])
+def test_a_legend_has_capitals_of_nine_pixels_when_two_maps_share_a_row(width):
+    legend = draw_legend(Classes(["a"]), ["HHH"], width)
+    rows = np.flatnonzero(legend.min(axis=(1, 2)) < 128)
+    last_line = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)[-1]
+    assert len(last_line) * 520 / legend.shape[1] >= 9
 
 
 def test_two_numbers_joined_by_to_are_always_a_confidence_interval(made):

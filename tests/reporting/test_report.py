@@ -62,7 +62,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(run, tmp_path):
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert all(link.startswith(("#", "data:image/")) for link in links)
     pictures = [Image.open(io.BytesIO(base64.b64decode(link.split(",")[1]))) for link in links if link[0] != "#"]
-    assert len(pictures) == 10 + page.count("<br>as scanned") + page.count("<br>normalised")
+    assert len(pictures) == 10 + page.count("<br>as scanned") + page.count("normalised</figcaption>")
     before, after = (np.asarray(each, float) for each in pictures[-2:])
     assert np.abs(before.mean(axis=(0, 1)) - after.mean(axis=(0, 1))).max() > 10
 

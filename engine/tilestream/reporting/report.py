@@ -8,7 +8,18 @@ from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 
-from ..analyses.common.blocks import Block, Caution, Collapsed, Picture, Section, TableBlock, Text, Tile, cautions
+from ..analyses.common.blocks import (
+    Block,
+    Caution,
+    Collapsed,
+    Picture,
+    Section,
+    TableBlock,
+    Text,
+    Tile,
+    cautions,
+    collapsed,
+)
 from ..analyses.common.rendering import STYLE, data_url, load_template
 from ..analyses.common.result import AnalysisResult
 from ..analyses.registry import ANALYSES
@@ -49,7 +60,10 @@ def _evaluation_section(result: EvaluationResult) -> Section:
     scores = [f"{row['linear probe']} for {row['encoder']}" for row in result.score_rows()]
     more = " The section has the other encoders." if scores[_ENCODERS_IN_FINDING:] else ""
     finding = f"A linear probe has a balanced accuracy of {', and '.join(scores[:_ENCODERS_IN_FINDING])}.{more}"
-    return Section("Comparison of encoders", finding, [*blocks, *cautions(metrics["notes"])])
+    # Except for those on leaks, the notes of `evaluate` describe its inputs.
+    serious = [each for each in cautions(metrics["notes"]) if isinstance(each, Caution) and each.level == "serious"]
+    inputs = [Text(note) for note in metrics["notes"] if Caution(note, "serious") not in serious]
+    return Section("Comparison of encoders", finding, [*serious, *blocks, *collapsed("Inputs", inputs)])
 
 
 @dataclass(frozen=True)

@@ -174,21 +174,21 @@ def _stains(pixels: RunPixels, records: list[Record], reasons: dict[str, list[st
         for record in records:
             coords = pixels.run.coords(record["slide_id"])[_spread(record["tiles"], _STAIN_FIT_TILES)]
             before = pixels.tiles([record["slide_id"]] * len(coords), coords, size)
-            caption = _caption(record["slide_id"], reasons)
+            caption, fault = _caption(record["slide_id"], reasons), record["stain_flag"]
             if is_applied:
                 after = pixels.tiles([record["slide_id"]] * len(coords), coords, size, normalised=True)
             else:
                 fitted = Vahadane().fit(before, background_colour_of(record)[0])
                 after = fitted.transform(before)
-                if fitted.flag_:
-                    caption += f" (not normalised: {fitted.flag_})"
+                if fault := fitted.flag_:
+                    caption += f" (not normalised: {fault})"
             darker_half = np.argsort(before.mean(axis=(1, 2, 3)))[: max(_STAINED_TILES, len(before) // 2)]
             shown = darker_half[_spread(len(darker_half), _STAINED_TILES)]
             side_um = record["tile_side"] * record["slide_mpp"]
             tiles = [
                 Tile(images[row], (record["slide_id"], *coords[row].tolist()), side_um, note)
                 for row in shown
-                for images, note in ((before, "as scanned"), (after, "normalised"))
+                for images, note in ((before, "as scanned"), (after, "not normalised" if fault else "normalised"))
             ]
             yield Tiles(tiles, caption)
     except SlideError as error:

@@ -244,7 +244,7 @@ def test_every_row_of_the_papers_table_on_slides(synthetic, tmp_path):
     assert (
         done.result.table("predictions.csv").dropna(subset=["risk", "survival"]).groupby("model").size() == 30
     ).all()
-    assert done.page.count("<figcaption>Cluster ") == 4
+    assert done.page.count(": hazard ratio ") == 4
     assert (
         "tiles chosen by --annotations" in tilestream("survival", synthetic.run.path, "--model", tmp_path / "out").err
     )

@@ -126,7 +126,8 @@ class ClusterResult(ResultWithClusters):
                 )
             )
         if prefix:
-            blocks.append(Text(f"These clusters are another fit, so Cluster {prefix}0 is cluster 0 in its own files."))
+            names = f"{prefix}0, {prefix}1 and so on"
+            blocks.append(Text(f"This is another fit, so its clusters are called {names}. Its files give the numbers."))
         about = (
             f"{method} was fitted on the features of the tiles of {counted(facts['fit']['slides'], 'slide')}. The "
             "clusters are numbered from 0, starting with the largest. Look at their tiles to see what they show."

@@ -360,9 +360,9 @@ class SurvivalResult(ModelResult, ResultWithClusters):
             if min(position, len(ratios) - 1 - position) < _MAX_CLUSTERS_SHOWN // 2:
                 captions[row.cluster] = f"{name}: hazard ratio {ratio}, mean proportion {proportion}.{overlap}"
         about = (
-            f"The final model fitted its own clusters, so Cluster {prefix}0 is cluster 0 in the files of this result, "
-            "and is unrelated to cluster 0 of any other result. A hazard ratio above 1 means that patients with more "
-            "of that tissue had the event earlier. These are the typical tiles of the highest and the lowest ratio."
+            f"The final model fitted its own clusters, which are called {prefix}0, {prefix}1 and so on. Its files "
+            "give only their numbers. A hazard ratio is for 10% more of that tissue, and a ratio above 1 means an "
+            "earlier event. These are the typical tiles of the highest and the lowest ratio."
         )
         blocks: list[Block] = [Heading("Which tissue is associated with the risk"), Text(about)]
         tiles = self._typical_tiles(captions)
