@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,28 @@ os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+# Parallel runs start with these files, so that no worker is left to finish one of them alone.
+LONG_FILES = [
+    "tests/test_docs.py",
+    "tests/pretraining/test_pretrain.py",
+    "tests/embedding/test_workers.py",
+    "tests/kernels/test_tools.py",
+    "tests/analyses/clusters/test_umap.py",
+    "tests/core/test_read_only.py",
+    "tests/stream/test_resuming.py",
+]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # pytest-xdist would sort the files by their number of tests alone.
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        priority = Counter(item.path for item in items)
+        priority.update({config.rootpath / name: len(items) * rank for rank, name in enumerate(LONG_FILES[::-1], 1)})
+        items.sort(key=lambda item: -priority[item.path])
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,10 +17,11 @@ from safetensors.torch import load_file
 from torchvision.transforms import Normalize
 
 import tilestream as ts
-from tests.pretraining.test_pretrain import described, interrupt, losses, rows, torchrun
+from tests.pretraining.test_pretrain import SMALL, described, interrupt, losses, rows
 from tests.support import outlines
 from tests.support.command import tilestream
 from tests.support.files import collect
+from tests.support.ranks import on_two_ranks
 from tilestream.core.devices import CPU
 from tilestream.core.threads import run_in_threads
 from tilestream.encoders import catalogue
@@ -219,8 +220,8 @@ def test_a_finished_job_continues_into_a_new_folder(trained, six_slides, tmp_pat
 
 def test_two_ranks_accumulate_gradients_with_the_two_level_sampler(six_slides, tmp_path):
     """Twelve steps go past those that DDP takes before a CUDA graph."""
-    job = torchrun(six_slides[:2], tmp_path, *DINO, *VIT, "--accumulate", 2, "--steps", 12)
-    assert (job.communicate(timeout=300), job.returncode)[1] == 0
+    flags = *SMALL, *DINO, *VIT, "--accumulate", 2, "--steps", 12
+    assert on_two_ranks("pretrain", *six_slides[:2], "--out", tmp_path, *flags).succeeded
     metrics = rows(tmp_path / "metrics.csv")
     assert [row["slides"] for row in metrics] == ["2"] * 12
     assert max(float(row["learning_rate"]) for row in metrics) == pytest.approx(4e-3 * (16 / 1024) ** 0.5)

@@ -30,6 +30,7 @@ import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.files import collect
 from tests.support.hangs import HungFiles
+from tests.support.ranks import on_two_ranks
 from tilestream.cohorts.slide_list import SlideSource
 from tilestream.core import hung_calls
 from tilestream.core.tensor_files import read_facts, write_tensors
@@ -397,8 +398,7 @@ def torchrun(slides, out, *flags):
 def test_two_ranks_on_uneven_slides_stop_on_sigterm_and_resume_to_the_same_losses(six_slides, tmp_path, tissue):
     slides = [*six_slides[:2], write_slide(tmp_path / "small.svs", tissue[:70, :130], 1.0)]
     flags = ["--epochs", 40, "--slides-per-batch", "random", "--queue", 40]
-    whole = torchrun(slides, tmp_path / "whole", *flags)
-    assert (whole.communicate(timeout=300), whole.returncode)[1] == 0
+    assert on_two_ranks("pretrain", *slides, "--out", tmp_path / "whole", *SMALL, *flags).succeeded
     assert len(losses(tmp_path / "whole")) == 40 * 3 // 2
     assert load_file(tmp_path / "whole/training.safetensors")["model.queued"] == 60 * 2 * 8
 
@@ -408,21 +408,38 @@ def test_two_ranks_on_uneven_slides_stop_on_sigterm_and_resume_to_the_same_losse
     job.terminate()
     job.communicate(timeout=60)
     assert 2 < described(tmp_path / "parts")["step"] < 60
-    torchrun(slides, tmp_path / "parts", *flags).communicate(timeout=300)
+    assert on_two_ranks("pretrain", *slides, "--out", tmp_path / "parts", *SMALL, *flags).succeeded
     assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
     assert "2 ranks (now 1)" in pretrain(slides, tmp_path / "parts", *flags).err
     assert tilestream("embed", slides[0], "--out", tmp_path / "run", "--encoder", tmp_path / "parts").status == 0
 
 
-def test_a_slide_that_vanishes_under_two_ranks_hangs_neither(six_slides, tmp_path):
-    slides = [shutil.copy(path, tmp_path) for path in six_slides[:3]]
-    job = torchrun(slides, tmp_path / "out", "--steps", 260)
-    while job.poll() is None and not (tmp_path / "out/metrics.csv").exists():
-        time.sleep(0.01)
-    (tmp_path / "b.svs").unlink()
-    assert "b: cannot read the file" in job.communicate(timeout=300)[1]
-    assert [row["status"] for row in rows(tmp_path / "out/slides.csv")] == ["done", "failed", "done"]
-    assert described(tmp_path / "out")["step"] == 260
+LOSE_THE_SECOND_SLIDE = """
+import os, sys
+from tests.support.hangs import HungFiles
+from tilestream.core import hung_calls
+from tilestream.pretraining.job import _ViewLoader
+from tilestream.stream import random_access
+
+def metrics(self, step, original=_ViewLoader.metrics):
+    hung_calls.HUNG_SECONDS = 1  # Not before the first step, which may have to compile.
+    if (step, os.environ["RANK"]) == (1, "0"):
+        {lose}(sys.argv[3])
+    return original(self, step)
+
+_ViewLoader.metrics, random_access._MOST_STEPS_A_CHUNK = metrics, 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("lose", "message"), [("os.unlink", "b: cannot read the file"), ("HungFiles().hang", "b: reading it hangs")]
+)
+def test_a_slide_that_vanishes_or_hangs_under_two_ranks_stops_neither(six_slides, tmp_path, lose, message):
+    slides, out = [shutil.copy(path, tmp_path) for path in six_slides[:3]], tmp_path / "out"
+    prepare = LOSE_THE_SECOND_SLIDE.format(lose=lose)
+    assert message in on_two_ranks("pretrain", *slides, "--out", out, *SMALL, "--steps", 20, prepare=prepare).err
+    assert [row["status"] for row in rows(out / "slides.csv")] == ["done", "failed", "done"]
+    assert described(out)["step"] == 20
 
 
 def test_a_tag_starts_from_those_weights_with_their_normalisation(six_slides, tmp_path):
