@@ -10,6 +10,7 @@ import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.files import collect, difference
 from tests.support.http_server import HttpServer
+from tilestream.cohorts.ids import slide_name
 from tilestream.cohorts.slide_list import list_slides
 from tilestream.storage import gdc
 
@@ -72,6 +73,17 @@ def test_barcodes_join_the_patient_table(tmp_path):
     assert tilestream("split", tmp_path / "clinical.csv", *flags).status == 0
     cohort = ts.load_cohort(tmp_path / "clinical.csv", [each.id for each in list_slides(tmp_path / "m.txt")])
     assert cohort.patient_of == {name: name[:12] for name in NAMES}
+
+
+def test_a_table_names_a_slide_by_the_id_that_its_url_gives():
+    cells = {
+        "https://example.org/get?id=7&token=hunter2#name=a.svs": "a",
+        "https://example.org/b%20c.ndpi?Signature=hunter2": "b c",
+        f"s3://bucket/{IDS[0]}/*": IDS[0],
+        f"s3://bucket/{IDS[1]}/{IDS[2]}.dcm": IDS[1],
+        "slides/d.ome.zarr/": "d",
+    }
+    assert {cell: slide_name(cell) for cell in cells} == cells
 
 
 def test_a_run_lists_other_files_keeps_no_token_and_resumes_with_a_request_a_slide(

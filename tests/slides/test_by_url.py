@@ -2,9 +2,11 @@
 
 import json
 import time
+from dataclasses import replace
 
 import numpy as np
 import openslide
+import pandas as pd
 import pytest
 from pydicom import Dataset, uid
 
@@ -165,6 +167,9 @@ def test_series_in_a_bucket(s3, tmp_path, tissue):
     (manifest := tmp_path / "idc.s5cmd").write_text("\r\n".join(lines), "utf-8-sig")
     found, gone = list_slides(manifest)
     assert found == sources[1] and "there is no slide under s3://slides/idc/gone/" in gone.refusal
+
+    table = pd.DataFrame({"path": [f"s3://slides/idc/{names[0]}/", f"{prefix}/*"], "patient_id": ["P1", "P2"]})
+    assert list_slides(table) == [replace(sources[n], patient_id=f"P{n + 1}") for n in (0, 1)]
 
     record = ts.tile(prefix, tmp_path / "run", **SMALL).record(names[1])
     with s3.counted() as resuming:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..slides.files import without_extension, without_scene
-from ..storage.urls import locate
+from ..slides.files import slide_id as id_of_path, without_extension, without_scene
+from ..storage.urls import Url, locate
 
 _UNDECODED_BYTES = re.compile("[\udc80-\udcff]+")
 
@@ -68,9 +68,10 @@ def read_barcode(name: str) -> Barcode:
 
 def slide_name(cell: str) -> str:
     """A slide's id, from an id, a file name, a path or a URL."""
-    if "://" in cell:
-        cell = str(locate(cell))
-    name = without_extension(cell.removesuffix(".h5").removesuffix(".pt"))
+    plain = cell.removesuffix(".h5").removesuffix(".pt")
+    if "://" in cell and isinstance(url := locate(plain.removesuffix("*")), Url):
+        return id_of_path(url)
+    name = without_extension(re.sub(r"(?i)(?<=\.zarr)[/\\]$", "", plain))
     # Without an extension, a slash is part of an accession number such as H1000/18.
     return name if name == cell else name.replace("\\", "/").rpartition("/")[2]
 

@@ -51,8 +51,8 @@ def s5cmd_urls(path: Path) -> list[Url] | None:
         return None
     urls = []
     for number, command in commands:
-        source = re.sub(r"/\*$", "/", command[1]) if command else ""
-        if "*" in source or not isinstance(url := locate(source), Url):
+        source = command[1] if command else ""
+        if "*" in source.removesuffix("/*") or not isinstance(url := locate(source), Url):
             raise InputError(f"{path}, line {number} is not of the form `cp s3://BUCKET/SERIES/* .`; correct it")
         urls.append(url)
     return urls

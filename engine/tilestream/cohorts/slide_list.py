@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import cast
 
 from ..core.errors import InputError, SlideError
 from ..core.parsing import parse_number
@@ -93,7 +94,7 @@ def list_slides(slides: Slides) -> list[SlideSource]:
             key = source.id, real_name(source.path)
             by_file[key] = _merged(by_file.get(key, source), source)
     if not by_file:
-        names = ", ".join("the DataFrame" if is_frame(item) else str(locate(item)) for item in items)
+        names = ", ".join("the DataFrame" if is_frame(item) else str(locate(cast(Location, item))) for item in items)
         raise InputError(f"no slides in {names or 'an empty list'}; give slide files, folders or a table")
     return _mark_clashes(_prefer_converted_copies(list(by_file.values())))
 
@@ -190,11 +191,12 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
 
 
 def _from_url(url: Url) -> list[SlideSource]:
+    url = url.folder if url.key.endswith("/*") else url  # This is how the Imaging Data Commons names a series.
     return [SlideSource(each, is_from_prefix=each != url) for each in _search_url(url)]
 
 
 def _from_manifest_line(url: Url) -> list[SlideSource]:
-    """The slides of one line of a manifest. A line that gives none is listed with the reason."""
+    """The slides of one line of a manifest or a table. A line that gives none is listed with the reason."""
     try:
         found = _from_url(url)
     except StoreError as error:
@@ -202,7 +204,19 @@ def _from_manifest_line(url: Url) -> list[SlideSource]:
     return found or [SlideSource(url, refusal=f"there is no slide under {url}; check the URL")]
 
 
-def _from_table(source: TableLike) -> Iterator[SlideSource]:
+def _from_table(table: TableLike) -> Iterator[SlideSource]:
+    """A row may name a prefix in a bucket, such as that of a DICOM series."""
+    rows = list(_table_rows(table))
+    urls = (row.path for row in rows if isinstance(row.path, Url))
+    prefixes = [url for url in urls if url.can_list and url.key.endswith(("/", "/*"))]
+    found: dict[Location, list[SlideSource]] = dict(
+        zip(prefixes, map_together(_from_manifest_line, prefixes), strict=True)
+    )
+    for row in rows:
+        yield from (replace(each, mpp=row.mpp, patient_id=row.patient_id) for each in found.get(row.path, [row]))
+
+
+def _table_rows(source: TableLike) -> Iterator[SlideSource]:
     table = _read_slide_table(source)
     if "path" not in table.columns:
         yield from (SlideSource(url, refusal=refusal) for url, refusal in gdc_files(table))
