@@ -3,8 +3,8 @@
 import os
 import threading
 import unicodedata
+from pathlib import Path
 
-import fsspec
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,28 +12,26 @@ from pydicom import uid
 
 import tilestream as ts
 from tests.cohorts.test_slide_list import touch
+from tests.storage.test_remote import _server, s3  # noqa: F401
 from tests.support.dicom import write_instance
 from tests.support.files import reduced, write_tiff
+from tests.support.formats import errors
+from tests.support.ome_zarr import write_zarr
 from tilestream.cohorts import slide_list
 from tilestream.cohorts.slide_list import list_slides
-from tilestream.diagnostics.inspect import inspect_slide
 from tilestream.runs.pixels import RunPixels
 from tilestream.slides.fingerprint import Fingerprint
-from tilestream.storage import urls
 
-NAMED = {"a.vsi": "Olympus VSI", "b.isyntax": "iSyntax", "c.KFB": "KFB", "d.ome.zarr": "OME-Zarr"}
+NAMED = {"c.KFB": "KFB"}
 NAMED |= {f"e.{name.lower()}": name for name in ("IMS", "VMIC", "ZIF", "IBL", "CSP")}
 NAMED |= {"e.jpx": "(JPX)", "e.svs.gz": "gzip"}
 
 
-def errors(slides):
-    return {source.id: inspect_slide(source)["error"] for source in list_slides(slides)}
-
-
 def write_unsupported(folder, tissue):
-    touch(folder, "_a_/stack1/frame_t.ets", "d.ome.zarr/0/0.0", "d.ome.zarr/preview.png", "features.zarr/0/0")
+    touch(folder, "_a_/stack1/frame_t.ets", "features.zarr/0/0")
+    touch(write_zarr(folder / "d.ome.zarr", tissue[:64, :64]), "preview.png")
     Image.fromarray(tissue).save(folder / "a.vsi", "TIFF")
-    for name in {*NAMED, "counts.tsv.gz"} - {"a.vsi", "d.ome.zarr"}:
+    for name in (*NAMED, "counts.tsv.gz"):
         (folder / name).write_bytes(bytes(range(200)))
 
 
@@ -41,29 +39,27 @@ def test_formats_that_are_not_read_fail_by_name_and_leave_their_converted_copies
     write_unsupported(tmp_path, tissue)
     write_tiff(tmp_path / "a.ome.tif", tissue)
     found = errors(tmp_path)
-    assert found.pop("a") is None
+    assert found.pop("a") is found.pop("d") is None and "is read instead" in found.pop("a.vsi")
     assert found.keys() == NAMED.keys()
     assert all(f"{name} format is not supported; " in found[file] for file, name in NAMED.items())
     assert all(Fingerprint.of(source.path).content for source in list_slides(tmp_path))
-    assert "OME-Zarr" in errors(tmp_path / "d.ome.zarr")["d.ome.zarr"]
 
 
-def test_a_prefix_is_searched_like_a_folder(tmp_path, tissue, monkeypatch):
+def test_a_prefix_is_searched_like_a_folder(tmp_path, tissue, s3):  # noqa: F811
     write_unsupported(tmp_path, tissue)
     write_instance(tmp_path / "DCM_0", tissue)
-    store = fsspec.filesystem("memory")
-    monkeypatch.setattr(store, "store", {})
-    store.put(f"{tmp_path}/", "/bucket/", recursive=True)
-    monkeypatch.setattr(urls, "_store", lambda _: store)
-    found = errors("gs://bucket/")
-    assert found.keys() == {*NAMED, "DCM_0"}
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        s3.put(f"search/{file.relative_to(tmp_path)}", file)
+    found = errors("s3://slides/search/")
+    assert found.pop("d") is found.pop("search") is None and "download this slide" in found.pop("a")
+    assert found.keys() == NAMED.keys()
     assert all(name in found[file] for file, name in NAMED.items())
 
 
 def test_zarr_is_a_slide_only_if_it_is_ome_zarr(tmp_path):
     touch(tmp_path, "a.zarr/.zattrs", "b.zarr/.zattrs", "c.avs")
     (tmp_path / "a.zarr" / ".zattrs").write_text('{"multiscales": []}')
-    assert list(errors(tmp_path)) == ["a.zarr", "c"]
+    assert list(errors(tmp_path)) == ["a", "c"]
 
 
 def test_the_pictures_of_a_vms_slide_are_not_slides(tmp_path):
@@ -75,15 +71,15 @@ def test_the_pictures_of_a_vms_slide_are_not_slides(tmp_path):
 def test_the_preview_in_a_real_vsi_never_opens(tmp_path, real_data, reader):
     path = real_data / "awkward" / "vsi-ets-test-jpg2k.vsi"
     (tmp_path / "renamed.tif").write_bytes(path.read_bytes())
-    for file, cause in ((path, "VSI.*16-bit"), (tmp_path / "renamed.tif", "VSI")):
-        with pytest.raises(ts.SlideError, match=cause):
+    for file in (path, tmp_path / "renamed.tif"):
+        with pytest.raises(ts.SlideError, match="Olympus VSI"):
             ts.open_slide(file, reader=reader)
 
 
 def test_every_real_awkward_file_is_accounted_for(real_data):
     found = errors(real_data / "awkward")
     failed = {name: error for name, error in found.items() if error}
-    assert failed.keys() == {"orientation-6", "vsi-ets-test-jpg2k.vsi"}
+    assert failed.keys() == {"orientation-6", "vsi-ets-test-jpg2k"}
     assert all("not supported" in error and "damaged" not in error for error in failed.values())
     assert found.keys() - failed.keys() == {
         *("bioformats-jpeg2000", "bioformats-planar-jpeg", "dicom-no-extension", "grey-alpha-jpeg", "jpeg-ls"),

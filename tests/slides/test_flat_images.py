@@ -121,8 +121,8 @@ def test_the_parts_of_a_slide_divide_one_budget_for_the_fingerprint(tmp_path, pi
     for number in range(25):
         with (tmp_path / "a" / f"Data{number:04}.dat").open("wb") as part:
             part.truncate(20 << 20)
-    spans, read_spans = [], fingerprint.read_spans
-    monkeypatch.setattr(fingerprint, "read_spans", lambda *each, gap: spans.extend(each[1]) or read_spans(*each))
+    spans, read_parts = [], fingerprint.read_parts
+    monkeypatch.setattr(fingerprint, "read_parts", lambda *each: spans.extend(each[1]) or read_parts(*each))
     before = structure_fingerprint(slide, 0)
     assert sum(stop - start for start, stop in spans) <= 8 << 20
     with (tmp_path / "a" / "Data0024.dat").open("r+b") as part:

@@ -22,7 +22,8 @@ Block = tuple[int, int]
 """The key of a file, and the number of a block in it."""
 Wanted = tuple[Url, int | None, int | None]
 """An object, and the start and stop of a slice of it."""
-Source, Answer = TypeVar("Source"), TypeVar("Answer")
+Source = TypeVar("Source")
+Answer = TypeVar("Answer")
 
 _LENGTH_BYTES = 8
 

@@ -211,7 +211,7 @@ class CziReader(Reader):
         )
 
     def unscanned(self, level: int, tiles: Indices) -> BoolArray:
-        return ~_overlaps(self._tile_boxes(level, tiles), self._boxes[0]).any(axis=1)
+        return np.logical_not(_overlaps(self._tile_boxes(level, tiles), self._boxes[0]).any(axis=1))
 
     def decoder(self, level: int, tiles: Indices) -> Decoder:
         if fault := self._file.fault():

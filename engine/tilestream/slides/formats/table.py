@@ -17,7 +17,8 @@ from ...storage.indexed_file import IndexedFile
 from ...storage.urls import Location, Url
 from ..reader import OpenRequest, Reader
 from ..settings import ReaderName
-from .dicom.series import first_instance, only_series, series_of
+from .dicom.remote import first_instance
+from .dicom.series import only_series, series_of
 from .headers import opened_as_is
 from .ome_zarr.store import is_store
 from .remote_vendor import remote_vendor

@@ -36,7 +36,7 @@ from ..openslide import OpenSlideReader
 from ..tiff.pyramid import check_extent
 from ..unsupported import CONVERT
 from .remote import map_together
-from .series import listed_instances, read_header, series_files, series_in, series_of
+from .series import listed_instances, named_instances, read_header, series_files, series_in, series_of
 
 FrameCodec = Codec | Literal["jpegls"]
 
@@ -408,7 +408,7 @@ def _levels_of_series(request: OpenRequest) -> list[Instance]:
         raise damaged(path, "it names no series")
     if not isinstance(path, Url):
         return [each for file in series_files(path) if series_of(file) == series and (each := read_level(file, series))]
-    sources: list[Location | IndexedFile] = [*path.parts] or [request.file]
+    sources: list[Location | IndexedFile] = [*named_instances(path)] or [request.file]
     if path.can_list and not path.parts:
         sources += [file for file in listed_instances(path.folder) if file.path.name != path.name]
     found = [each for each in map_together(partial(read_level, series=series), sources) if each]

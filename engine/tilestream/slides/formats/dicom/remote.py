@@ -11,7 +11,8 @@ from ....storage.urls import Url
 from ..headers import opened_as_is
 from .series import is_idc_instance, listed_urls, series_in
 
-Item, Answer = TypeVar("Item"), TypeVar("Answer")
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 
 def map_together(function: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
@@ -43,11 +44,21 @@ def series_by_instance(urls: Collection[Url], folders: Collection[Url]) -> dict[
             groups[url.folder, uid].append(url)
         elif uid:
             faults[url.folder] = f"{url.name} may be part of this DICOM series, and cannot be read: {uid}"
-    series = {}
+    series = dict[Url, RemoteSeries]()
     for (folder, uid), own in groups.items():
         url = own[0] if not uid and folder.can_list else replace(own[0], parts=tuple(own))
         series |= dict.fromkeys(own, RemoteSeries(url, faults.get(folder, "")))
     return series
+
+
+def first_instance(folder: Url) -> Url:
+    """The URL of the only series directly under a prefix."""
+    found = {*series_by_instance(listed_urls(folder), ()).values()}
+    if len(found) != 1:
+        raise SlideError("it is a prefix, and not that of one DICOM series; name an object in it")
+    if (series := found.pop()).fault:
+        raise SlideError(series.fault)
+    return series.url
 
 
 def _listing_or_error(folder: Url) -> list[Url] | SlideError:

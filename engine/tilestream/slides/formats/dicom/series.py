@@ -86,29 +86,22 @@ def listed_urls(folder: Url) -> list[Url]:
     return [file.path for file in listed_instances(folder) if isinstance(file.path, Url)]
 
 
-def first_instance(folder: Url) -> Url:
-    """The URL of the only series directly under a prefix."""
-    from .remote import series_by_instance  # which imports this module
-
-    found = {*series_by_instance(listed_urls(folder), ()).values()}
-    if len(found) != 1:
-        raise SlideError("it is a prefix, and not that of one DICOM series; name an object in it")
-    if (series := found.pop()).fault:
-        raise SlideError(series.fault)
-    return series.url
+def named_instances(url: Url) -> list[Url]:
+    """The objects that the URL itself names as its parts."""
+    return cast(list[Url], [*url.parts])
 
 
 def remote_instances(url: Url) -> list[Url]:
     """The objects of a series as `list_slides` names it. It is empty for any other URL."""
     if url.parts or not (url.can_list and is_idc_instance(url)):
-        return list(url.parts)
+        return named_instances(url)
     return listed_urls(url.folder)
 
 
 def series_version(url: Url) -> str:
     """A hash of the sizes and dates of a series' objects. It is empty for any other URL."""
     is_listed = not url.parts and url.can_list and is_idc_instance(url)
-    files = listed_instances(url.folder) if is_listed else map(IndexedFile.of, url.parts)
+    files = listed_instances(url.folder) if is_listed else map(IndexedFile.of, named_instances(url))
     versions = sorted((file.size, file.modified_ns) for file in files)
     return hashlib.sha256(str(versions).encode()).hexdigest()[:32] if versions else ""
 

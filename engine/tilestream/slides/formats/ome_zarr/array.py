@@ -35,7 +35,7 @@ _ABSENT = 2**64 - 1
 _CACHED_INDEX_BYTES = 16 << 20
 
 
-def _decode_blosc(data: bytes, out: Pixels) -> Any:
+def _decode_blosc(data: bytes, out: Any) -> Any:
     if len(data) < _BLOSC_LENGTH.size or _BLOSC_LENGTH.unpack_from(data)[0] != len(data):
         raise ValueError("the chunk is truncated")
     return imagecodecs.blosc_decode(data, numthreads=1, out=out)
@@ -114,8 +114,8 @@ class ChunkedArray:
         files, size = list(map(self._file, chunks)), 16 * math.prod(self._per_shard) + self._index_checksum_bytes
         indexes = dict(self._indexes)
         new = sorted({*files} - indexes.keys())
-        span = (0, size) if self._index_is_first else (-size, None)
-        for file, data in zip(new, read_parts(self._store, [(file, *span) for file in new]), strict=True):
+        start, stop = (0, size) if self._index_is_first else (-size, None)
+        for file, data in zip(new, read_parts(self._store, [(file, start, stop) for file in new]), strict=True):
             indexes[file] = None if data is None else self._parse_index(file, data)
         self._indexes = indexes if len(indexes) * size < _CACHED_INDEX_BYTES else {}
 
@@ -144,7 +144,9 @@ class ChunkedArray:
 
     def _read_codecs(self, codecs: list[Any], is_in_shard: bool = False) -> str:
         """Note how the chunks of Zarr 3 are stored, and return the name of their compressor."""
-        steps = [(each, {}) if isinstance(each, str) else (each["name"], each.get("configuration")) for each in codecs]
+        steps: list[tuple[str, Any]] = [
+            (each, {}) if isinstance(each, str) else (each["name"], each.get("configuration")) for each in codecs
+        ]
         if [name for name, _ in steps] == ["sharding_indexed"] and not is_in_shard:
             sharding = steps[0][1]
             first, *rest = sharding["index_codecs"]

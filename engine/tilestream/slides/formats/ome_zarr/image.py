@@ -113,9 +113,9 @@ class ZarrImage(Image):
         # Writers move a level by up to half a pixel, because a translation gives the centre of the first pixel.
         if (abs(dataset.translation - base.translation) > dataset.scale).any():
             return 0
-        if base.scale.all() and (stated := float((dataset.scale / base.scale).mean())):
-            if (abs(full / stated - size) <= np.maximum(1, _SCALE_TOLERANCE * size)).all():
-                return stated
+        stated = float((dataset.scale / base.scale).mean()) if base.scale.all() else 0
+        if stated and (abs(full / stated - size) <= np.maximum(1, _SCALE_TOLERANCE * size)).all():
+            return stated
         # bioformats2raw has stated factors of 2 for pyramids that it copied, whatever their true factors were.
         ratio = float(full.max() / size.max())
         return next((each for each in (max(1.0, round(ratio, 0)), ratio) if (abs(full / each - size) <= 1).all()), 0)
@@ -131,7 +131,7 @@ def read_images(store: Location) -> list[ZarrImage]:
     if "plate" in root or "well" in root:
         raise SlideError("an OME-Zarr plate or well is not supported; export each image as a slide of its own")
     if "multiscales" in root:
-        groups, described = {"": root}, []
+        groups, described = {"": root}, list[Element]()
     elif "bioformats2raw.layout" in root:
         groups, described = _read_series(store, version)
     else:

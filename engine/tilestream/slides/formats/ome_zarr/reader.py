@@ -114,9 +114,9 @@ class ZarrReader(Reader):
                 index[axes.channel] = channel % array.chunk_shape[axes.channel]
             plane = decoded[chunk][tuple(index)]
             planes.append(plane.T if axes.x < axes.y else plane)
-        if self._order == [0, 1, 2] and len(decoded) == 1 and planes[0].strides == out.strides[:2]:
-            if planes[1].ctypes.data == planes[0].ctypes.data + 1:  # The colours are interleaved already.
-                return np.lib.stride_tricks.as_strided(planes[0], out.shape, out.strides)
+        is_one_rgb_chunk = self._order == [0, 1, 2] and len(decoded) == 1 and planes[0].strides == out.strides[:2]
+        if is_one_rgb_chunk and planes[1].ctypes.data == planes[0].ctypes.data + 1:  # It is interleaved already.
+            return np.lib.stride_tricks.as_strided(planes[0], out.shape, out.strides)
         return np.asarray(cv2.merge(planes * (3 // len(planes)), out))
 
     def _images(self, level: int, tiles: Indices, stored: list[_Stored]) -> Iterator[Pixels | None]:
@@ -161,6 +161,6 @@ class ZarrReader(Reader):
         return [
             tile
             for tile, (box, own) in under.items()
-            if sum(tissue_pixels(each, *box) for each in own.flat)
+            if sum(tissue_pixels(each, *box) for each in own.ravel().tolist())
             > _LEAST_TISSUE * (box[2] - box[0]) * (box[3] - box[1])
         ]
