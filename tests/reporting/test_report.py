@@ -145,11 +145,11 @@ def test_every_mask_is_shown_or_the_page_says_how_many_are_not(tmp_path, monkeyp
         Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8)).save(made.path / f"masks/{slide_id}.jpg")
     made.decide([f"s{n}" for n in range(120, 130)], "rejected")
     whole = page_of(made, tmp_path)
-    assert len(masks_in(whole)) == 130 and "masks are shown" not in whole and "Not shown" not in whole
+    assert len(masks_in(whole)) == 130 and "--masks" not in whole and "Not shown" not in whole
 
     few = page_of(made, tmp_path, "--masks", 12)
-    assert "Only 12 of the 130 masks are shown" in few and "s129: rejected" in masks_in(few)
-    assert "Only 0 of the 130 masks are shown" in page_of(made, tmp_path, "--masks", 0)
+    assert "leaves out 118 of the 130 masks" in few and "s129: rejected" in masks_in(few)
+    assert "leaves out 130 of the 130 masks" in page_of(made, tmp_path, "--masks", 0)
 
     monkeypatch.setattr("tilestream.reporting.report.MOST_BYTES", limit := len(whole) // 2)
     full = page_of(made, tmp_path)

@@ -66,7 +66,7 @@ def section(pixels: RunPixels, most_masks: int) -> Section:
     if rejected:
         caption = "Rejected slides. The run's decisions.json lists all of them."
         blocks.append(TableBlock(("Slide", "Comment"), list(rejected.items()), caption, _MOST_SLIDES_TO_CHECK))
-    reasons = to_check | {slide_id: [] for slide_id in done if slide_id not in flagged}
+    reasons = to_check | {slide_id: list[str]() for slide_id in done if slide_id not in flagged}
     for slide_id in rejected:
         reasons[slide_id] = ["rejected", *reasons[slide_id]]
     blocks += _masks(run, dict(sorted(reasons.items(), key=lambda item: not item[1])), most_masks)
@@ -147,7 +147,8 @@ def _masks(run: Run, reasons: dict[str, list[str]], most: int) -> Iterator[Block
         Picture(files[slide_id], _caption(slide_id, reasons), _MASK_WIDTH, most_pixels)
         for slide_id, most_pixels in zip(shown, sides, strict=False)
     ]
-    limit = f"Only {len(shown):,} of the {len(files):,} masks are shown (--masks). " if len(shown) < len(files) else ""
+    beyond = len(files) - len(shown)
+    limit = f"The limit of --masks leaves out {beyond:,} of the {len(files):,} masks. " if beyond else ""
     yield Heading("Tissue found")
     yield Text(
         f"{limit}Flagged and rejected slides come first. Tissue is outlined in green, pen ink in orange, and the tiles "
