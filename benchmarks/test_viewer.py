@@ -151,3 +151,15 @@ def test_slide_page(benchmark, report, large_slide, overlay):
             assert page.evaluate("[...document.querySelectorAll('.leaflet-tile')].every(image => image.naturalWidth)")
             report(f"seconds at zoom {zoom}", seconds[zoom], f"server's CPU: {cpu[zoom]:.2f}")
         report("seconds for a screen, slowest zoom", max(seconds.values()), "under 0.5")
+
+
+def test_memory_in_a_long_review(benchmark, report, large_slide):
+    def review(page, url):
+        for number in range(2 if SMALL else 60):
+            query = (
+                f"id=large&show=focus:0.5&at={4000 + SIDE * number // 70},{SIDE // 2},{-(number % 6)}&tile=3840,3840"
+            )
+            seconds_to_open(page, url.replace("/?", f"/slide?{query}&"), ".similar-tiles img")
+
+    with viewing(large_slide, report) as viewer:
+        benchmark.pedantic(review, (viewer.page, viewer.url))

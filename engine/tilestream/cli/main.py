@@ -34,8 +34,9 @@ class _Commands(click.Group):
         except KeyboardInterrupt:  # Click would end with 1, which means that some slides failed.
             ctx.exit(128 + signal.SIGINT)
         except click.UsageError as error:  # It quotes the arguments, which may be signed URLs.
-            error.message = redact(error.message)
-            raise
+            if (message := error.format_message()) == redact(message):
+                raise
+            raise click.UsageError(redact(message), error.ctx) from None
 
 
 @click.group(cls=_Commands, context_settings={"max_content_width": 120})

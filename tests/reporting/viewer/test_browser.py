@@ -130,8 +130,13 @@ def test_the_next_slide_follows_the_tables_filter_and_order(page, url, client, a
     press(page, "u")
     wait_for_slide(page, positive[-1])
     assert decisions(analysed.run) == {}
+    press(page, "n")
+    wait_for_slide(page, positive[-2])
     press(page, "Escape")
     expect(page.locator("[row-index='1'] [col-id=id]")).to_have_text(positive[-2])
+    expect(page.locator(".preview .title")).to_have_text(positive[-2])
+    press(page, "ArrowDown")
+    expect(page.locator(".preview .title")).to_have_text(positive[-3])
 
 
 def test_a_link_restores_the_view_and_a_click_finds_the_tile_under_it(page, url, analysed, tmp_path):

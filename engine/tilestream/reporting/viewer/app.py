@@ -14,7 +14,7 @@ from .cohort_page import cohort_page
 from .routes import router
 from .slide_page import slide_page
 
-_SECONDS_TO_READ_A_RUN, _SECONDS_TO_RECONNECT = 600, 30
+_SECONDS_TO_READ_A_RUN, _SECONDS_TO_RECONNECT = 600, 15
 
 
 @cache

@@ -57,7 +57,7 @@ def find_annotations(config: ViewConfig, run: Run, results: list[Result], notes:
         ):
             notes.append("The annotations that were used cannot be found; give their folder as --annotations.")
         return None
-    frame = frames.get(folder) or run.info["settings"].get("frame") or "auto"
+    frame: Frame = frames.get(folder) or run.info["settings"].get("frame") or "auto"
     return AnnotationFolder(SlideFiles(folder, ANNOTATION_EXTENSIONS, "annotation"), frame)
 
 

@@ -22,7 +22,7 @@ class SlideMap:
         self._layers: dict[str, Any] = {}
         self._frame: Any = None
         width, height = view.size
-        self._bounds = [[-height, 0], [0, width]]
+        self._bounds: list[list[float]] = [[-height, 0], [0, width]]
         self._zooms = {"minZoom": min_zoom(view.size), "maxZoom": MAX_ZOOM}
         with box("map") as self._container:
             self._map = ui.leaflet(zoom=0)

@@ -50,6 +50,7 @@ async def slide_page(request: Request) -> None:
         verdict = await viewed.review.verdict(view.record["slide_id"])
     except (InputError, OSError) as error:
         return message_page(error, 500 if state.slide in viewed.snapshot.records else 404)
+    ui.context.client.on_delete(lambda: viewed.page_closed(view))
     SlidePage(viewed.review, view, state, verdict)
 
 

@@ -1,5 +1,6 @@
 """What one viewer keeps in memory about its run."""
 
+import gc
 import threading
 from contextlib import AbstractContextManager, nullcontext
 
@@ -15,6 +16,7 @@ from .snapshot import Snapshot
 SCOPE_KEY = "tilestream.run"
 
 _OPEN_SLIDES, _CACHED_BYTES = 3, 128 << 20
+_TILES_BETWEEN_COLLECTIONS = 400_000
 
 
 class ViewedRun:
@@ -23,6 +25,7 @@ class ViewedRun:
         self.review = Review(self.snapshot.run)
         self._views, self._pictures = LruCache[SlideView](_OPEN_SLIDES), LruCache[bytes](_CACHED_BYTES, len)
         self._refreshing, self._opening = threading.Lock(), threading.Lock()
+        self._tiles_of_closed_pages = 0
 
     @staticmethod
     def of(request: Request) -> "ViewedRun":
@@ -39,6 +42,13 @@ class ViewedRun:
     def open_slide(self, shown_id: str) -> SlideView:
         """Read the slide and its overlays as they are now, for a page that is being opened."""
         return self._views.put(shown_id, SlideView(self.refresh(shown_id), shown_id, self._pictures))
+
+    def page_closed(self, view: SlideView) -> None:
+        """A page's elements form reference cycles, and Python collects those by their number and not by their size."""
+        self._tiles_of_closed_pages += len(view.coords)
+        if self._tiles_of_closed_pages >= _TILES_BETWEEN_COLLECTIONS:
+            self._tiles_of_closed_pages = 0
+            gc.collect()
 
     def slide_file(self, shown_id: str) -> AbstractContextManager[Slide]:
         """Opening a large slide takes longer than reading a tile, so the one that a page has opened is used."""
