@@ -321,16 +321,20 @@ def ray_address(monkeypatch, tmp_path):
 
 def test_on_ray_a_killed_worker_loses_nothing(embed, expected, six_slides, tmp_path, models, ray_address, monkeypatch):
     (log := Path(f"{models}.log")).touch()
-    receive, killed = handles.RayHandle.receive, []
+    from ray._private.state import jobs
+
+    receive, killed, commands = handles.RayHandle.receive, [], []
 
     def kill_once(self):
         if not killed and len(pids := log.read_text().split()) > 25:
             os.kill(int(pids[-1]), signal.SIGKILL), killed.append(pids[-1])
+            commands.extend(job["Entrypoint"] for job in jobs())
         return receive(self)
 
     monkeypatch.setattr(handles.RayHandle, "receive", kill_once)
     result = embed(six_slides, "--ray", ray_address, "--workers", 2)
     assert result.status == 0 and killed and "a worker crashed" in result.err
+    assert commands == ["tilestream"], "a command line may hold signed URLs"
     assert_same(tmp_path / "run", expected)
 
 

@@ -1,6 +1,7 @@
 """The entry point of a worker process. It ends when its supervisor closes the connection or dies."""
 
 import ctypes
+import gc
 import logging
 import os
 import signal
@@ -32,6 +33,7 @@ if __name__ == "__main__":
     if sys.platform == "linux":  # An orphan must free its GPU, even if it hangs while holding the GIL.
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    gc.set_threshold(10_000)  # The collector would otherwise visit the libraries' objects many times as they load.
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
     # Python would wait for threads that may be stuck in a read.

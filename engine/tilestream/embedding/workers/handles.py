@@ -102,13 +102,17 @@ class RayCluster:
     """A connection to Ray. `slots` has `workers_per_device` entries for each GPU or, without GPUs, for each node."""
 
     def __init__(self, address: str, device: str, workers_per_device: int) -> None:
+        from unittest.mock import patch
+
         try:
             import ray
         except ImportError as error:
             raise InputError("--ray needs Ray; install tilestream[ray]") from error
         self._was_initialised = ray.is_initialized()
         try:
-            ray.init(address, logging_level="error", ignore_reinit_error=True)
+            # Ray would show the command line, with its signed URLs, to every user of the cluster. It has no option.
+            with patch("ray._private.utils.get_entrypoint_name", lambda: "tilestream", create=True):
+                ray.init(address, logging_level="error", ignore_reinit_error=True)
         except Exception as error:
             raise InputError(f"cannot reach Ray at {address} ({one_line(error)}); check `ray status`") from error
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
