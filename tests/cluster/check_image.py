@@ -14,7 +14,7 @@ from tests.cluster.conftest import require
 from tests.cluster.dockerfile import Image, bootstrap
 from tests.cluster.results import EMBED, ENCODER, PRETRAIN, saved_step
 
-_GIGABYTES = 12
+_GIGABYTES = 25  # Without metadata files, a package mirror makes pip download several versions of PyTorch.
 
 
 @pytest.fixture(scope="module")

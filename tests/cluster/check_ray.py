@@ -39,3 +39,22 @@ def test_embedding_finishes_on_the_node_that_survives(nodes, folder, slides, loc
     assert processed(output) == list(local_run.slides.slide_id)
     assert_same_run(folder / "run", local_run)
     assert head.count_unroutable() == 0
+
+
+def test_a_job_that_loses_the_head_ends_and_resumes_without_ray(nodes, folder, slides, local_run):
+    head, other = nodes
+    command = ["tilestream", "embed", slides, "--out", "run", *EMBED]
+    on_ray = [*command, "--ray", start_ray(head, other)]
+    assert "error: cannot reach Ray" in other.run(*on_ray, status=2, RAY_AUTH_TOKEN="mistyped")
+
+    (folder / "hold").touch()
+    job = other.start(*on_ray)
+    wait_until(lambda: len(list(folder.glob("held-on-*"))) == 2, "both nodes have embedded slides", job)
+    head.kill()
+    first = job.finish(status=1)  # Ray itself ends the process.
+    assert "Failed to connect to GCS" in first and "Traceback" not in first
+    (folder / "hold").unlink()
+
+    assert processed(first + other.run(*command)) == list(local_run.slides.slide_id)
+    assert_same_run(folder / "run", local_run)
+    assert other.count_unroutable() == 0

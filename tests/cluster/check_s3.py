@@ -10,7 +10,7 @@ import tilestream as ts
 from tests.cluster.conftest import require
 from tests.cluster.nodes import wait_until
 from tests.cluster.results import EMBED, PRETRAIN, assert_same_run, assert_same_training, processed
-from tests.support.dicom import write_idc_series
+from tests.support.dicom import write_series
 from tests.support.ndpi import write_ndpi
 from tests.support.ome_zarr import write_zarr
 
@@ -53,7 +53,7 @@ def test_each_format_gives_the_features_of_its_local_file_and_is_not_embedded_tw
     (cohort := folder / "upload/cohort 1").mkdir(parents=True)
     shutil.copy(slides / "a.svs", cohort / "é + 50%.svs")
     write_ndpi(cohort / "hamamatsu.ndpi", tissue[:640, :768])
-    write_idc_series(cohort, tissue)
+    write_series(cohort / "case-A", tissue, name="DCM_")
     write_zarr(cohort / "ngff4.ome.zarr", tissue[::-1])
     write_zarr(cohort / "ngff5.ome.zarr", tissue[:, ::-1], version=3)
     (signed,) = bucket.upload(cohort.parent)

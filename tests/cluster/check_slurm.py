@@ -106,7 +106,7 @@ def slurm(nodes, folder, image):
     return Slurm(nodes, folder)
 
 
-def test_an_array_stops_before_its_time_limit_and_a_second_one_finishes_the_run(slurm, folder, slides, local_run):
+def test_embedding_stops_before_its_time_limit_and_a_second_job_finishes_the_run(slurm, folder, slides, local_run):
     script, run = [DOCKER / "embed.sbatch", slides, "run", *EMBED], folder / "run"
     endings, output = slurm.finish(slurm.submit("--array=1-2", *script))
     assert endings == [("FAILED", 2)] * 2 and "use --array=0-N" in output and not run.exists()

@@ -101,7 +101,7 @@ class _Heartbeat:
     """
 
     def __enter__(self) -> None:
-        self._group = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
+        self._group: Any = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
         self._ending, self._failed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True, name="tilestream-heartbeat")
         self._thread.start()
@@ -128,6 +128,7 @@ class _Heartbeat:
         if self._failed.is_set():
             return False
         exchange = distributed.all_reduce(working, group=self._group, async_op=True)
+        assert exchange
         # Counting the polls keeps a pause of the whole job from being taken for silence.
         for _ in range(round(_SILENT_SECONDS / _POLL_SECONDS)):
             if exchange.is_completed():
