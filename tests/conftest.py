@@ -90,6 +90,14 @@ def _plans_stay_out_of_the_home_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _writes_do_not_wait_for_the_disk():
+    """Only a power cut would show the difference. A closed file is still an error."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
 def torch_device(request):
     return _device(request.param).memory
