@@ -15,6 +15,7 @@ import pytest
 import tilestream as ts
 from tests.support.command import tilestream
 from tests.support.outlines import feature, ring, write
+from tilestream.demo.job import SHAPE_SEED
 from tilestream.demo.synthetic_tissue import section
 from tilestream.runs.results.reader import Result
 
@@ -86,7 +87,7 @@ def test_the_demo_shows_a_rejected_slide_and_predicts_new_ones(after_demo):
 def test_no_cluster_of_the_demo_is_only_the_edge_of_the_tissue(after_demo):
     tiles = []
     for number in range(1, 21):
-        tissue = section(1536, 1536, number)
+        tissue = section(1536, 1536, SHAPE_SEED + number)
         with np.load(after_demo / f"tilestream-demo/run/clusters/tiles/demo-{number}.npz") as stored:
             on_edge = [not tissue[y : y + 128, x : x + 128].all() for x, y in stored["coords"]]
             tiles += zip(stored["clusters"], on_edge, strict=True)

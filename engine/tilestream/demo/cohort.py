@@ -46,11 +46,17 @@ class Patient:
 
 
 def write_cohort(
-    folder: Path, count: int, side: int = 2048, first: int = 1, variants: Mapping[int, Variant] | None = None
+    folder: Path,
+    count: int,
+    side: int = 2048,
+    first: int = 1,
+    variants: Mapping[int, Variant] | None = None,
+    shape_seed: int = 0,
 ) -> list[Patient]:
     """Writes `slides/`, `annotations/`, `clinical.csv` and `counts.csv`, for patients numbered from `first`.
 
-    `variants` says how the slides of some patients differ from the others. Files that exist stay as they are.
+    `variants` says how the slides of some patients differ from the others, and `shape_seed` chooses the shapes of the
+    sections. Files that exist stay as they are.
     """
     patients = [
         Patient(number, ("negative", "positive")[number % 2], np.random.default_rng([0, number]).uniform(0, 0.7))
@@ -61,7 +67,7 @@ def write_cohort(
 
     def write_slides(start: int, stop: int) -> None:
         for patient in patients[start:stop]:
-            _write_slide(folder, patient, side, (variants or {}).get(patient.number))
+            _write_slide(folder, patient, side, (variants or {}).get(patient.number), shape_seed)
 
     run_in_threads(count, write_slides)
     columns = "slide_id", "patient_id", "p16", "days", "recurred", "stage", "age", "sex", "planted_necrosis"
@@ -72,7 +78,7 @@ def write_cohort(
     return patients
 
 
-def _write_slide(folder: Path, patient: Patient, side: int, variant: Variant | None) -> None:
+def _write_slide(folder: Path, patient: Patient, side: int, variant: Variant | None, shape_seed: int) -> None:
     rng, across = np.random.default_rng([1, patient.number]), -(-side // _REGION_PIXELS)
     rows, columns = np.indices((across, across))
     # The tumour grows from a point near the middle, and its necrosis from another.
@@ -96,7 +102,7 @@ def _write_slide(folder: Path, patient: Patient, side: int, variant: Variant | N
     if not (path := folder / "slides" / f"{patient.slide_id}.{extension}").exists():
         style_map = cv2.resize(regions, None, fx=_REGION_PIXELS, fy=_REGION_PIXELS, interpolation=cv2.INTER_NEAREST)
         stains = np.array([HAEMATOXYLIN, EOSIN]) + rng.uniform(-0.04, 0.04, (2, 3))
-        background, cover = np.array(BACKGROUND) - rng.integers(0, 12), section(side, side, patient.number)
+        background, cover = np.array(BACKGROUND) - rng.integers(0, 12), section(side, side, shape_seed + patient.number)
         styles = _STROMA, _TUMOURS[patient.p16], _NECROSIS
         pixels = generate_tissue(
             side, side, MPP, patient.number, cover, stains, background, styles, style_map[:side, :side]

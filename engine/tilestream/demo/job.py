@@ -17,6 +17,8 @@ from .cohort import Variant, write_cohort
 
 _STUDY = "demo-study.toml"
 _PATIENTS, _NEW_PATIENTS, _SLIDE_SIDE = 72, 6, 1536
+# With some other seeds, the size of a section follows the labels by chance, and the report warns of confounding.
+SHAPE_SEED = 200
 _VARIANTS: dict[int, Variant] = {71: "pen ink", 72: "blurred", 73: "OME-Zarr"}
 _DECISIONS = {
     "demo-71": Decision.made_now("accepted", "The pen mark hides little of the tumour."),
@@ -36,7 +38,7 @@ def run_demo(path: StrPath, options: dict[str, Any]) -> StudyResult:
         raise InputError(f"{folder} holds other files; remove it, or name another folder")
     folder.mkdir(parents=True, exist_ok=True)
     create_file(folder / _STUDY, Path(__file__).with_name(_STUDY).read_bytes())
-    write_cohort(folder, _PATIENTS, _SLIDE_SIDE, variants=_VARIANTS)
+    write_cohort(folder, _PATIENTS, _SLIDE_SIDE, variants=_VARIANTS, shape_seed=SHAPE_SEED)
     write_cohort(folder / "new", _NEW_PATIENTS, _SLIDE_SIDE, first=_PATIENTS + 1, variants=_VARIANTS)
     if not (folder / "run/run.json").exists():  # Later, the decisions are the user's.
         (folder / "run").mkdir(exist_ok=True)
