@@ -29,7 +29,6 @@ def test_tiles_stream_with_no_writable_cache(tmp_path, slide_file):
     (tmp_path / "tmp").mkdir()
     environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
     environment |= {"HOME": tmp_path / "home", "PYTHONPATH": tmp_path / "site", "TMPDIR": tmp_path / "tmp"}
-    environment["NUMBA_OPT"] = "0"  # Everything is compiled afresh, and this shortens that.
 
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM, slide_file], env=environment, text=True)
 
