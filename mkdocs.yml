@@ -42,8 +42,11 @@ nav:
       - other-tools.md
   - Slides and features:
       - slides.md
+      - remote.md
+      - archives.md
       - tiles.md
       - quality.md
+      - viewer.md
       - embed.md
       - encoders.md
       - slide-vectors.md
@@ -60,6 +63,7 @@ nav:
       - predict.md
       - clusters.md
       - filter.md
+      - report.md
       - studies.md
       - papers.md
   - Reference:
