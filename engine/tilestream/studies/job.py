@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,15 @@ def run(config: StudyConfig) -> StudyResult:
         for step in steps:
             with _errors_name(step):
                 plan.append(_check(step, [each.out for each in plan]))
-        return _run_plan(plan, redo, config.dry_run)
+        return _run_plan(list(_without_later_results(plan)), redo, config.dry_run)
+
+
+def _without_later_results(plan: list[_CheckedStep]) -> Iterator[_CheckedStep]:
+    """A job may look for several results in its run. One that a later step writes must not make it run again."""
+    for number, each in enumerate(plan):
+        looked_for = {default_output(each.run, kind) for kind in each.step.job.config_class.reads}
+        later = looked_for & {other.out for other in plan[number + 1 :]}
+        yield replace(each, inputs=[path for path in each.inputs if path not in later])
 
 
 def _run_plan(plan: list[_CheckedStep], redo: set[str], dry_run: bool) -> StudyResult:
