@@ -70,5 +70,5 @@ def test_a_missing_dali_or_cucim_names_the_extra(slide_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     monkeypatch.setitem(sys.modules, "cucim", None)
     for use in (lambda: ts.Views(ts.moco_views()), lambda: ts.open_slide(slide_file, reader="cucim")):
-        with pytest.raises(ts.InputError, match=r"pip install '\.\[cuda1[23]\]'"):
+        with pytest.raises(ts.InputError, match=r"pip install 'cucim-cu1[23].* 'nvidia-dali-cuda1[23]0"):
             use()

@@ -113,7 +113,7 @@ def broken_checks():
     ("setup", "cause", "remedy"),
     [
         ({"gpus": [H100], "driver": 12}, "the driver supports CUDA 12", "make install EXTRA=cuda12"),
-        ({"gpus": [V100]}, "compute capability 7.0", "pip install '.[cuda12]'"),
+        ({"gpus": [V100]}, "compute capability 7.0", "a new environment with the extra cuda12"),
         ({"gpus": [P100], "built": "12.8"}, "compute capability 6.0", "a newer GPU"),
         ({"gpus": [H100], "driver": 11, "built": "12.8"}, "only CUDA 11", "version 525"),
         ({"gpus": [H100], "built": None}, "built without CUDA", "make install EXTRA=cuda13"),
@@ -176,8 +176,8 @@ def test_each_rank_takes_one_usable_gpu_and_touches_no_other(machine, caplog, mo
 @pytest.mark.parametrize(
     ("setup", "remedy"),
     [
-        ({"gpus": [H100], "has_cupy": False}, "pip install '.[cuda13]'"),
-        ({"gpus": [H100], "built": "12.8", "has_cupy": False}, "pip install '.[cuda12]'"),
+        ({"gpus": [H100], "has_cupy": False}, "'cupy-cuda13x>="),
+        ({"gpus": [H100], "built": "12.8", "has_cupy": False}, "'cupy-cuda12x>="),
         ({"gpus": [H100], "cupy_error": "Failure finding libnvrtc.so.12"}, "EXTRA=cuda13"),
         ({"gpus": [B300], "built": "12.8", "cupy_error": "invalid value for --gpu-architecture"}, "EXTRA=cuda13"),
     ],

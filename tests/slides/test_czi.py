@@ -102,7 +102,7 @@ def test_openslide_keeps_the_files_in_which_zeiss_library_finds_other_samples_or
 
 def test_without_the_extra_jpeg_xr_fails_and_names_it(scanned, no_extra):
     assert list(found := errors(scanned)) == ["a"]
-    assert "JPEG XR" in found["a"] and "install tilestream[formats]" in found["a"]
+    assert "JPEG XR" in found["a"] and "'pylibczirw>=" in found["a"]
 
 
 def test_what_is_not_8_bit_brightfield_is_refused_by_name(tmp_path, pixels):

@@ -25,7 +25,7 @@ def test_a_damaged_file_fails_by_name(tmp_path, content):
 def test_without_the_extra_it_fails_and_names_it(tmp_path, monkeypatch):
     (tmp_path / "a.i2syntax").write_bytes(HEADER)
     monkeypatch.setitem(sys.modules, "fastslide", None)
-    assert "install tilestream[formats]" in errors(tmp_path)["a"]
+    assert "pip install 'fastslide>=" in errors(tmp_path)["a"]
 
 
 def test_levels_and_pixels_come_from_fastslide_and_a_forked_process_fails_instead_of_hanging(

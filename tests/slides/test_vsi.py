@@ -106,4 +106,4 @@ def test_a_damaged_or_incomplete_slide_never_opens_as_another_of_its_images(copy
 
 def test_without_the_extra_it_fails_and_names_it(scanned, monkeypatch):
     monkeypatch.setitem(sys.modules, "fastslide", None)
-    assert errors(scanned) == {"a": "the Olympus VSI format needs the package fastslide; install tilestream[formats]"}
+    assert "the Olympus VSI format needs the package fastslide; run `pip install 'fastslide" in errors(scanned)["a"]

@@ -322,7 +322,7 @@ def test_a_server_that_goes_away(cohort, new_clients, monkeypatch):
 def test_a_missing_package_is_named(new_clients, monkeypatch, slide_file):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     good, on_s3, on_gcs = errors(slide_file, "s3://slides/a.svs", "gs://bucket/b.svs")
-    assert good is None and on_s3.endswith("install tilestream[s3]") and on_gcs.endswith("install tilestream[gcs]")
+    assert good is None and "pip install 's3fs>=" in on_s3 and "pip install 'gcsfs>=" in on_gcs
 
 
 def test_a_public_bucket_is_read_without_credentials(s3, cohort, new_clients, monkeypatch):

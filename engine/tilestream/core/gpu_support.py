@@ -12,6 +12,7 @@ from tilestream_kernels import runtime
 
 from .cuda_driver import OLDEST_CAPABILITY, Capability, Driver, read_driver
 from .errors import one_line
+from .extras import install_command
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def kernel_problem(index: int) -> str:
 
 def install_extra() -> str:
     """The remedy for a missing CuPy, DALI or cuCIM. It names the extra that suits the installed PyTorch."""
-    return f"on Linux, run `pip install '.[cuda{12 if _torch_cuda() == 12 else 13}]'` in tilestream's source folder"
+    return "on Linux, run " + install_command("cuda12" if _torch_cuda() == 12 else "cuda13")
 
 
 def _torch_cuda() -> int:
@@ -114,6 +115,6 @@ def _reinstall(driver: Driver) -> str:
     # The packages for CUDA 12 and 13 overwrite each other's files, so they cannot share an environment.
     extra = f"cuda{driver.best_cuda}"
     return (
-        f"in tilestream's source folder, run `make install EXTRA={extra}`, "
-        f"or `pip install '.[{extra}]'` in a new environment"
+        f"install tilestream in a new environment with the extra {extra}, "
+        f"or run `make install EXTRA={extra}` in its source folder"
     )

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..core.errors import one_line
+from ..core.extras import install_command
 from ..core.threads import core_count
 
 _REQUIRED = {"torch": "torch", "timm": "timm", "openslide": "openslide-python", "pyvips": "pyvips", "zarr": "zarr"}
@@ -60,13 +61,13 @@ def _run_checks() -> Iterator[DoctorCheck]:
     if required[0].verdict == "broken":  # Every other check needs PyTorch.
         return
     from ..core.gpu_support import install_extra
-    from ..slides.formats.extra import INSTALL
 
     for module, prefix in _OPTIONAL.items():
         check = _attempt(module, partial(_import_optional, module, prefix), install_extra())
         yield replace(check, verdict="absent") if check.verdict == "broken" else check
     for module, (package, formats) in _FORMATS.items():
-        check = _attempt(package, partial(_import, module, package), f"{INSTALL} to read {formats}")
+        remedy = f"to read {formats}, run {install_command('formats')}"
+        check = _attempt(package, partial(_import, module, package), remedy)
         yield check if find_spec(package) else replace(check, verdict="absent")
     yield _attempt("cpu tiles", partial(_decode_a_slide, "cpu"), "reinstall tilestream")
     yield from _check_gpus()

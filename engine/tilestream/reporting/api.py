@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ..core.errors import InputError
+from ..core.extras import install_command
 from ..core.jobs import job
 from .settings import ReportConfig
 from .viewer.settings import ViewConfig
@@ -31,7 +32,7 @@ def view(config: ViewConfig) -> Viewer:
     its `wait()` keeps a script running until Ctrl-C is pressed.
     """
     if not find_spec("nicegui"):
-        raise InputError("the viewer needs the view extra; run `pip install '.[view]'` in tilestream's source folder")
+        raise InputError(f"the viewer needs NiceGUI; run {install_command('view')}")
     from .viewer.server import Viewer
 
     return Viewer(config)

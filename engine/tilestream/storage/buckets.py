@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from ..core.errors import one_line
+from ..core.extras import install_command
 from . import event_loop
 from .addresses import Address
 from .content import Content, Stat
@@ -15,6 +16,10 @@ from .errors import MissingObjectError, StoreError
 from .event_loop import IN_FLIGHT
 
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
+_ACCESS = {
+    "s3": """check AWS_PROFILE or AWS_ACCESS_KEY_ID, or for a public bucket set FSSPEC_S3='{"anon": true}'""",
+    "gcs": """check GOOGLE_APPLICATION_CREDENTIALS, or for a public bucket set FSSPEC_GS='{"token": "anon"}'""",
+}
 
 
 async def stat(url: Address) -> Stat:
@@ -56,7 +61,7 @@ async def _file_system_of(url: Address) -> AsyncIterator[Any]:
     if url.scheme not in _EXTRAS:
         raise StoreError(f"{url.scheme}:// URLs are not read; use https://, s3:// or gs://, or download the file")
     if url.is_malformed:
-        raise StoreError(f"{url} was given with a login or a query; remove it, and see docs/remote.md for credentials")
+        raise StoreError(f"{url} was given with a login or a query; remove it, and {_ACCESS[_EXTRAS[url.scheme]]}")
     own = event_loop.current()
     if url.scheme not in own.clients:
         connecting = asyncio.ensure_future(asyncio.to_thread(_connect, url.scheme, own.loop))
@@ -84,12 +89,13 @@ def _connect(scheme: str, loop: asyncio.AbstractEventLoop) -> Any:
 
 
 def _store_error(url: Address, error: Exception) -> StoreError:
+    extra = _EXTRAS[url.scheme]
     if isinstance(error, ImportError):
-        return StoreError(f"{url.scheme}:// needs a package that is missing; install tilestream[{_EXTRAS[url.scheme]}]")
+        return StoreError(f"{url.scheme}:// needs a package that is missing; run {install_command(extra)}")
     if isinstance(error, FileNotFoundError):
         return MissingObjectError(f"there is no {url}; check the URL")
     # Clients quote the address that they called.
     cause = re.sub(r"(\w+)://([^\s\"']*)", lambda found: str(Address.parse(found[1], found[2])), one_line(error))
     if isinstance(error, PermissionError) or re.search("credential|forbidden|anonymous", cause, re.IGNORECASE):
-        return StoreError(f"no access to {url} ({cause}); check the credentials, or see docs/remote.md if it is public")
+        return StoreError(f"no access to {url} ({cause}); {_ACCESS[extra]}")
     return StoreError(f"cannot read {url} ({cause}); check the network and the endpoint, and run again")

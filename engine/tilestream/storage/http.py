@@ -65,8 +65,8 @@ async def get(url: Address, start: int | None, stop: int | None, from_origin: bo
 class _FailedAttemptError(Exception):
     cause: str
     retry_after: float = 0.0
-    is_final: bool = False
-    """Whether another attempt cannot help."""
+    remedy: str = ""
+    """What the user must do, if another attempt cannot help."""
 
 
 @dataclass
@@ -179,8 +179,8 @@ class _Client:
                     raise
                 failure = _connection_failure(error)
             # This is outside the handlers, so that a `StoreError` does not keep the library's error as its context.
-            if failure.is_final:
-                raise StoreError(f"cannot read {url} ({failure.cause}); see docs/remote.md")
+            if failure.remedy:
+                raise StoreError(f"cannot read {url} ({failure.cause}); {failure.remedy}")
             if download.received > received:
                 continue
             failures, waited = failures + 1, waited + failure.retry_after
@@ -311,11 +311,14 @@ async def _refusal(url: Address, response: aiohttp.ClientResponse, is_own_server
 
 def _connection_failure(error: Exception) -> _FailedAttemptError:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return _FailedAttemptError("its certificate is not trusted", is_final=True)
+        remedy = "if it is from your own authority, set SSL_CERT_FILE to a file with that authority's certificate"
+        return _FailedAttemptError("its certificate is not trusted", remedy=remedy)
     if isinstance(error, aiohttp.ClientHttpProxyError):
-        return _FailedAttemptError(f"the proxy answered HTTP {error.status}", is_final=error.status < 500)
+        remedy = "check https_proxy and no_proxy" if error.status < 500 else ""
+        return _FailedAttemptError(f"the proxy answered HTTP {error.status}", remedy=remedy)
     if isinstance(error, ValueError):
-        return _FailedAttemptError("its address, or that of a redirect or a proxy, is not valid", is_final=True)
+        remedy = "check the URL, https_proxy and http_proxy"
+        return _FailedAttemptError("its address, or that of a redirect or a proxy, is not valid", remedy=remedy)
     if isinstance(error, TimeoutError):
         return _FailedAttemptError(f"no answer for {STALL_S:g} s")
     if isinstance(error, aiohttp.ClientConnectorDNSError):

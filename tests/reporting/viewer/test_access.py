@@ -109,7 +109,7 @@ def test_bad_input_gets_one_line(client, small_run, tmp_path, monkeypatch):
     assert "is not a run" in refusal(tmp_path)
     assert "check the path given for annotations" in refusal(small_run, "--annotations", tmp_path / "none")
     monkeypatch.setitem(sys.modules, "nicegui", None)
-    assert "pip install '.[view]'" in refusal(small_run)
+    assert "pip install 'nicegui>=" in refusal(small_run)
 
 
 def test_the_command_listens_on_loopback_writes_nothing_and_ends_on_ctrl_c(small_run, tmp_path):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import InputError, one_line
+from ...core.extras import install_command
 from ...core.threads import limit_cores
 from .messages import SlideTask, WorkerConfig, WorkerUpdate
 
@@ -107,7 +108,7 @@ class RayCluster:
         try:
             import ray
         except ImportError as error:
-            raise InputError("--ray needs Ray; install tilestream[ray]") from error
+            raise InputError(f"--ray needs Ray; run {install_command('ray')}") from error
         self._was_initialised = ray.is_initialized()
         try:
             # Ray would show the command line, with its signed URLs, to every user of the cluster. It has no option.

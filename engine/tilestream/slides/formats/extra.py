@@ -8,17 +8,17 @@ from types import ModuleType
 from typing import Any
 
 from ...core.errors import SlideError, one_line
+from ...core.extras import install_command
 from ..reader import PixelSize
 from .unsupported import CHECK_OR_CONVERT
-
-INSTALL = "install tilestream[formats]"
 
 
 def import_extra(module: str, subject: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise SlideError(f"{subject} needs the package {module.partition('.')[0]}; {INSTALL}") from error
+        package = module.partition(".")[0]
+        raise SlideError(f"{subject} needs the package {package}; run {install_command('formats')}") from error
 
 
 @contextmanager

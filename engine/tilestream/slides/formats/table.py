@@ -22,7 +22,7 @@ from .dicom.series import only_series, series_of
 from .headers import opened_as_is
 from .ome_zarr.store import is_store
 from .remote_vendor import remote_vendor
-from .unsupported import COMPRESSED, DOWNLOAD, UNSUPPORTED, refuse_by_extension
+from .unsupported import CHECK_OR_CONVERT, COMPRESSED, DOWNLOAD, UNSUPPORTED, refuse_by_extension
 from .vsi_files import is_vsi
 
 MAGIC_BYTES = 132
@@ -132,7 +132,7 @@ def open_reader(path: Location, name: ReaderName, scene: int = 1) -> Reader:
 
             return open_as_asked(request)
         if not found:
-            raise SlideError("unknown file format; convert it to a tiled TIFF, or see docs/slides.md for the formats")
+            raise SlideError(f"unknown file format; if it is a slide, {CHECK_OR_CONVERT}")
         return found.load().open_reader(request)
 
 
