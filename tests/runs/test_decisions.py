@@ -39,6 +39,19 @@ def test_decisions_are_saved_at_once_and_outlast_embedding_again(run):
     assert list(run.slide_features(slide_ids=["a"]).index) == ["a"]
 
 
+def test_a_comment_without_a_decision_is_saved_and_overrides_no_inherited_decision(run, tmp_path):
+    selected = ts.select(run, tmp_path / "selected")
+    selected.decide(["a", "b"], None, "ask")
+    assert (selected.decisions(), selected.comments()) == ({}, {"a": "ask", "b": "ask"})
+    run.decide("a", "rejected", "ink")
+    assert ts.select(run, selected.path).rejected() == {"a": "ink"}
+    run.decide("a", None)
+    selected.decide("b", "accepted")
+    assert ts.select(run, selected.path).comments() == {"a": "ask"}
+    selected.decide("a", None)
+    assert selected.comments() == {}
+
+
 def test_format_1_is_read_and_other_contents_are_refused(run):
     file, decision = (
         run.path / "decisions.json",
@@ -122,6 +135,10 @@ def test_the_runs_of_several_encoders_share_their_decisions(six_slides, tmp_path
     second.decide("b", "accepted")
     assert statuses(first.path) == statuses(second.path) == {"a": "rejected", "b": "accepted"}
     assert statuses(unrelated) == statuses(source.path) == {"a": "rejected"}
+    second.decide("b", None, "ask")
+    assert first.comments() == {"b": "ask"}
+    with pytest.raises(InputError, match=r"give a run inside it, such as .*backup"):
+        ts.open_run(tmp_path / "out")
 
 
 @pytest.mark.parametrize("method", [None, "mean"])

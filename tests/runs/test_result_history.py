@@ -172,6 +172,18 @@ def test_new_slides_and_an_edited_table_are_mentioned_and_refuse_nothing(run):
     assert "gained after `classify` are not included: 1" in told
 
 
+def test_an_old_result_warns_only_of_the_rejected_slides_that_it_used(run):
+    as_version_0_3_0(run)
+    survival = Result(run / "survival").facts | {"run": str(run)}
+    (run / "survival" / MANIFEST).write_text(json.dumps(survival))
+    grown = feature_run(run, features(1, ["later"]) | {"empty": np.empty((0, 8))})
+    grown.decide("empty", "rejected")
+    assert Result(run / "search").changed_decisions() == ""
+    grown.decide(["later", "s3"], "rejected")
+    for name in ("classify", "clusters", "survival"):
+        assert "rejected after it was made (1, such as s3)" in Result(run / name).changed_decisions()
+
+
 def test_an_old_result_is_kept_as_its_tables_are_unknown(run):
     as_version_0_3_0(run)
     assert "kept" not in succeeds("heatmap", run, "--only", "s0").err

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.atomic_writes import create_file
 from ..core.errors import InputError
 from ..core.settings import StrPath
-from ..runs.decisions import Decision, change_decisions
+from ..runs.decisions import Status, change_decisions
 from ..runs.results.reader import Result, kind_of
 from ..studies.job import StudyResult, run
 from ..studies.settings import StudyConfig
@@ -20,9 +20,9 @@ _PATIENTS, _NEW_PATIENTS, _SLIDE_SIDE = 72, 6, 1536
 # With some other seeds, the size of a section follows the labels by chance, and the report warns of confounding.
 SHAPE_SEED = 200
 _VARIANTS: dict[int, Variant] = {71: "pen ink", 72: "blurred", 73: "OME-Zarr"}
-_DECISIONS = {
-    "demo-71": Decision.made_now("accepted", "The pen mark hides little of the tumour."),
-    "demo-72": Decision.made_now("rejected", "The slide is out of focus. Scan it again."),
+_DECISIONS: dict[str, tuple[Status, str]] = {
+    "demo-71": ("accepted", "The pen mark hides little of the tumour."),
+    "demo-72": ("rejected", "The slide is out of focus. Scan it again."),
 }
 _FINDINGS = {
     "survival": ("c_index", "recurrence from tissue clusters   C-index {:.2f} (chance is 0.5)"),
@@ -42,7 +42,8 @@ def run_demo(path: StrPath, options: dict[str, Any]) -> StudyResult:
     write_cohort(folder / "new", _NEW_PATIENTS, _SLIDE_SIDE, first=_PATIENTS + 1, variants=_VARIANTS)
     if not (folder / "run/run.json").exists():  # Later, the decisions are the user's.
         (folder / "run").mkdir(exist_ok=True)
-        change_decisions(folder / "run", _DECISIONS)
+        for slide_id, (status, comment) in _DECISIONS.items():
+            change_decisions(folder / "run", [slide_id], status, comment)
     result = run(StudyConfig(folder / _STUDY, set=study_changes(options)))
     return result if result.failure else replace(result, message=_findings(folder / "run"))
 

@@ -1,10 +1,10 @@
-"""The file in which a run keeps the slides that a user accepted or rejected.
+"""The file in which a run keeps the slides that a user accepted, rejected or commented on.
 
 All decisions are in one file, so that reading them is one request on a network file system.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -43,31 +43,41 @@ class Decision:
     def __post_init__(self) -> None:
         if self.status not in get_args(Status):
             raise InputError(f"a decision is 'accepted' or 'rejected', not {self.status!r}")
-        if not isinstance(self.comment, str):
-            raise InputError(f"a comment must be text, not {self.comment!r}")
-
-    @classmethod
-    def made_now(cls, status: Status, comment: str) -> "Decision":
-        return cls(status, comment, datetime.now(UTC).isoformat(timespec="seconds"))
+        _require_text(self.comment)
 
 
 Decisions = dict[str, Decision]
 
 
-def read_decisions(run: Path) -> Decisions:
-    def parse(stored: Any) -> Decisions:
-        return {slide_id: Decision(**fields) for slide_id, fields in stored["slides"].items()}
+def read_review(run: Path) -> tuple[Decisions, dict[str, str]]:
+    """The decisions, and the comments that were made without one."""
 
-    return _read(run / DECISIONS, parse) or {}
+    def parse(stored: Any) -> tuple[Decisions, dict[str, str]]:
+        comments = {slide_id: _require_text(text) for slide_id, text in stored.get("comments", {}).items()}
+        return {slide_id: Decision(**fields) for slide_id, fields in stored["slides"].items()}, comments
+
+    return _read(run / DECISIONS, parse) or ({}, {})
+
+
+def read_decisions(run: Path) -> Decisions:
+    return read_review(run)[0]
+
+
+def latest_decisions(of_runs: Iterable[Decisions]) -> Decisions:
+    """If two runs have decided on a slide, the later decision counts."""
+    return dict(sorted((item for each in of_runs for item in each.items()), key=lambda item: item[1].time))
 
 
 def comments_on_rejected(decisions: Decisions) -> dict[str, str]:
     return {slide_id: each.comment for slide_id, each in sorted(decisions.items()) if each.status == "rejected"}
 
 
-def change_decisions(run: Path, changes: Mapping[str, Decision | None]) -> None:
-    """Store these slides' decisions, or remove those that are None. Other processes may do the same at once."""
-    _update(run, lambda stored: {name: each for name, each in {**stored, **changes}.items() if each})
+def change_decisions(run: Path, slide_ids: Sequence[str], status: Status | None, comment: str) -> None:
+    """Replace these slides' decisions and comments. Other processes may do the same at once."""
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    changes = dict.fromkeys(slide_ids, None if status is None else Decision(status, comment, now))
+    comments = dict.fromkeys(slide_ids, "" if status else _require_text(comment))
+    _update(run, lambda stored: {name: each for name, each in {**stored, **changes}.items() if each}, comments)
 
 
 def inherit_decisions(run: Path, decisions: Mapping[str, Decision]) -> None:
@@ -95,7 +105,13 @@ def describe_rejected(rejected: Mapping[str, str]) -> str:
     return f"{subject} left out: {', '.join(named)}{more}."
 
 
-def _update(run: Path, change: Callable[[Decisions], Decisions]) -> None:
+def _require_text(comment: object) -> str:
+    if not isinstance(comment, str):
+        raise InputError(f"a comment must be text, not {comment!r}")
+    return comment
+
+
+def _update(run: Path, change: Callable[[Decisions], Decisions], new_comments: dict[str, str] | None = None) -> None:
     """Every run that shares the decisions gets its own copy, so that it keeps them if it is moved alone."""
     run = run.resolve()
     names = _sharing_names(run.parent)
@@ -103,11 +119,13 @@ def _update(run: Path, change: Callable[[Decisions], Decisions]) -> None:
     runs = [run.parent / name for name in names if (run.parent / name / "run.json").is_file()] if is_shared else [run]
     try:
         with locked((run.parent if is_shared else run) / _LOCK):
-            stored = {each: read_decisions(each) for each in runs}
-            oldest_first = sorted((item for own in stored.values() for item in own.items()), key=lambda x: x[1].time)
-            decisions = change(dict(oldest_first))
-            for each in (each for each in runs if stored[each] != decisions):
-                _write(each / DECISIONS, slides={name: vars(decision) for name, decision in decisions.items()})
+            stored = {each: read_review(each) for each in runs}
+            decisions = change(latest_decisions(own for own, _ in stored.values()))
+            comments = {name: text for _, own in stored.values() for name, text in own.items()} | (new_comments or {})
+            comments = {name: text for name, text in comments.items() if text}
+            slides = {name: vars(decision) for name, decision in decisions.items()}
+            for each in (each for each in runs if stored[each] != (decisions, comments)):
+                _write(each / DECISIONS, slides=slides, comments=comments)
     except OSError as error:
         raise InputError(f"cannot save the decision in {run} ({one_line(error)}); check that it is writable") from error
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..core.settings import as_list
-from .decisions import Decisions, comments_on_rejected, inherit_decisions, read_decisions, share_decisions
+from .decisions import comments_on_rejected, inherit_decisions, latest_decisions, read_decisions, share_decisions
 from .results.provenance import find_run
 from .results.reader import Result, kind_of
 
@@ -15,12 +15,12 @@ def connect_runs(runs: Sequence[Path], slides: object, *tile_sources: object) ->
     if len(runs) > 1:
         share_decisions(runs)
     if sources := _source_runs(slides, tile_sources):
-        inherit_decisions(runs[0], _decisions_in(sources))
+        inherit_decisions(runs[0], latest_decisions(map(read_decisions, sources)))
 
 
 def rejected_by_sources(slides: object, *tile_sources: object) -> dict[str, str]:
     """Return the comment on each slide that is rejected in a run that gave a job its slides or tiles."""
-    return comments_on_rejected(_decisions_in(_source_runs(slides, tile_sources)))
+    return comments_on_rejected(latest_decisions(map(read_decisions, _source_runs(slides, tile_sources))))
 
 
 def _source_runs(slides: object, tile_sources: Sequence[object]) -> list[Path]:
@@ -37,8 +37,3 @@ def _paths(values: Sequence[object]) -> list[Path]:
 def _run_of_filter(folder: Path) -> Path | None:
     places = Result(folder).facts.get("runs", ()) if kind_of(folder) == "filter" else ()
     return next((run.path for place in places if (run := find_run(place, folder))), None)
-
-
-def _decisions_in(runs: Sequence[Path]) -> Decisions:
-    """If two runs have decided on a slide, the later decision counts."""
-    return dict(sorted((item for run in runs for item in read_decisions(run).items()), key=lambda item: item[1].time))

@@ -23,7 +23,7 @@ from ..core.errors import InputError, SlideError, one_line
 from ..core.settings import StrPath, as_list
 from ..storage.urls import locate
 from .copies import comparable_fingerprints, content_of, find_copies
-from .decisions import Decision, Status, change_decisions, comments_on_rejected, read_decisions
+from .decisions import Decision, Status, change_decisions, comments_on_rejected, read_decisions, read_review
 from .slide_vectors import MEAN, PoolFunction, as_frame, stack_vectors
 from .store import ArrayChecksum, FeatureFingerprint, chunk_path, feature_summary
 from .stored_vectors import NotPooledError, vectors_by_slide
@@ -70,7 +70,9 @@ class Run:
         self._min_focus: float | None = None
         self._last: tuple[Record, Indices, SlideTiles] | None = None
         if not (path / "run.json").is_file():
-            raise InputError(f"{path} is not a run, as it has no run.json; give the --out folder of embed or tile")
+            inner = sorted(str(file.parent) for file in path.glob("*/run.json"))
+            remedy = f"a run inside it, such as {inner[0]}" if inner else "the --out folder of embed or tile"
+            raise InputError(f"{path} is not a run, as it has no run.json; give {remedy}")
         self.info = read_json(path / "run.json")
         """The format version, settings, encoder and library versions."""
         if self.info.get("format") != FORMAT:
@@ -132,18 +134,22 @@ class Run:
         return read_decisions(self.path)
 
     def decide(self, slide_ids: str | Sequence[str], status: Status | None, comment: str = "") -> None:
-        """Mark one slide or several as "accepted" or "rejected", or clear their decisions with None.
+        """Mark one slide or several as "accepted" or "rejected", or as undecided with None.
 
-        It is saved at once. Later analyses leave the rejected slides out.
+        The status and the comment replace the earlier ones at once. Later analyses leave the rejected slides out.
         """
-        decision = None if status is None else Decision.made_now(status, comment)
-        changes = dict.fromkeys(as_list(slide_ids), decision)
-        # A decision can be cleared after its slide has left the run.
-        if unknown := [
-            each for each in changes if not self.has_slide(each) and (status or each not in self.decisions())
-        ]:
-            raise self._unknown_slide(unknown[0])
-        change_decisions(self.path, changes)
+        for slide_id in (names := as_list(slide_ids)):
+            # A decision can be cleared after its slide has left the run.
+            if not self.has_slide(slide_id) and (
+                status or not any(slide_id in each for each in read_review(self.path))
+            ):
+                raise self._unknown_slide(slide_id)
+        change_decisions(self.path, names, status, comment)
+
+    def comments(self) -> dict[str, str]:
+        """Return the comment on each slide that has one, whether or not the slide has a decision."""
+        decisions, comments = read_review(self.path)
+        return comments | {slide_id: each.comment for slide_id, each in decisions.items() if each.comment}
 
     def rejected(self) -> dict[str, str]:
         """Return the comment on each rejected slide, sorted by slide id."""

@@ -54,7 +54,7 @@ def tab(url):
 def page(tab, analysed):
     yield tab
     tab.evaluate("sessionStorage.clear()")
-    analysed.run.decide(list(analysed.run.decisions()), None)
+    analysed.run.decide(list(analysed.run.decisions() | analysed.run.comments()), None)
     assert tab.faults == []
 
 
@@ -90,13 +90,18 @@ def test_a_cohort_is_reviewed_from_the_keyboard(page, url, analysed, monkeypatch
         raise OSError(errno.EROFS, "Read-only file system")
 
     with monkeypatch.context() as patch:
-        press(page, "c", "x", "Enter")  # Its message shows that the server has handled every earlier key.
+        press(page, "c", "x", "Enter")  # When it shows, the server has handled every earlier key.
         expect(page.locator("[row-index='4'] [col-id=comment]")).to_have_text("x")
-        assert decisions(analysed.run) == saved
+        assert decisions(analysed.run) == saved and analysed.run.comments()["demo-4"] == "x"
         patch.setattr("tilestream.runs.decisions.replace_file", read_only)
         press(page, "a")
         expect(page.get_by_text(re.compile("Nothing was saved.*Read-only file system"))).to_be_visible()
         expect(page.locator("[row-index='4'] [col-id=decision]")).to_have_text("undecided")
+
+    analysed.run.decide(["demo-1", "demo-3"], None)
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(page.locator("[row-index='1'] [col-id=decision]")).to_have_text("undecided")
+    expect(page.locator(".counts")).to_contain_text("0 accepted")
 
     page.get_by_text("1 rejected").click()
     expect(page.locator("[row-index] [col-id=id]")).to_have_text([ODD_ID])
@@ -104,6 +109,10 @@ def test_a_cohort_is_reviewed_from_the_keyboard(page, url, analysed, monkeypatch
     wait_for_slide(page, ODD_ID)
     expect(page.locator(".comment input")).to_have_value(COMMENT)
     expect(page.locator(".scan img").first).to_have_js_property("naturalWidth", 512)
+    analysed.run.decide(ODD_ID, "rejected", "from another tab")
+    press(page, "c", "Enter", "x")  # The field is left unchanged, so its old text must not be saved.
+    expect(page.locator(".badge")).to_have_text("undecided")
+    assert analysed.run.comments()[ODD_ID] == "from another tab"
 
 
 def test_the_next_slide_follows_the_tables_filter_and_order(page, url, client, analysed):

@@ -10,6 +10,7 @@ import tilestream as ts
 from tests.reporting.viewer.conftest import ODD_ID, serving
 from tests.reporting.viewer.test_pictures import decoded
 from tests.support.runs import as_version_0_3_0, feature_run
+from tilestream.core.errors import InputError
 from tilestream.reporting.viewer import similar
 from tilestream.reporting.viewer.review import Review
 from tilestream.reporting.viewer.settings import ViewConfig
@@ -103,6 +104,11 @@ def test_old_runs_without_slides_and_runs_without_features_open(tmp_path, slide_
         assert client.get("/").status_code == 200
         assert "has no focus scores" in client.get("/slide", params={"id": first["id"]}).raise_for_status().text
         assert decoded(client.get("/map/0/0/0", params={"id": first["id"], "overlay": "tiles"}).content)[..., 3].all()
+        assert client.get("/mask?id=incomplete").status_code == 404
+    three = feature_run(tmp_path / "three", {"a": np.eye(3)})
+    with serving(three) as client:  # Without a mask, the picture shows three tiles in blue and one gap in grey.
+        red, _, blue = decoded(client.get("/mask?id=a&small=1").content, "RGB")[40::80, 40::80].transpose(2, 0, 1)
+        assert (blue - red > 30).tolist() == [[True, True], [True, False]]
     tiled = ts.tile(slide_file, tmp_path / "tiled", workers=0, device="cpu", quiet=True)
     with serving(tiled) as client:
         x, y = tiled.coords("scene")[3]
@@ -148,5 +154,11 @@ def test_changes_are_saved_in_order_and_each_tab_undoes_its_own(tmp_path):
         assert [(await review.undo("1")).comment for _ in range(2)] == ["fold", ""]
         assert await review.undo("1") is None
         assert stored() == {"b": ("accepted", "")}
+        await review.comment("1", "a", "tear")
+        assert Review(run).verdicts()["a"].cells() == {"decision": "undecided", "comment": "tear"}
+        await review.decide("1", "b", "rejected")
+        with pytest.raises(InputError, match="changed elsewhere"):
+            await review.undo("2")
+        assert stored() == {"b": ("rejected", "")}
 
     asyncio.run(review_slides(Review(run)))

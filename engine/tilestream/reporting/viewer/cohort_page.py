@@ -16,7 +16,6 @@ from .snapshot import Column, Snapshot
 from .viewed_run import ViewedRun
 from .widgets import (
     DECISION_KEYS,
-    DRAFT_HINT,
     box,
     call_script,
     decision_buttons,
@@ -51,7 +50,7 @@ async def cohort_page(request: Request) -> None:
     viewed = ViewedRun.of(request)
     try:
         snapshot = await asyncio.to_thread(viewed.refresh)
-        verdicts = await asyncio.to_thread(viewed.review.verdicts)
+        verdicts = await viewed.review.all_verdicts()
     except (InputError, OSError) as error:
         return message_page(error, 500)
     CohortPage(viewed, snapshot, verdicts)
@@ -78,6 +77,7 @@ class CohortPage:
         ui.on("row", lambda event: self._show(event.args))
         ui.on("key", self._press)
         ui.on("comment", self._comment)
+        ui.on("return", self._read_again)
 
     def _count_button(self, name: str) -> ui.button:
         button = ui.button(color=None, on_click=lambda: call_script("filterTable", _SUBSETS[name]))
@@ -127,14 +127,19 @@ class CohortPage:
         shown_id, comment = event.args
         with errors_as_notification():
             slide_id = self._snapshot.record(shown_id)["slide_id"]
-            self._update(verdict := await self._review.comment(event.client.tab_id, slide_id, comment))
-            if comment and not verdict.status:
-                notify(DRAFT_HINT)
+            self._update(await self._review.comment(event.client.tab_id, slide_id, comment))
 
-    def _update(self, verdict: Verdict, focus: bool = False) -> None:
+    async def _read_again(self) -> None:
+        """Shows what was decided in other tabs meanwhile."""
+        with errors_as_notification():
+            stored = await self._review.all_verdicts()
+            now = {slide_id: Verdict(slide_id) for slide_id in self._verdicts} | stored
+            self._update(*(each for slide_id, each in now.items() if each != self._verdicts.get(slide_id)))
+
+    def _update(self, *verdicts: Verdict, focus: bool = False) -> None:
         """A row changes only after its decision has been saved."""
-        self._verdicts[verdict.slide_id] = verdict
-        call_script("updateRow", verdict.shown_id, verdict.cells(), focus)
+        self._verdicts |= {each.slide_id: each for each in verdicts}
+        call_script("updateRows", [[each.shown_id, each.cells()] for each in verdicts], focus)
         self._count()
 
 

@@ -6,6 +6,9 @@ At zoom 0, one screen pixel is one level-0 pixel. Each step down halves the scal
 import math
 from dataclasses import dataclass
 
+from ...core.arrays import Indices
+from ...runs.run import Record
+
 SIDE = 512
 MAX_ZOOM = 2
 
@@ -38,6 +41,12 @@ class MapTile:
         if not (min_zoom(size) <= self.zoom <= MAX_ZOOM and 0 <= self.column < size[0] and 0 <= self.row < size[1]):
             return False
         return self.box[0] < size[0] and self.box[1] < size[1]
+
+
+def recorded_size(record: Record, coords: Indices) -> tuple[int, int]:
+    """The slide's width and height. If the run does not know them, its last tiles give them."""
+    width, height = (math.ceil(edge + (record["tile_side"] or 1)) for edge in coords.max(axis=0, initial=0).tolist())
+    return record["width"] or width, record["height"] or height
 
 
 def min_zoom(size: tuple[int, int]) -> int:

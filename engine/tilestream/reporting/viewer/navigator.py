@@ -26,7 +26,8 @@ class Navigator:
                 ui.add_head_html(f'<link rel="preload" as="image" href="{html.escape(source)}" fetchpriority="high">')
                 picture(source, "The whole slide").style(f"width: {SIDE * 2**-zoom * scale:.1f}px")
             else:
-                picture(address("/mask", id=view.id, v=view.version), "The whole slide").style("width: 100%")
+                source = address("/mask", id=view.id, v=view.version)
+                picture(source, "The whole slide").style(f"width: {view.mask_size[0] * scale:.1f}px")
             self._frame = box("viewport")
         navigator.on(
             "click",

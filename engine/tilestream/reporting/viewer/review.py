@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from ...core.errors import InputError
 from ...runs.decisions import Status
 from ...runs.run import Run
 from .text import printable
@@ -29,16 +30,18 @@ UNDECIDED = Verdict("")
 
 
 class Review:
-    """A run stores a comment only with a decision, so one that is typed first waits here until the slide is decided."""
-
     def __init__(self, run: Run) -> None:
-        self._run, self._drafts = run, dict[str, str]()
-        self._earlier = defaultdict[str | None, list[Verdict]](list)
+        self._run = run
+        self._changes = defaultdict[str | None, list[tuple[Verdict, Verdict]]](list)
         self._in_order = asyncio.Lock()  # It is granted in the order in which the keys were pressed.
 
     def verdicts(self) -> dict[str, Verdict]:
-        drafts = {slide_id: Verdict(slide_id, None, comment) for slide_id, comment in dict(self._drafts).items()}
-        return drafts | {name: Verdict(name, each.status, each.comment) for name, each in self._run.decisions().items()}
+        comments, statuses = self._run.comments(), {name: each.status for name, each in self._run.decisions().items()}
+        return {name: Verdict(name, statuses.get(name), comments.get(name, "")) for name in comments.keys() | statuses}
+
+    async def all_verdicts(self) -> dict[str, Verdict]:
+        async with self._in_order:
+            return await asyncio.to_thread(self.verdicts)
 
     async def verdict(self, slide_id: str) -> Verdict:
         async with self._in_order:
@@ -57,21 +60,23 @@ class Review:
     async def undo(self, tab: str | None) -> Verdict | None:
         """Undoes the last change that was made in this tab of the browser, if there is one."""
         async with self._in_order:
-            if not (history := self._earlier[tab]):
+            if not (changes := self._changes[tab]):
                 return None
-            await self._save(await self._read(history[-1].slide_id), history[-1])
-            return history.pop()
+            earlier, later = changes[-1]
+            if await self._read(later.slide_id) != later:
+                changes.pop()
+                raise InputError(f"{later.slide_id} was changed elsewhere after your change, and stays as it is")
+            await self._save(earlier)
+            return changes.pop()[0]
 
     async def _read(self, slide_id: str) -> Verdict:
         return (await asyncio.to_thread(self.verdicts)).get(slide_id, Verdict(slide_id))
 
     async def _change(self, tab: str | None, earlier: Verdict, later: Verdict) -> Verdict:
         if later != earlier:
-            await self._save(earlier, later)
-            self._earlier[tab].append(earlier)
+            await self._save(later)
+            self._changes[tab].append((earlier, later))
         return later
 
-    async def _save(self, earlier: Verdict, later: Verdict) -> None:
-        if earlier.status or later.status:
-            await asyncio.to_thread(self._run.decide, later.slide_id, later.status, later.comment)
-        self._drafts[later.slide_id] = "" if later.status else later.comment
+    async def _save(self, verdict: Verdict) -> None:
+        await asyncio.to_thread(self._run.decide, verdict.slide_id, verdict.status, verdict.comment)

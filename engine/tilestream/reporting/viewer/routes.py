@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from threading import Event
@@ -11,14 +12,18 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from PIL import Image
 
+from ...analyses.common.figures import rasterise_tiles
+from ...core.arrays import Pixels
 from ...core.errors import InputError, one_line
-from .geometry import MapTile
+from ...runs.run import Record, Run
+from .geometry import MapTile, recorded_size
 from .pyramid import encode_jpeg, read_square
 from .review import UNDECIDED
 from .text import printable
 from .viewed_run import ViewedRun
 
 _THUMBNAIL_SIDE, _MASK_SIDE, _TILE_SIDE = 160, 1600, 192
+_LEFT_OUT_GREY, _TILE_BLUE = (235, 235, 235), (170, 190, 235)
 _CACHED = {"Cache-Control": "private, max-age=3600"}
 
 router = APIRouter()
@@ -40,11 +45,24 @@ def rows(request: Request) -> Response:
 @router.get("/mask")
 async def mask(request: Request, id: str, small: bool = False) -> Response:
     def draw(_: Event) -> bytes:
-        with Image.open(ViewedRun.of(request).snapshot.mask_file(id, ".jpg"), formats=["JPEG"]) as image:
-            image.thumbnail((_THUMBNAIL_SIDE if small else _MASK_SIDE,) * 2)
+        snapshot, side = ViewedRun.of(request).snapshot, _THUMBNAIL_SIDE if small else _MASK_SIDE
+        if not (path := snapshot.mask_file(id, ".jpg")).exists():
+            return encode_jpeg(_tile_positions(snapshot.run, snapshot.record(id), side))
+        with Image.open(path, formats=["JPEG"]) as image:
+            image.thumbnail((side, side))
             return encode_jpeg(np.asarray(image.convert("RGB")))
 
     return await _picture(request, draw, "image/jpeg")
+
+
+def _tile_positions(run: Run, record: Record, side: int) -> Pixels:
+    """An imported slide has no picture of its mask, so this one shows where its tiles lie."""
+    coords = run.coords(record["slide_id"])
+    width, height = recorded_size(record, coords)
+    downsample = max(width, height) / side
+    shape = math.ceil(height / downsample), math.ceil(width / downsample)
+    _, is_covered = rasterise_tiles(shape, downsample, coords, record["tile_side"] or 1, np.ones((len(coords), 1)))
+    return np.array([_LEFT_OUT_GREY, _TILE_BLUE], np.uint8)[is_covered.astype(np.uint8)]
 
 
 @router.get("/tile")

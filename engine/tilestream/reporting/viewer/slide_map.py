@@ -81,9 +81,8 @@ class SlideMap:
             self.show_whole()
         if not view.has_quick_overview:
             options = {"pane": "tilePane", "zIndex": 0, "className": "scan", "alt": ""}
-            self._map.image_overlay(
-                url=address("/mask", id=view.id, v=view.version), bounds=self._bounds, options=options
-            )
+            bounds = [[-view.mask_size[1], 0], [0, view.mask_size[0]]]
+            self._map.image_overlay(url=address("/mask", id=view.id, v=view.version), bounds=bounds, options=options)
         if view.pyramid:
             self._tile_layer({"maxNativeZoom": 0, "className": "scan"})
         self.redraw()

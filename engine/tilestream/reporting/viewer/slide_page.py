@@ -17,7 +17,6 @@ from .tile_panel import TilePanel
 from .viewed_run import ViewedRun
 from .widgets import (
     DECISION_KEYS,
-    DRAFT_HINT,
     box,
     button,
     call_script,
@@ -76,6 +75,7 @@ class SlidePage:
             self._select(view.row_of(state.tile))
         ui.on("key", lambda event: self._press(event.args))
         ui.on("comment", lambda event: self._save_comment(event.args))
+        ui.on("return", self._read_again)
         call_script("startSlide", view.id)
 
     def _top_bar(self) -> None:
@@ -115,8 +115,13 @@ class SlidePage:
     async def _save_comment(self, comment: str) -> None:
         with errors_as_notification():
             verdict = await self._review.comment(self._client.tab_id, self._view.record["slide_id"], comment)
-            if comment and not verdict.status:
-                notify(DRAFT_HINT)
+            self._show_verdict(verdict)
+
+    async def _read_again(self) -> None:
+        """Shows what was decided in other tabs meanwhile. Otherwise a comment that is being typed stays."""
+        with errors_as_notification():
+            if (verdict := await self._review.verdict(self._view.record["slide_id"])) != self._verdict:
+                self._show_verdict(verdict)
 
     def _undone(self, verdict: Verdict | None) -> None:
         if not verdict:
@@ -127,7 +132,7 @@ class SlidePage:
             ui.navigate.to(self._state.link_to(verdict.shown_id))
 
     def _show_verdict(self, verdict: Verdict) -> None:
-        cells = verdict.cells()
+        self._verdict, cells = verdict, verdict.cells()
         self._status.text, self._comment.value = cells["decision"], cells["comment"]
         self._status.classes(replace=f"badge {cells['decision']}")
 

@@ -14,8 +14,10 @@ from ...core.arrays import Floats
 from ...core.errors import InputError
 from ...runs.run import digest_of, missing_focus
 from ...runs.slide_vectors import tile_spacing
+from ...stream.settings import BLUR_THRESHOLD
 from ...tiling.regions.tile_lists import tile_keys
 from .cache import LruCache
+from .geometry import recorded_size
 from .outlines import tissue_overlay
 from .overlays import Overlay, TileOverlay
 from .pyramid import Pyramid
@@ -24,6 +26,7 @@ from .snapshot import Snapshot
 from .text import noted_if_unreadable, printable
 
 _SLOW_OVERVIEW_PIXELS = 10**8
+_ABOUT_FOCUS = f"A tile with a score below {BLUR_THRESHOLD} is blurred."
 _ABOUT_ATTENTION = "A percentile within this slide, not a probability."
 
 
@@ -41,8 +44,7 @@ class SlideView:
         self.pyramid: Pyramid | None = None
         self.fault = ""
         """Why the slide's pixels cannot be shown."""
-        width, height = np.ceil(self.coords.max(axis=0, initial=0) + self.side).astype(int).tolist()
-        self.size: tuple[int, int] = self.record["width"] or width, self.record["height"] or height
+        self.size = self.mask_size = recorded_size(self.record, self.coords)
         try:
             slide = snapshot.pixels.open(self._slide_id)
             self.pyramid = Pyramid(slide, cache, (self._slide_id, digest_of(self.record), str(slide.path)))
@@ -79,7 +81,7 @@ class SlideView:
             if fault := missing_focus(self.record):
                 raise InputError(f"this slide {fault}")
             focus = self._from_map("focus", "Focus", tile_map(snapshot.run, self._slide_id, "focus"))
-            yield replace(focus, about="A low score means a blurred tile.", ranking="Most blurred", lowest_first=True)
+            yield replace(focus, about=_ABOUT_FOCUS, ranking="Most blurred", lowest_first=True)
         titles = set()
         for shown in snapshot.results:
             with noted_if_unreadable(f"The result in {shown.name}", notes):

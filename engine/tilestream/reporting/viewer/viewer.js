@@ -42,6 +42,7 @@ const viewer = {
       event.stopPropagation();
       if (!event.repeat || event.key.startsWith("Arrow")) viewer.pressInTable(viewer.keyOf(event));
     }, true);
+    addEventListener("focus", () => emitEvent("return"));
     viewer.storeTable();
     viewer.focusRow(table.getRowNode(viewer.rowId(viewer.stored("slide")))?.rowIndex ?? 0);
   },
@@ -88,10 +89,12 @@ const viewer = {
     emitEvent("key", key, row.data.id);
     viewer.focusRow(row.rowIndex + (key === "a" || key === "r"));
   },
-  updateRow(id, cells, focus) {
-    const row = viewer.table.getRowNode(viewer.rowId(id));
-    row?.updateData({ ...row.data, ...cells });
-    if (focus) viewer.focusRow(row?.rowIndex);
+  updateRows(changes, focus) {
+    for (const [id, cells] of changes) {
+      const row = viewer.table.getRowNode(viewer.rowId(id));
+      row?.updateData({ ...row.data, ...cells });
+      if (focus) viewer.focusRow(row?.rowIndex);
+    }
   },
 
   // The page of one slide. Leaflet is loaded later than its options, hence the getter.
@@ -114,10 +117,11 @@ const viewer = {
   },
   startSlide(id) {
     viewer.store("slide", id);
-    // The field's own blur event is delayed, so the key that follows a comment would overtake it.
-    document.addEventListener("focusout", ({ target }) => {
+    addEventListener("focus", () => emitEvent("return"));
+    // The field's own events are delayed, so the key that follows a comment would overtake them.
+    document.addEventListener("change", ({ target }) => {
       if (target.matches(".comment input")) emitEvent("comment", target.value);
-    });
+    }, true);
     document.addEventListener("keydown", (event) => {
       const key = viewer.keyOf(event);
       if (event.target.closest(".comment") && ["Enter", "Escape"].includes(event.key)) {

@@ -13,7 +13,6 @@ from .snapshot import Snapshot
 from .text import printable
 
 DECISION_KEYS: dict[str, Status | None] = {"a": "accepted", "r": "rejected", "x": None}
-DRAFT_HINT = "The comment will be saved when you accept or reject the slide."
 
 
 def box(classes: str) -> ui.element:

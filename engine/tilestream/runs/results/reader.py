@@ -167,7 +167,7 @@ class Result:
         """Returns sentences if it used slides that are rejected now, or left out slides that no longer are."""
         runs = [(each, provenance.find_run(each, self.path)) for each in self.facts.get("runs", ())]
         if (old_run := self._old_run) and (since := old_run.rejected()):
-            runs = [({"slides": since.keys() - old_results.left_out_slides(self)}, old_run)]
+            runs = [({"slides": old_results.used_slides(self, old_run, since)}, old_run)]
         runs_now = [(recorded, run.rejected()) for recorded, run in runs if run]
         used = {name for recorded, rejected in runs_now for name in rejected if name in recorded["slides"]}
         left_out = {name for recorded, _ in runs_now for name in recorded.get("rejected", ())}

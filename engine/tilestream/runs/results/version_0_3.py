@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -56,10 +56,21 @@ def matches(result: StoredResult, run: Run) -> bool | None:
         return None
 
 
-def left_out_slides(result: StoredResult) -> set[str]:
-    """The slides that the result lists as left out. It may have used any other slide of its run."""
-    names = [name for name in ("excluded.csv", "left_out.csv") if (result.path / name).is_file()]
-    return {slide_id for name in names for slide_id in result.table(name).get("slide_id", ())}
+def used_slides(result: StoredResult, run: Run, slide_ids: Iterable[str]) -> set[str]:
+    """Those of these slides that the result used. If it does not list its slides, it may have used any with tiles."""
+
+    def listed_in(*names: str) -> set[str]:
+        tables = (result.table(name) for name in names if (result.path / name).is_file())
+        return {slide_id for table in tables for slide_id in table.get("slide_id", ())}
+
+    used = {slide_id for slide_id in slide_ids if (run.record(slide_id) or {}).get("status") == "done"}
+    if listed := listed_in("slides.csv", "shares.csv"):
+        return used & listed
+    if (splits := result.path / "splits.json").is_file():
+        from ...cohorts.split_files import load_splits
+
+        used &= load_splits(splits)[0].patient_of.keys()
+    return used - listed_in("excluded.csv")
 
 
 def bag_checksum(run: Run, slide_id: str) -> int:
