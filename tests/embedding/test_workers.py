@@ -319,6 +319,17 @@ def ray_address(monkeypatch, tmp_path):
     cluster.shutdown()
 
 
+def test_a_ray_without_the_private_module_that_names_a_job_still_connects(monkeypatch):
+    node, addresses = {"NodeID": "a", "Alive": True, "Resources": {"CPU": 2}}, []
+    ray = SimpleNamespace(
+        is_initialized=bool, init=lambda address, **_: addresses.append(address), nodes=lambda: [node]
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setitem(sys.modules, "ray._private.utils", None)
+    assert handles.RayCluster("head:6379", "cpu", 1).slots == [handles.NodeResources("a", 2, 0)]
+    assert addresses == ["head:6379"]
+
+
 def test_on_ray_a_killed_worker_loses_nothing(embed, expected, six_slides, tmp_path, models, ray_address, monkeypatch):
     (log := Path(f"{models}.log")).touch()
     from ray._private.state import jobs

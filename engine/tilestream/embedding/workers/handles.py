@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ...core.errors import InputError, one_line
@@ -111,8 +112,10 @@ class RayCluster:
             raise InputError(f"--ray needs Ray; run {install_command('ray')}") from error
         self._was_initialised = ray.is_initialized()
         try:
-            # Ray would show the command line, with its signed URLs, to every user of the cluster. It has no option.
-            with patch("ray._private.utils.get_entrypoint_name", lambda: "tilestream", create=True):
+            # Ray would show the command line, with its signed URLs, to every user of the cluster. It has no option
+            # for this, so a private function is replaced. A release without that function or module still connects.
+            utilities = sys.modules.get("ray._private.utils") or SimpleNamespace()
+            with patch.object(utilities, "get_entrypoint_name", lambda: "tilestream", create=True):
                 ray.init(address, logging_level="error", ignore_reinit_error=True)
         except Exception as error:
             raise InputError(f"cannot reach Ray at {address} ({one_line(error)}); check `ray status`") from error
