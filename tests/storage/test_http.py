@@ -119,6 +119,20 @@ def test_the_waits_grow_and_then_the_cause_is_given(server, url):
     assert "connection refused" in failure_of(url)
 
 
+def test_a_server_that_never_answers_is_not_tried_in_full_for_every_slide(server, url, new_client, monkeypatch):
+    server.fault = lambda _: "drop"
+    cause, attempts = failure_of(url), len(server.log)
+    assert failure_of(url) == cause and len(server.log) == attempts
+    server.fault = None
+    with monkeypatch.context() as later:
+        later.setattr(http, "_UNREACHABLE_S", 0)
+        assert url.get(0, 1).data == DATA[:1]
+    server.fault = lambda _: "drop"
+    failure_of(url)
+    server.fault = None
+    assert url.get(0, 1).data == DATA[:1], "an outage in the middle of a job must not fail the remaining slides"
+
+
 @pytest.mark.parametrize("as_date", [False, True])
 def test_retry_after_holds_back_every_request_to_the_server(server, url, as_date):
     server.fault, server.retry_after = first(429), formatdate(time.time() + 1.5, usegmt=True) if as_date else 1

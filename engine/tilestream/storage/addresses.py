@@ -105,6 +105,11 @@ class Address:
         return self.scheme in ("http", "https")
 
     @property
+    def server(self) -> tuple[str, str]:
+        """The scheme, and the host or the bucket."""
+        return self.scheme, self.key.partition("/")[0]
+
+    @property
     def lacks_its_query(self) -> bool:
         """Whether it was read back from a run, which stores only a hash of the query."""
         return f"{HASHED}=" in self.query and not self.secrets.query
@@ -129,5 +134,5 @@ class Address:
     def with_secrets_of(self, other: "Address") -> Self:
         """Restore the secrets of a stored address from one that the user gave, if both are on the same server."""
         other = next((part for part in other.parts if (part.key, part.query) == (self.key, self.query)), other)
-        is_same_server = (self.scheme, self.key.partition("/")[0]) == (other.scheme, other.key.partition("/")[0])
-        return replace(self, secrets=other.secrets) if is_same_server and self.query == other.query else self
+        is_same = (self.server, self.query) == (other.server, other.query)
+        return replace(self, secrets=other.secrets) if is_same else self

@@ -11,3 +11,7 @@ class StoreError(SlideError, OSError):
 
 class MissingObjectError(StoreError):
     """The store answered, and has no such object."""
+
+
+def web_page_error(url: object) -> StoreError:
+    return StoreError(f"{url} is a web page, such as a login form; give the URL of the file itself")

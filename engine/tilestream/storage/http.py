@@ -24,7 +24,7 @@ from ..core.redaction import repeats_secret, secret_texts
 from . import event_loop, gdc
 from .addresses import Address, Secrets
 from .content import Content, Stat
-from .errors import CHANGED, MissingObjectError, StoreError
+from .errors import CHANGED, MissingObjectError, StoreError, web_page_error
 from .event_loop import IN_FLIGHT
 
 ATTEMPTS = 8
@@ -34,6 +34,8 @@ STALL_S = 30.0
 MOST_RETRY_AFTER_S = 120.0
 """The longest that one request waits in total because of Retry-After."""
 
+# Without a route to a server, each slide would wait for minutes. The job fails the rest of them in this time.
+_UNREACHABLE_S = 10.0
 _MOST_REDIRECTS, _REMEMBERED_REDIRECTS = 10, 4096
 _MOST_WHOLE_BYTES = 1 << 30
 _REDIRECTS, _DENIALS = (301, 302, 303, 307, 308), (400, 401, 403, 410)
@@ -138,7 +140,7 @@ class _Download:
 
     def _no_ranges(self, response: aiohttp.ClientResponse) -> StoreError:
         if response.content_type == "text/html":
-            return StoreError(f"{self.url} is a web page, such as a login form; give the URL of the file itself")
+            return web_page_error(self.url)
         return StoreError(f"the server of {self.url} does not support range requests; download the file")
 
 
@@ -163,9 +165,16 @@ class _Client:
         )
         self._servers: dict[URL, _Server] = {}
         self._redirects: dict[tuple[Address, Secrets], URL] = {}
+        self._has_answered: set[tuple[str, str]] = set()
+        self._unreachable: dict[tuple[str, str], tuple[float, str]] = {}
+        """When and why a request gave up on a server that has never answered, by its scheme and host."""
 
     async def get(self, download: _Download, from_origin: bool) -> Content:
         url, failures, waited = download.url, 0, 0.0
+        server = url.server
+        gave_up_at, cause = self._unreachable.get(server, (0.0, ""))
+        if cause and server not in self._has_answered and time.monotonic() - gave_up_at < _UNREACHABLE_S:
+            raise _no_answer(url, cause)
         while True:
             received = download.received
             try:
@@ -189,9 +198,8 @@ class _Client:
                     f"the server of {url} is busy ({failure.cause}) and asks to wait {waited:.0f} s; run again later"
                 )
             if failures == ATTEMPTS:
-                raise StoreError(
-                    f"cannot read {url} ({failure.cause}, {ATTEMPTS} attempts); check the network, and run again"
-                )
+                self._unreachable[server] = time.monotonic(), failure.cause
+                raise _no_answer(url, failure.cause)
             await asyncio.sleep(FIRST_WAIT_S * 2 ** (failures - 1) * _jitter.uniform(0.5, 1))
 
     async def _attempt(self, download: _Download, from_origin: bool) -> bool:
@@ -202,7 +210,7 @@ class _Client:
         target = remembered or origin
         for _ in range(_MOST_REDIRECTS + 1):
             headers = download.headers() | _token_headers(url, origin, target)
-            async with self._request(target, headers, key if target is remembered else None) as response:
+            async with self._request(url, target, headers, key if target is remembered else None) as response:
                 if response.status in _REDIRECTS and "Location" in response.headers:
                     target = _redirect(url, origin, target, response.headers["Location"])
                 elif response.status == 200 or (download.is_ranged and response.status in (206, 416)):
@@ -221,7 +229,7 @@ class _Client:
 
     @asynccontextmanager
     async def _request(
-        self, target: URL, headers: dict[str, str], remembered_as: tuple[Address, Secrets] | None
+        self, url: Address, target: URL, headers: dict[str, str], remembered_as: tuple[Address, Secrets] | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send one request. Retry-After holds back all requests to that server, and not only the one that got it."""
         if (origin := target.origin()) not in self._servers:
@@ -233,6 +241,7 @@ class _Client:
                 async with self.session.get(
                     target, headers=headers, proxy=server.proxy, allow_redirects=False
                 ) as response:
+                    self._has_answered.add(url.server)
                     if response.status in (408, 429) or (response.status >= 500 and response.status != 501):
                         if 0 < (wait := _retry_after(response)) <= MOST_RETRY_AFTER_S:
                             server.paused_until = max(server.paused_until, time.monotonic() + wait)
@@ -242,6 +251,10 @@ class _Client:
                 if remembered_as:  # The next attempt may be sent to another mirror.
                     self._redirects.pop(remembered_as, None)
                 raise
+
+
+def _no_answer(url: Address, cause: str) -> StoreError:
+    return StoreError(f"cannot read {url} ({cause}, {ATTEMPTS} attempts); check the network, and run again")
 
 
 def _is_same_server(origin: URL, target: URL) -> bool:
