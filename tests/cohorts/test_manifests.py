@@ -81,7 +81,10 @@ def test_a_table_names_a_slide_by_the_id_that_its_url_gives():
         "https://example.org/b%20c.ndpi?Signature=hunter2": "b c",
         f"s3://bucket/{IDS[0]}/*": IDS[0],
         f"s3://bucket/{IDS[1]}/{IDS[2]}.dcm": IDS[1],
+        "https://example.org/case-A/DCM_1?Signature=hunter2": "case-A",
+        "https://example.org/slides/7": "7",
         "slides/d.ome.zarr/": "d",
+        f"downloads/{IDS[0]}/": IDS[0],
     }
     assert {cell: slide_name(cell) for cell in cells} == cells
 

@@ -8,6 +8,7 @@ import numpy as np
 import openslide
 import pandas as pd
 import pytest
+import tifffile
 from pydicom import Dataset, uid
 
 import tilestream as ts
@@ -83,6 +84,61 @@ def test_a_run_reopens_every_level_of_a_series_and_notices_a_changed_one(server,
     write_instance(paths[2], reduced(scene[1024:0:-1, :1024], 2), mpp=1, series="1.1")
     (again,) = ts.tile(urls_of(server, paths), server.root / "run", **SMALL).records()
     assert "its file has changed" in again["last_failure"]
+
+
+def test_a_series_keeps_its_id_in_a_run_when_it_is_downloaded(server, scene):
+    paths = write_idc_series(server.root, scene[:512, :512], 0xABC, (1,))
+    (record,) = ts.tile(urls_of(server, paths), server.root / "run", **SMALL).records()
+    folder = paths[0].parent
+    assert [source.id for source in list_slides(pd.DataFrame({"path": [str(folder)]}))] == [record["slide_id"]]
+    folder = folder.rename(server.root / "downloads")
+    assert [source.id for source in list_slides(folder)] == [paths[0].stem], "the id that version 0.3.0 gave"
+    for redo in (False, False, True):
+        (again,) = ts.tile(folder, server.root / "run", redo=redo, **SMALL).records()
+        assert (again["slide_id"], again["path"]) == (record["slide_id"], str(folder / paths[0].name))
+        assert (again["seconds"] != record["seconds"]) == redo
+
+
+def test_no_instance_in_the_folder_of_an_idc_series_is_passed_over(server, tissue):
+    paths = write_idc_series(server.root, tissue[:256, :256], factors=(1, 2))
+    write_instance(paths[1], tissue[:256, :256], series="1.9")
+    with pytest.raises(ts.SlideError, match="holds several DICOM series"):
+        only_slide(urls_of(server, paths))
+    paths[1].write_bytes(bytes(1000))
+    with pytest.raises(ts.SlideError, match=f"{paths[1].name} is truncated or damaged"):
+        only_slide(urls_of(server, paths))
+
+
+def write_scenes(path, pixels, count):
+    with tifffile.TiffWriter(path, ome=True) as tiff:
+        for number in range(count):
+            size = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5}
+            tiff.write(pixels[: 512 - 16 * number, :512], tile=(256, 256), photometric="rgb", metadata=size)
+    return path.name
+
+
+def test_resuming_reads_the_scenes_of_a_remote_file_only_if_it_has_changed(server, scene):
+    url, out = server.url(write_scenes(server.root / "a.ome.tif", scene, 2)), server.root / "run"
+    records = ts.tile(url, out, **SMALL).records()
+    with server.counted() as log:
+        assert ts.tile(url, out, **SMALL).records() == records
+    assert (len(records), len(log), log.bytes) == (2, 1, 1)
+    write_scenes(server.root / "a.ome.tif", scene, 3)
+    assert ts.tile(url, out, **SMALL).record("a.scene-3")["height"] == 480
+
+
+def test_a_file_whose_scenes_could_not_be_counted_fails(server, scene):
+    url = server.url(write_scenes(server.root / "a.ome.tif", scene, 2))
+    server.fault = lambda _: 403
+    (source,) = list_slides(url)
+    server.fault = None
+    with pytest.raises(ts.SlideError, match="HTTP 403"):
+        source.open()
+
+
+def test_a_web_page_is_called_one_even_if_it_comes_in_ranges(server):
+    with pytest.raises(ts.SlideError, match="is a web page"):
+        ts.open_slide(server.put("a.svs", b"\n<!DOCTYPE html><title>Sign in</title>"))
 
 
 def test_series_in_one_folder_are_told_apart_and_none_opens_without_a_level(server, tissue):

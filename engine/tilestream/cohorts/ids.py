@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..slides.files import slide_id as id_of_path, without_extension, without_scene
+from ..storage.gdc import UUID
 from ..storage.urls import Url, locate
 
 _UNDECODED_BYTES = re.compile("[\udc80-\udcff]+")
+_UUID_FOLDER = re.compile(rf"[/\\]({UUID})[/\\]?$")
 
 _TCGA = re.compile(r"(TCGA-(\w\w)-\w{4})(?:-(\d\d)[A-Z]?(?:-\w+-(DX|TS|BS|MS)\w*)?)?(?![A-Z0-9])", re.IGNORECASE)
 _CPTAC = re.compile(r"(C3[LN]-\d{5}(?!\d)|\d\d(?:BR|CO|OV|LU)\d{3}(?!\d))", re.IGNORECASE)
@@ -71,6 +73,8 @@ def slide_name(cell: str) -> str:
     plain = cell.removesuffix(".h5").removesuffix(".pt")
     if "://" in cell and isinstance(url := locate(plain.removesuffix("*")), Url):
         return id_of_path(url)
+    if folder := _UUID_FOLDER.search(cell):  # A series of the Imaging Data Commons that was downloaded.
+        return folder[1]
     name = without_extension(re.sub(r"(?i)(?<=\.zarr)[/\\]$", "", plain))
     # Without an extension, a slash is part of an accession number such as H1000/18.
     return name if name == cell else name.replace("\\", "/").rpartition("/")[2]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import cast
+from typing import Protocol, cast
 
 from ..core.errors import InputError, SlideError
 from ..core.parsing import parse_number
@@ -36,6 +36,8 @@ from .settings import TableLike
 from .tables import Table, is_frame, is_missing, is_table, read_table
 
 _HEADER_READERS, _HEADER_TIMEOUT_S = 64, 60.0
+# A request may take this long before it gives up with a cause of its own, or a server's Retry-After may hold it back.
+_REMOTE_HEADER_TIMEOUT_S = 300.0
 
 # The pictures of a run or an analysis, and a MIRAX slide's parts, are not slides.
 _NO_SLIDES_BESIDE, _RUN_PICTURES = ("run.json", "tilestream-result.json", "Slidedat.ini"), ("masks", "tiles")
@@ -62,9 +64,15 @@ class SlideSource:
     """Whether its id is the whole file name, because a converted copy has the usual id."""
     is_from_prefix: bool = field(default=False, compare=False, repr=False)
     """Whether the search of a prefix found it, and so found the objects beside it too."""
+    scene_count: int | None = field(default=None, compare=False, repr=False)
+    """How many scenes the listing found in a remote file. A run records it, so that it is read only once."""
+    recorded_id: str = ""
+    """The id that it has in the run, if its path would give another."""
 
     @cached_property
     def id(self) -> str:
+        if self.recorded_id:
+            return self.recorded_id
         return scene_id(self.path.name if self.keeps_extension else slide_id(self.path), self.scene)
 
     def open(self, slide_mpp: float | None = None, reader: ReaderName = "auto", icc: bool = False) -> Slide:
@@ -72,14 +80,24 @@ class SlideSource:
             raise SlideError(self.refusal)
         own_mpp, own_reader, own_icc = self.opened_with
         reader = reader if own_reader == "auto" else own_reader
-        return Slide(self.path, self.mpp, own_mpp or slide_mpp, reader, own_icc or icc, self.scene)
+        slide = Slide(self.path, self.mpp, own_mpp or slide_mpp, reader, own_icc or icc, self.scene)
+        slide.id = self.recorded_id or slide.id
+        return slide
+
+
+class Recorded(Protocol):
+    """What the runs of a job already know of its slides."""
+
+    def scene_count(self, url: Url) -> int | None: ...
+
+    def series_id(self, source: SlideSource) -> str: ...
 
 
 SlideLike = TableLike | Url | Slide | SlideSource
 Slides = SlideLike | Iterable[SlideLike]
 
 
-def list_slides(slides: Slides) -> list[SlideSource]:
+def list_slides(slides: Slides, recorded: Recorded | None = None) -> list[SlideSource]:
     """The slides in the order given, with each folder sorted by name. A file given twice counts once.
 
     A file with several scenes gives a slide for each. A `Slide` or a `SlideSource` stands for its own scene only.
@@ -87,7 +105,8 @@ def list_slides(slides: Slides) -> list[SlideSource]:
     items = [slides] if isinstance(slides, Url | Slide | SlideSource) else as_list(slides)
     listed = [(source, not isinstance(item, Slide | SlideSource)) for item in items for source in _expand(item)]
     listed = _with_remote_series(listed)
-    scene_counts = _scene_counts({source.path for source, is_whole in listed if is_whole and not source.refusal})
+    files = {source.path for source, is_whole_file in listed if is_whole_file and not source.refusal}
+    scene_counts = _scene_counts(files, recorded)
     by_file: dict[tuple[str, str], SlideSource] = {}
     for whole, is_whole_file in listed:
         for source in _scenes(whole, scene_counts[whole.path]) if is_whole_file and not whole.refusal else [whole]:
@@ -96,7 +115,11 @@ def list_slides(slides: Slides) -> list[SlideSource]:
     if not by_file:
         names = ", ".join("the DataFrame" if is_frame(item) else str(locate(cast(Location, item))) for item in items)
         raise InputError(f"no slides in {names or 'an empty list'}; give slide files, folders or a table")
-    return _mark_clashes(_prefer_converted_copies(list(by_file.values())))
+    sources = [
+        replace(source, recorded_id=kept) if recorded and (kept := recorded.series_id(source)) else source
+        for source in by_file.values()
+    ]
+    return _mark_clashes(_prefer_converted_copies(sources))
 
 
 def _with_remote_series(listed: list[tuple[SlideSource, bool]]) -> list[tuple[SlideSource, bool]]:
@@ -131,30 +154,43 @@ def _differ_only_in_secrets(first: Location, again: Location) -> bool:
     return first.secrets != again.secrets
 
 
-def _scene_counts(paths: set[Location]) -> dict[Location, int | None]:
-    """The count is None if a file's storage does not answer. Daemon threads read, so a hang cannot block the exit."""
+def _scene_counts(paths: set[Location], recorded: Recorded | None) -> dict[Location, int | str | None]:
+    """Each file's count, or why its storage did not answer. It is None if it was not read, or the file is damaged.
+
+    Daemon threads read, so a hang cannot block the exit.
+    """
     wanted = [path for path in paths if not path.name.lower().endswith(SINGLE_SCENE_EXTENSIONS)]
-    counts: dict[Location, int | None] = {**dict.fromkeys(paths, 1), **dict.fromkeys(wanted)}
-    waiting, answers = iter(wanted), queue.SimpleQueue[tuple[Location, int]]()
+    timeout = _REMOTE_HEADER_TIMEOUT_S if any(isinstance(path, Url) for path in wanted) else _HEADER_TIMEOUT_S
+    hung = f"reading its header has hung for {timeout:g} s; check its storage"
+    counts: dict[Location, int | str | None] = {**dict.fromkeys(paths), **dict.fromkeys(wanted, hung)}
+    waiting, answers = iter(wanted), queue.SimpleQueue[tuple[Location, int | str | None]]()
+
+    def count(path: Location) -> int | str | None:
+        try:
+            known = recorded.scene_count(path) if recorded and isinstance(path, Url) else None
+            return known or len(scene_names(path) or []) or None
+        except StoreError as error:  # If the store answered later, all scenes but the first would be left out.
+            return str(error)
+        except Exception:  # Opening the slide raises it again. Without an answer, it would seem to hang.
+            return None
 
     def read_headers() -> None:
         for path in waiting:
-            names = None
-            with suppress(Exception):  # Opening the slide raises it again. Without an answer, it would seem to hang.
-                names = scene_names(path)
-            answers.put((path, len(names or [""])))
+            answers.put((path, count(path)))
 
     for _ in range(min(len(wanted), _HEADER_READERS)):
         threading.Thread(target=read_headers, daemon=True, name="tilestream-scenes").start()
     with suppress(queue.Empty):
-        counts.update(answers.get(timeout=_HEADER_TIMEOUT_S) for _ in wanted)
+        counts.update(answers.get(timeout=timeout) for _ in wanted)
     return counts
 
 
-def _scenes(source: SlideSource, count: int | None) -> list[SlideSource]:
-    if count is None:
-        return [replace(source, refusal=f"reading its header has hung for {_HEADER_TIMEOUT_S:g} s; check its storage")]
-    return [source, *(replace(source, scene=scene) for scene in range(2, count + 1))]
+def _scenes(source: SlideSource, count: int | str | None) -> list[SlideSource]:
+    if isinstance(count, str):
+        return [replace(source, refusal=count)]
+    if count and isinstance(source.path, Url):
+        source = replace(source, scene_count=count)
+    return [source, *(replace(source, scene=scene) for scene in range(2, (count or 1) + 1))]
 
 
 def _merged(first: SlideSource, again: SlideSource) -> SlideSource:

@@ -20,6 +20,7 @@ from ..tiling.regions.regions import RegionSelector
 from ..tiling.settings import TileSettings
 from .estimates import DryRun
 from .presets import resolve_encoder_settings, resolve_tile_settings
+from .recorded import RecordedSlides
 from .resume import ResumeState, compare_with_run, fingerprint_slides
 from .settings import EmbedConfig, TileConfig, WorkerSettings
 from .tracker import RunTracker
@@ -43,7 +44,7 @@ def embed(config: EmbedConfig) -> WrittenRun | DryRun:
         return _fill_runs(config, specs)
     from .dry_run import estimate_job  # This imports PyTorch, which the supervisor does not need.
 
-    listed, workers = list_slides(config.slides), _worker_settings(config, specs)
+    listed, workers = list_slides(config.slides, RecordedSlides(folders)), _worker_settings(config, specs)
     return estimate_job(_shard(listed, *workers.shard_of), _worker_config(config, specs, listed), workers, config.quiet)
 
 
@@ -67,7 +68,8 @@ def _run_folders(out: Path, encoders: list[str]) -> list[Path]:
 
 def _fill_runs(config: EmbedConfig | TileConfig, specs: list[RunSpec]) -> WrittenRun:
     started, tiles, workers = time.perf_counter(), specs[0].tiles, _worker_settings(config, specs)
-    listed, regions = list_slides(config.slides), RegionSelector(tiles)
+    recorded = RecordedSlides(folders := [spec.out for spec in specs])
+    listed, regions = list_slides(config.slides, recorded), RegionSelector(tiles)
     tile_lists = None if config.coords_from is None else open_tile_lists(config.coords_from, tiles)
     worker_config = _worker_config(config, specs, listed)
     try:
@@ -82,8 +84,8 @@ def _fill_runs(config: EmbedConfig | TileConfig, specs: list[RunSpec]) -> Writte
                 )
             _note_unused_rows(tile_lists, listed, progress)
             # The slides are fingerprinted while the first worker loads its model.
-            own, folders = _shard(listed, *workers.shard_of), [spec.out for spec in specs]
-            states = fingerprint_slides(own, regions, tile_lists, workers.timeout, folders)
+            own = _shard(listed, *workers.shard_of)
+            states = fingerprint_slides(own, regions, tile_lists, workers.timeout, recorded)
             tracker.open(supervisor.wait_until_ready())
             connect_runs(folders, config.slides, config.keep, config.coords_from)
             by_run = [

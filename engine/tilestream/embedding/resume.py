@@ -1,6 +1,6 @@
 """Decides, for each slide given to a job, whether the run already holds it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
@@ -8,21 +8,19 @@ from functools import partial
 from pathlib import Path
 
 from ..cohorts.slide_list import SlideSource
-from ..core.errors import InputError, SlideError, one_line
+from ..core.errors import SlideError, one_line
 from ..runs.run import FIRST_DETECTOR, Record, Run
 from ..runs.tile_lists import TileLists
 from ..runs.writer import id_conflict_message
 from ..slides.files import real_name
 from ..slides.fingerprint import Fingerprint, pixel_fingerprint, structure_fingerprint
-from ..slides.formats.dicom.series import is_idc_instance, series_version
-from ..slides.formats.ome_zarr.store import is_store
 from ..slides.slide import MPP_FROM_OPTION, MPP_GIVEN, Slide
-from ..storage.gdc import is_gdc
 from ..storage.urls import Location, StoreError, Url, locate
 from ..stream.slide_report import SlideReport
 from ..tiling.regions.regions import RegionSelector
 from ..tiling.settings import TileSettings
 from . import version_0_3
+from .recorded import RecordedSlides
 from .timeouts import map_with_timeout
 
 _OUTLINE_SETTINGS = ("masks", "annotations", "classes", "exclude_classes", "frame")
@@ -72,7 +70,7 @@ class ResumeState:
             "path": str(self.source.path.absolute()),
             "scene": self.source.scene,
             "source": self.fingerprint and asdict(self.fingerprint),
-        }
+        } | ({"scene_count": self.source.scene_count} if self.source.scene_count else {})
 
 
 class _Match(Enum):
@@ -91,19 +89,15 @@ def fingerprint_slides(
     regions: RegionSelector,
     tile_lists: TileLists | None,
     timeout: float,
-    folders: Sequence[Path] = (),
+    recorded: RecordedSlides | None = None,
 ) -> list[ResumeState]:
-    """Fingerprint each slide's file, masks, annotations and tile list. `folders` are the runs that may resume."""
-    runs = []
-    for folder in folders:
-        with suppress(InputError):
-            runs.append(Run(folder))
+    """Fingerprint each slide's file, masks, annotations and tile list."""
 
     def fingerprint(state: ResumeState) -> ResumeState:
         if state.source.refusal and isinstance(state.source.path, Url):
             return replace(state, refusal=state.source.refusal)
         try:
-            found = _recorded_fingerprint(state.source, runs) or Fingerprint.of(state.source.path)
+            found = (recorded and recorded.fingerprint(state.source)) or Fingerprint.of(state.source.path)
             state = replace(state, fingerprint=found)
         except StoreError as error:
             return replace(state, refusal=str(error))
@@ -117,23 +111,6 @@ def fingerprint_slides(
             return replace(state, selection_error=one_line(error))
 
     return _for_each(fingerprint, [ResumeState(source) for source in sources], timeout)
-
-
-def _recorded_fingerprint(source: SlideSource, runs: list[Run]) -> Fingerprint | None:
-    """A run's fingerprint of a remote slide, if the store states the same version. Sampling takes nine requests."""
-    if not isinstance(url := source.path, Url):
-        return None
-    records = (run.record(source.id) for run in runs)
-    stored = next((each["source"] for each in records if each and each["source"] and each["path"] == str(url)), None)
-    if not stored or is_store(url):  # An OME-Zarr is a prefix, which has no version of its own.
-        return None
-    if url.can_list and is_idc_instance(url):  # One listing states the versions of all the instances.
-        return Fingerprint(**stored) if series_version(url) == stored.get("series") else None
-    version = url.stat().st_mtime_ns
-    # It is 0 if the server states none.
-    if version != stored["modified_ns"] or not (version or is_gdc(str(url))):
-        return None
-    return Fingerprint(stored["content"], version, series_version(url))
 
 
 def compare_with_run(
@@ -216,6 +193,8 @@ def _decide_for_finished(
         return replace(state, redo_reason="version 0.3.0 left it empty, and the tissue detector has changed since")
     if state.seen_by_filter and not record.get("seen_by_filter"):
         updates["seen_by_filter"] = True
+    if state.source.scene_count not in (None, record.get("scene_count")):
+        updates["scene_count"] = state.source.scene_count
     if "feature_summary" not in record:
         updates["feature_summary"] = run.feature_summary(record)
     return replace(state, record=record, updates=updates | new_fields)

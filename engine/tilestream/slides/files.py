@@ -50,7 +50,9 @@ def _dicom_folder_name(path: Path, name: str) -> str:
 def _dicom_prefix_name(url: Url, name: str) -> str:
     """`_dicom_folder_name` for a URL. It makes no request."""
     depth = len(PurePosixPath(url.key).parts) - 2
-    is_dicom = url.name.lower().endswith((".dcm", ".dicom")) or url.parts
+    # A row of a table names one instance, such as DCM_0, and must give the id of its series.
+    is_named_as_instance = name == url.name and name[-1:].isdigit() and _GENERIC_DICOM_NAME.fullmatch(name)
+    is_dicom = url.name.lower().endswith((".dcm", ".dicom")) or url.parts or is_named_as_instance
     is_generic = (_NUMBERED_DICOM_NAME.fullmatch(name) and len(url.parts) != 1) or _GENERIC_DICOM_NAME.fullmatch(name)
     if depth < 1 or not (is_idc_instance(url) or (is_dicom and is_generic)):
         return ""

@@ -13,8 +13,9 @@ from types import ModuleType
 from typing import get_args
 
 from ...core.errors import InputError, SlideError, one_line
+from ...storage.errors import web_page_error
 from ...storage.indexed_file import IndexedFile
-from ...storage.urls import Location, Url
+from ...storage.urls import Location, StoreError, Url
 from ..reader import OpenRequest, Reader
 from ..settings import ReaderName
 from .dicom.remote import first_instance
@@ -27,6 +28,7 @@ from .vsi_files import is_vsi
 
 MAGIC_BYTES = 132
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_HTML_STARTS = (b"<!doctype html", b"<html")
 # Other vendors' TIFFs overlap their tiles or place several images in one frame.
 _PLAIN_GRIDS = (None, "aperio", "philips", "generic-tiff")
 _UNKNOWN_TO_OPENSLIDE = _OME_ZARR, _OLYMPUS, _ISYNTAX = "OME-Zarr", "Olympus VSI", "Philips iSyntax"
@@ -139,7 +141,8 @@ def open_reader(path: Location, name: ReaderName, scene: int = 1) -> Reader:
 def scene_names(path: Location) -> list[str] | None:
     """The name of each scene in the order of their numbers, from the headers alone. A name may be empty.
 
-    Returns None if the file cannot be read. Opening it as a slide then reports the cause.
+    Returns None if the file cannot be read. Opening it as a slide then reports the cause. A `StoreError` is raised,
+    because the next request may succeed.
     """
     try:
         if isinstance(path, Path) and not (path.is_file() or is_store(path)):  # Opening a pipe would block.
@@ -149,6 +152,8 @@ def scene_names(path: Location) -> list[str] | None:
             if found and found.scene_extensions and (found.reads_urls or isinstance(path, Path)):
                 return found.load().scene_names(request)
             return [""]
+    except StoreError:
+        raise
     except (SlideError, OSError):
         return None
 
@@ -176,7 +181,8 @@ def _open_request(path: Location, name: ReaderName, scene: int) -> Iterator[Open
         if isinstance(path, Url):
             path = first_instance(path) if path.key.endswith("/") and path.can_list else path
             file, handle = stack.enter_context(opened_as_is(path))
-            start = handle.read(MAGIC_BYTES)
+            if (start := handle.read(MAGIC_BYTES)).lstrip().lower().startswith(_HTML_STARTS):
+                raise web_page_error(path)
             vendor = remote_vendor(path, handle, file.size)
         else:
             import openslide

@@ -36,7 +36,7 @@ from ..openslide import OpenSlideReader
 from ..tiff.pyramid import check_extent
 from ..unsupported import CONVERT
 from .remote import map_together
-from .series import listed_instances, named_instances, read_header, series_files, series_in, series_of
+from .series import is_idc_instance, listed_instances, named_instances, read_header, series_files, series_in, series_of
 
 FrameCodec = Codec | Literal["jpegls"]
 
@@ -89,6 +89,10 @@ def damaged(path: Location, cause: str) -> SlideError:
     return SlideError(f"the DICOM file {path.name} is truncated or damaged ({cause}); download or copy it again")
 
 
+def _other_series(url: Url) -> SlideError:
+    return SlideError(f"{url.folder} holds several DICOM series; give each its own folder, or download them")
+
+
 def not_a_slide(path: Location, handle: BinaryIO) -> SlideError:
     """The error for a DICOM file that is not a whole-slide image."""
     with suppress(Exception):
@@ -108,7 +112,10 @@ def read_level(source: Location | IndexedFile, series: str) -> Instance | None:
         with opened_as_is(source) as (file, handle):
             last_item = max(0, file.size - len(END_OF_ITEMS))
             prefetch(handle, [(0, min(_FIRST_READ, file.size)), (last_item, file.size)])
-            if series_in(handle) != series:
+            if (found := series_in(handle)) != series:
+                # The listing took it for a part of this series by its name, so nothing else would report it.
+                if isinstance(path, Url) and is_idc_instance(path):
+                    raise _other_series(path) if found else damaged(path, "it names no series")
                 return None
             header, end = read_header(handle, _SHARED_GROUPS)
             if not _is_slide(header) or header.ImageType[2].strip() != "VOLUME":

@@ -73,7 +73,12 @@ def may_be_dicom(name: str) -> bool:
 
 def is_idc_instance(url: Url) -> bool:
     """The Imaging Data Commons keeps each series in a folder of its own, as SERIES_UUID/INSTANCE_UUID.dcm."""
-    return re.fullmatch(rf"{UUID}/{UUID}\.dcm", "/".join(PurePosixPath(url.key).parts[-2:])) is not None
+    path = PurePosixPath(url.key)
+    return has_idc_name(path.name) and re.fullmatch(UUID, path.parent.name) is not None
+
+
+def has_idc_name(name: str) -> bool:
+    return re.fullmatch(rf"{UUID}\.dcm", name) is not None
 
 
 def listed_instances(folder: Url) -> list[IndexedFile]:
