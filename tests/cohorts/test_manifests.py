@@ -14,7 +14,7 @@ from tilestream.cohorts.ids import slide_name
 from tilestream.cohorts.slide_list import list_slides
 from tilestream.storage import gdc
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* slides failed")
+pytestmark = pytest.mark.filterwarnings("ignore:.* slides? failed")
 
 IDS = [str(UUID(int=0xABC << 100 | number)) for number in range(4)]
 NAMES = [f"TCGA-A{number}-000{number}-01Z-00-DX1.{IDS[-1].upper()}" for number in range(4)]

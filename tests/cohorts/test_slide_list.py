@@ -83,3 +83,10 @@ def test_bad_tables_name_the_place(tmp_path, text, message):
     (tmp_path / "slides.csv").write_text(text)
     with pytest.raises(ts.InputError, match=message):
         list_slides(tmp_path / "slides.csv")
+
+
+@pytest.mark.parametrize(("typed", "message"), [("sildes", "no file or folder"), ("*.svs", "patterns")])
+def test_a_mistyped_folder_is_refused_before_a_run_is_made(tmp_path, typed, message):
+    with pytest.raises(ts.InputError, match=message):
+        ts.tile(tmp_path / typed, out=tmp_path / "run")
+    assert not any(tmp_path.iterdir())

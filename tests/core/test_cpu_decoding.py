@@ -69,6 +69,10 @@ def test_embed_gives_the_gpu_to_the_encoder_and_decodes_on_the_cpu(slide_file, t
 def test_a_missing_dali_or_cucim_names_the_extra(slide_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     monkeypatch.setitem(sys.modules, "cucim", None)
-    for use in (lambda: ts.Views(ts.moco_views()), lambda: ts.open_slide(slide_file, reader="cucim")):
+    for use in (
+        lambda: ts.Views(ts.moco_views()),
+        lambda: ts.open_slide(slide_file, reader="cucim"),
+        lambda: ts.pretrain("slides that are never listed", out="never made"),
+    ):
         with pytest.raises(ts.InputError, match=r"pip install 'cucim-cu1[23].* 'nvidia-dali-cuda1[23]0"):
             use()

@@ -81,3 +81,8 @@ def test_all_finite_agrees_with_numpy_on_every_float16():
     is_finite = np.isfinite(values)
     assert all_finite(values[is_finite])
     assert not any(all_finite(np.array([1, value, -1], np.float16)) for value in values[~is_finite])
+
+
+def test_an_option_with_a_needless_prefix_is_recognised():
+    with pytest.raises(ts.InputError, match="did you mean 'size'"):
+        ts.embed("slides", out="run", tile_size=224)

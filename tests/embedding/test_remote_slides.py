@@ -11,7 +11,7 @@ from tests.support.http_server import HttpServer
 from tests.support.ome_zarr import write_zarr
 from tilestream.embedding import job
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* slides failed")
+pytestmark = pytest.mark.filterwarnings("ignore:.* slides? failed")
 
 SMALL = {"device": "cpu", "workers": 0, "quiet": True}
 

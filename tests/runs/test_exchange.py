@@ -246,7 +246,7 @@ def test_coords_from_takes_a_table_in_its_order(tmp_path, scene, is_frame, capsy
     frame = pd.DataFrame({"slide_id": ["007"] * 3 + ["absent"], "x": [*coords[:, 0], 0], "y": [*coords[:, 1], 0]})
     frame.to_csv(tmp_path / "tiles.csv", index=False)
     options = {"coords_from": frame if is_frame else str(tmp_path / "tiles.csv"), "images": True, "workers": 0}
-    with pytest.warns(UserWarning, match="1 slides failed"):
+    with pytest.warns(UserWarning, match="1 slide failed"):
         run = ts.tile(slides, tmp_path / "run", size=64, mpp=0.25, **options)
     assert "not given (1): absent" in capsys.readouterr().err and "has no row" in run.record("unlisted")["reason"]
     np.testing.assert_array_equal(run.coords("007"), coords)

@@ -29,7 +29,7 @@ from tilestream.slides.formats.unsupported import DOWNLOAD
 from tilestream.storage.urls import locate
 
 # ruff: noqa: F811
-pytestmark = pytest.mark.filterwarnings("ignore:.* slides failed")
+pytestmark = pytest.mark.filterwarnings("ignore:.* slides? failed")
 
 SMALL = {"size": 128, "mpp": 1, "device": "cpu", "workers": 0, "quiet": True}
 LATENCY = 0.03

@@ -158,7 +158,7 @@ def test_unreadable_slides_are_replaced_until_none_is_left(six_slides, tmp_path,
         ({"sampler": ts.UniformSampler(), "mpp": [1, -2]}, "`mpp`"),
         ({"sampler": ts.UniformSampler(), "mpp": [1, 0.25]}, "no slide has a tile at 0.25 µm/px; .: its pixels"),
         ({"sampler": ts.UniformSampler(), "size": 512}, "too few for a batch of 16"),
-        ({"sampler": ts.UniformSampler(), "size": 2048}, "no slide has a tile to draw; a: the slide is smaller"),
+        ({"sampler": ts.UniformSampler(), "size": 2048}, "to draw; a: the slide is smaller .* spans 2,048 of its"),
     ],
 )
 def test_what_cannot_be_drawn_is_refused_by_name(six_slides, options, named):

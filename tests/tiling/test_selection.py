@@ -18,6 +18,7 @@ from tests.support.outlines import feature, ring, write
 from tilestream.demo.slides import write_slide
 from tilestream.tiling.regions.annotations import read_annotations
 from tilestream.tiling.regions.regions import RegionSelector, SlideTiles
+from tilestream.tiling.regions.slide_files import SlideFiles
 from tilestream.tiling.settings import RegionSettings
 
 GRID = np.array([(x, y) for y in range(0, 1000, 100) for x in range(0, 1000, 100)])
@@ -429,3 +430,9 @@ def test_files_and_rows_match_a_slide_in_either_unicode_form(tmp_path, in_file, 
     regions = RegionSelector(RegionSettings(**{name: tmp_path / path for name, path in paths.items()}))
     tiles = SlideTiles(slide_id, GRID, 100, (1000, 1000), None)
     assert as_set(GRID[regions.in_mask(tiles) & regions.restrict(tiles)]) == {(0, 0)}
+
+
+def test_one_annotation_file_with_another_name_is_told_its_right_name(tmp_path):
+    write(file := tmp_path / "outlines.geojson", feature(ring(0, 0, 200, 200)))
+    with pytest.raises(ts.SlideError, match=r"is not named after this slide; rename it to a\.geojson"):
+        SlideFiles(file, (".geojson",), "annotation").find("a")

@@ -105,7 +105,7 @@ class Columns:
         if not tables:
             titles = {key: title for each in self.joined for key, title in each.table.titles.items() if key}
             close = difflib.get_close_matches(key, titles, 5, 0.5) or list(titles)[:12]
-            suggestions = ", ".join(titles[each] for each in close)
+            suggestions = ", ".join(dict.fromkeys(titles[each] for each in close))
             raise InputError(f"there is no column {name!r} in {self.files}; try {suggestions}")
         return key, tables
 

@@ -1,5 +1,6 @@
 """Turns what users give as SLIDES (files, folders, URLs, tables) into a list of slides with unique ids."""
 
+import os
 import queue
 import re
 import threading
@@ -223,7 +224,15 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
         return map(SlideSource, _search_folder(path))
     if (prefixes := s5cmd_urls(path)) is not None:
         return [source for found in map_together(_from_manifest_line, prefixes) for source in found]
-    return _from_table(path) if is_table(path) else [SlideSource(path)]
+    if is_table(path):
+        return _from_table(path)
+    # A mistyped folder would otherwise stay in the run as a failed slide.
+    if not os.path.lexists(path):
+        if "*" in str(path):
+            raise InputError(f"there is no {path}; give a folder or a list of files, as patterns are not expanded")
+        if not has_slide_extension(path.name):
+            raise InputError(f"there is no file or folder {path}; check the path")
+    return [SlideSource(path)]
 
 
 def _from_url(url: Url) -> list[SlideSource]:

@@ -72,7 +72,9 @@ class Job:
         """Check the arguments and return them as the job's config. Nothing is read or written."""
         known = [field.name for field in fields(self.config_class)]
         if unknown := sorted(keywords.keys() - known):
-            (nearest,) = get_close_matches(unknown[0], known, 1, cutoff=0) or ["nothing"]
+            # The closest spelling of `tile_size` is `input_size`, but `size` is meant.
+            last_word = [name for name in known if unknown[0].endswith(f"_{name}")]
+            nearest, *_ = last_word or get_close_matches(unknown[0], known, 1, cutoff=0) or ["nothing"]
             raise InputError(f"{self.name} has no option {unknown[0]!r}; did you mean {nearest!r}?")
         values = inspect.signature(self.config_class).bind(*arguments, **keywords).arguments
         values = {name: value for name, value in values.items() if value is not None}

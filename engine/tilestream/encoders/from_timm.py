@@ -83,7 +83,7 @@ def _unknown_encoder(name: str, timm_names: list[str]) -> InputError:
         return InputError(f"unknown encoder {name!r}; use {' or '.join(similar)}, or see `tilestream encoders`")
     return InputError(
         f"unknown encoder {name!r}; give a name from `tilestream encoders`, a timm name, a Hugging Face id, "
-        "or FILE.py:FUNCTION"
+        "a model's folder, or FILE.py:FUNCTION"
     )
 
 

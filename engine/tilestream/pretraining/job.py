@@ -12,6 +12,7 @@ import torch
 from rich.console import Console
 
 from ..core.errors import InputError, SlideError, StoppedError, one_line
+from ..core.notation import counted
 from ..core.threads import core_count, limit_cores
 from ..embedding.stream_config import stored_settings
 from ..encoders.checkpoint import Architecture
@@ -22,7 +23,7 @@ from ..stream.samplers import Sampler, TwoLevelSampler, UniformSampler
 from ..stream.settings import CacheSettings
 from ..stream.slide_report import SlideReport
 from ..stream.tile_stream import TileStream
-from ..stream.views import Views
+from ..stream.views import Views, require_dali
 from ..training.loop import StepInputs, StepMetrics, TrainingLoop
 from ..training.ranks import Ranks
 from .checkpoint_scores import CheckpointScores
@@ -80,7 +81,8 @@ class PretrainResult:
 
     @property
     def failure(self) -> str:
-        return f"{self.failed_slides} slides failed, see {self.path / 'slides.csv'}" if self.failed_slides else ""
+        failed = counted(self.failed_slides, "slide")
+        return f"{failed} failed; see {self.path / 'slides.csv'}" if self.failed_slides else ""
 
     def summary(self) -> str:
         if not self.is_first_rank:
@@ -91,6 +93,7 @@ class PretrainResult:
 
 
 def run(config: PretrainConfig) -> PretrainResult:
+    require_dali("pretraining")
     out, ranks = Path(config.out), Ranks.of_this_process(config.device)
     config = config.resolved(ranks.count)
     limit_cores(core_count())

@@ -14,6 +14,7 @@ from torch.optim.swa_utils import update_bn
 
 from ..core.atomic_writes import replace_file
 from ..core.errors import InputError, SlideError, one_line
+from ..core.extras import install_command
 from ..stream.batches import Batch
 from ..stream.random_access import RandomAccess
 from ..stream.samplers import TwoLevelSampler
@@ -111,7 +112,7 @@ def start_wandb(project: str, folder: Path, job_id: str, settings: dict[str, Any
     try:
         import wandb
     except ImportError as error:
-        raise InputError("--wandb needs the wandb package; install tilestream[wandb]") from error
+        raise InputError(f"--wandb needs the wandb package; run {install_command('wandb')}") from error
     config = settings | {"slides": len(settings["slides"])}
     # The terminal's output and the command line can name slides too.
     private = wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False)

@@ -10,6 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from ..core.notation import counted
 from ..stream.slide_report import SlideReport
 from .decisions import describe_rejected
 from .flags import summarise_flags
@@ -58,7 +59,9 @@ class WrittenRun(Run):
     @property
     def failure(self) -> str:
         failed = {path: counts.statuses["failed"] for path, counts in self._counts.items()}
-        return "; ".join(f"{count} slides failed; see {path / 'slides.csv'}" for path, count in failed.items() if count)
+        return "; ".join(
+            f"{counted(count, 'slide')} failed; see {path / 'slides.csv'}" for path, count in failed.items() if count
+        )
 
 
 @dataclass(frozen=True)

@@ -170,7 +170,8 @@ class SlideJob:
             elif report.blurred_tiles:
                 report.reason = "every tile is too blurred; scan the slide again, or lower --min-focus"
             elif not selection.grid_tiles:
-                report.reason = "the slide is smaller than one tile; lower --size or --mpp"
+                side = f"{selection.geometry.side:,.0f} of its pixels"
+                report.reason = f"the slide is smaller than one tile, which spans {side}; lower --size or --mpp"
             else:
                 report.reason = "no tile holds enough tissue; check the mask, or raise --max-background"
 

@@ -144,6 +144,11 @@ def _rotate_hue(turns: NDArray[Any]) -> NDArray[np.float64]:
     return 1 / 3 + np.cos(angles) * (np.eye(3) - 1 / 3) + np.sin(angles) * across
 
 
+def require_dali(feature: str) -> None:
+    if not (find_spec("nvidia") and find_spec("nvidia.dali")):
+        raise InputError(f"{feature} needs NVIDIA's DALI library, even without a GPU; {install_extra()}")
+
+
 class Views:
     """Turns uint8 tiles [N, H, W, 3] into one tensor [N, 3, size, size] for each view, channels last in memory.
 
@@ -159,8 +164,7 @@ class Views:
     ) -> None:
         if not views:
             raise InputError("there are no views to make; give some, such as moco_views()")
-        if not (find_spec("nvidia") and find_spec("nvidia.dali")):
-            raise InputError(f"views need DALI, which is not installed; {install_extra()}")
+        require_dali("augmentation")
         self.views, self.dtype = list(views), dtype
         self._scale, self._shift = 1 / (255 * np.array(std, float)), -np.array(mean, float) / std
         # A pipeline serves one thread at a time, and only the process that made it.

@@ -35,6 +35,9 @@ class AnalysisResult(Result, ABC):
         """A sentence if some slides could not be used, and otherwise ""."""
         return ""
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.path}>"
+
     def _repr_html_(self) -> str:
         """Notebooks show the result's section of the report."""
         return f'<style>{STYLE}</style><div class="tilestream">{self.section().to_html()}</div>'

@@ -57,7 +57,8 @@ class SplitResult:
     def summary(self) -> str:
         """The text that the command prints."""
         slides = sum(bool(member.slide_id) for member in self.cohort.members)
-        lines = [f"{len(self.class_of):,} patients, {slides:,} slides", "split   train     val    test"]
+        lines = [f"{len(self.class_of):,} patients" + (f", {slides:,} slides" if slides else "")]
+        lines.append("split   train     val    test")
         for number, split in enumerate(self.splits):
             line = f"{number:5}" + "".join(f"{len(patients):8,}" for patients in split.patients.values())
             if self.label:

@@ -43,6 +43,8 @@ class SlideFiles:
     def candidates(self, slide_id: str) -> list[Path]:
         """The slide's own file, or else the files that are named after any scene of its slide file."""
         files = self._matches(slide_id)
+        if not files and self.files == [self._path]:
+            raise SlideError(f"{self._path} is not named after this slide; rename it to {slide_id}{self._path.suffix}")
         if not files:
             raise SlideError(
                 f"no {self._what} file in {self._path}; add {slide_id}{self._extensions[0]}, or leave the slide out"
