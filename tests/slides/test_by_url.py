@@ -136,6 +136,12 @@ def test_a_file_whose_scenes_could_not_be_counted_fails(server, scene):
         source.open()
 
 
+def test_instances_that_cannot_be_read_give_that_cause_and_no_clash_of_ids(server):
+    server.fault = lambda _: 403
+    sources = list_slides([server.url(f"case-A/level-{number}.dcm") for number in range(2)])
+    assert [(source.id, "HTTP 403" in source.refusal) for source in sources] == [("case-A", True)] * 2
+
+
 def test_a_web_page_is_called_one_even_if_it_comes_in_ranges(server):
     with pytest.raises(ts.SlideError, match="is a web page"):
         ts.open_slide(server.put("a.svs", b"\n<!DOCTYPE html><title>Sign in</title>"))

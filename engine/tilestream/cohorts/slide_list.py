@@ -316,7 +316,7 @@ def _mark_clashes(sources: list[SlideSource]) -> list[SlideSource]:
 
     def marked(source: SlideSource) -> SlideSource:
         paths = by_id[source.id.casefold()]
-        if len(paths) == 1:
+        if len(paths) == 1 or source.refusal:  # The instances of a series share an id if they cannot be read.
             return source
         shown = " and ".join(paths[:3]) + (" and more" if len(paths) > 3 else "")
         is_dicom = isinstance(source.path, Path) and series_of(source.path) is not None

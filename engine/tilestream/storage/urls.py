@@ -135,17 +135,10 @@ def fetch(
     return [found.get(number, memoryview(b"")) for number in range(len(wanted))]
 
 
-def read_spans(path: Location, spans: Sequence[Span], gap: int = MERGED_GAP) -> list[bytes]:
-    """A few small parts of a file or an object."""
-    if isinstance(path, Path):
-        with path.open("rb", buffering=0) as file:
-            return [os.pread(file.fileno(), stop - start, start) for start, stop in spans]
-    parts = []
-    for part in fetch([(path, span) for span in spans], gap):
-        if isinstance(part, StoreError):
-            raise part
-        parts.append(bytes(part))
-    return parts
+def read_spans(path: Path, spans: Sequence[Span]) -> list[bytes]:
+    """A few small parts of a local file."""
+    with path.open("rb", buffering=0) as file:
+        return [os.pread(file.fileno(), stop - start, start) for start, stop in spans]
 
 
 def _store_of(url: Url) -> ModuleType:

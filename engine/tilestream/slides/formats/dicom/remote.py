@@ -38,13 +38,13 @@ def series_by_instance(urls: Collection[Url], folders: Collection[Url]) -> dict[
             found.update(listing)
     unknown = [url for url in found if not is_idc_instance(url)]
     uids = dict(zip(unknown, map_together(_series_or_error, unknown), strict=True))
-    groups = defaultdict[tuple[Url, str], list[Url]](list)
+    groups, series = defaultdict[tuple[Url, str], list[Url]](list), dict[Url, RemoteSeries]()
     for url in sorted(found, key=lambda url: (url.name, str(url))):
         if isinstance(uid := uids.get(url, ""), str):
             groups[url.folder, uid].append(url)
         elif uid:
             faults[url.folder] = f"{url.name} may be part of this DICOM series, and cannot be read: {uid}"
-    series = dict[Url, RemoteSeries]()
+            series[url] = RemoteSeries(url, str(uid))
     for (folder, uid), own in groups.items():
         url = own[0] if not uid and folder.can_list else replace(own[0], parts=tuple(own))
         series |= dict.fromkeys(own, RemoteSeries(url, faults.get(folder, "")))
@@ -54,11 +54,11 @@ def series_by_instance(urls: Collection[Url], folders: Collection[Url]) -> dict[
 def first_instance(folder: Url) -> Url:
     """The URL of the only series directly under a prefix."""
     found = {*series_by_instance(listed_urls(folder), ()).values()}
+    if fault := min((each.fault for each in found if each.fault), default=""):
+        raise SlideError(fault)
     if len(found) != 1:
         raise SlideError("it is a prefix, and not that of one DICOM series; name an object in it")
-    if (series := found.pop()).fault:
-        raise SlideError(series.fault)
-    return series.url
+    return found.pop().url
 
 
 def _listing_or_error(folder: Url) -> list[Url] | SlideError:
