@@ -154,6 +154,7 @@ def test_a_link_restores_the_view_and_a_click_finds_the_tile_under_it(page, url,
     wait_for_slide(page, "demo-2")
     expect(page.locator(".scale-bar .bar")).to_have_css("width", "100px")
     expect(page.locator(".scale-bar")).to_contain_text("50 µm")
+    expect(page.locator(".scan img").first).to_have_css("mix-blend-mode", "normal")
     page.wait_for_function("document.querySelector('.overlay img') && [...document.images].every(i => i.complete)")
     area, clusters = (
         page.locator(".leaflet-container").bounding_box(),

@@ -81,7 +81,7 @@ class SlideMap:
             self.show_whole()
         if not view.has_quick_overview:
             options = {"pane": "tilePane", "zIndex": 0, "className": "scan", "alt": ""}
-            bounds = [[-view.mask_size[1], 0], [0, view.mask_size[0]]]
+            bounds: list[list[float]] = [[-view.mask_size[1], 0], [0, view.mask_size[0]]]
             self._map.image_overlay(url=address("/mask", id=view.id, v=view.version), bounds=bounds, options=options)
         if view.pyramid:
             self._tile_layer({"maxNativeZoom": 0, "className": "scan"})

@@ -83,7 +83,9 @@ class SlideView:
             focus = self._from_map("focus", "Focus", tile_map(snapshot.run, self._slide_id, "focus"))
             yield replace(focus, about=_ABOUT_FOCUS, ranking="Most blurred", lowest_first=True)
         titles = set()
-        for shown in snapshot.results:
+        if without := [each.name for each in snapshot.results if self._slide_id in each.result.rejected]:
+            notes.append(f"These results left this slide out, because it was rejected: {', '.join(without)}.")
+        for shown in (each for each in snapshot.results if each.name not in without):
             with noted_if_unreadable(f"The result in {shown.name}", notes):
                 for overlay in self._result_overlays(shown):
                     suffix = f" ({shown.name})" if overlay.title in titles else ""
@@ -93,8 +95,6 @@ class SlideView:
 
     def _result_overlays(self, shown: ShownResult) -> Iterator[TileOverlay]:
         result, pixels, slide_id = shown.result, self.snapshot.pixels, self._slide_id
-        if slide_id in result.rejected:
-            raise InputError("it left this slide out, because the slide was rejected")
         if result.kind == "filter":
             score = self._from_map(shown.name, "Filter score", result_map(pixels, slide_id, result, "score"))
             yield replace(score, ranking="Highest filter score")

@@ -106,9 +106,13 @@ const viewer = {
   // The user's own zooming stops at whole steps, where the pictures are sharpest.
   showOnMap(id, method, ...view) {
     const { map } = getElement(id);
+    map.on("zoom moveend", viewer.markWholePixels); // Leaflet adds a listener only once.
     map.options.zoomSnap = 0;
     map[method](...view, { animate: false });
     map.options.zoomSnap = 1;
+  },
+  markWholePixels({ target: map }) {
+    map.getPane("tilePane").classList.toggle("whole-pixels", [map.getZoom(), devicePixelRatio].every(Number.isInteger));
   },
   neighbours(id) {
     const order = viewer.stored("order") ?? [];
