@@ -160,3 +160,9 @@ def test_every_mask_is_shown_or_the_page_says_how_many_are_not(tmp_path, monkeyp
     masks = masks_in(page_of(made, tmp_path))
     assert len(masks) == 130 and masks["s120: rejected"].width == 64
     assert 2 * masks["s000"].width == masks["s129: rejected"].width == 32
+
+
+def test_a_report_that_cannot_be_written_asks_for_another_place(tmp_path):
+    run = feature_run(tmp_path / "run", {"a": np.eye(2)})
+    with pytest.raises(ts.InputError, match=r"cannot write .*report\.html .*choose another"):
+        ts.report(run, out=run.path / "run.json/report.html")

@@ -119,8 +119,11 @@ def write_report(settings: ReportConfig) -> Report:
 
     text_bytes = len(page({picture: "" for section in sections.values() for picture, _ in section.pictures()}))
     urls = _encode_pictures(sections, MOST_BYTES - text_bytes, left_out)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(out, page(urls))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(out, page(urls))
+    except OSError as error:
+        raise InputError(f"cannot write {out} ({error.strerror}); choose another --out") from error
     return Report(out, left_out)
 
 

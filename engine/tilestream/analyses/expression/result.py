@@ -113,7 +113,7 @@ class ExpressionResult(AnalysisResult):
             blocks.append(Collapsed("Wrong predictions", [table]))
         if len(left_out):
             table = TableBlock(("Column", "Reason"), left_out.to_numpy().tolist())
-            blocks.append(Collapsed(f"{len(left_out):,} columns left out", [table]))
+            blocks.append(Collapsed(f"{counted(len(left_out), 'column')} left out", [table]))
         finding = (
             f"The RNA of {counted(len(samples), 'patient')} is plotted by {info['label']}, on two components that hold "
             f"{sum(info['explained_variance'][:2]):.0%} of the variance. No statistical test was made."

@@ -78,4 +78,4 @@ def exclusion_note(excluded: pd.DataFrame) -> str:
         return ""
     commonest = excluded.reason.value_counts().head(_REASONS_SHOWN)
     reasons = "; ".join(f"{reason} ({count})" for reason, count in commonest.items())
-    return f"Left out: {reasons}. excluded.csv lists all {len(excluded)}."
+    return f"Left out: {reasons}. See excluded.csv."
