@@ -72,7 +72,8 @@ class Run:
         if not (path / "run.json").is_file():
             inner = sorted(str(file.parent) for file in path.glob("*/run.json"))
             remedy = f"a run inside it, such as {inner[0]}" if inner else "the --out folder of embed or tile"
-            raise InputError(f"{path} is not a run, as it has no run.json; give {remedy}")
+            cause = "it has no run.json" if path.exists() else "it does not exist"
+            raise InputError(f"{path} is not a run, as {cause}; give {remedy}")
         self.info = read_json(path / "run.json")
         """The format version, settings, encoder and library versions."""
         if self.info.get("format") != FORMAT:
@@ -172,7 +173,13 @@ class Run:
         return (self.record(str(slide_id)) or {}).get("slide_id") == slide_id
 
     def _unknown_slide(self, slide_id: str) -> InputError:
-        return InputError(f"{self.path} has no slide {slide_id!r}; its slides.csv lists the ids")
+        """Users often give a barcode, which is the start of an id, or a file name, which starts with one."""
+        typed, names = str(slide_id).casefold(), (file.stem for file in (self.path / "slides").glob("*.json"))
+        close = sorted(
+            name for name in names if name.casefold().startswith(typed) or typed.startswith(f"{name.casefold()}.")
+        )
+        remedy = f"did you mean {close[0]!r}?" if len(close) == 1 else "its slides.csv lists the ids"
+        return InputError(f"{self.path} has no slide {slide_id!r}; {remedy}")
 
     def count_tiles(self, slide_id: str) -> int:
         """Return the number of a slide's tiles. No array is read, unless this is a view from `select`."""

@@ -55,7 +55,7 @@ class TileStream(IterableDataset[Batch]):
         min_focus: Drop tiles with a lower focus score; 0.3 drops the blurred ones. By default all are kept.
         segmenter: Your own function that finds the tissue, or its name as FILE.py:FUNCTION.
         masks: A folder of masks (images or GeoJSON) to use in place of the tissue mask.
-        annotations: A folder of QuPath, ASAP or ImageScope files. Only tiles centred in an annotation are kept.
+        annotations: A folder of QuPath, ASAP, ImageScope or HALO files. Only tiles centred in an annotation are kept.
         classes: Use only annotations of these classes, given as A,B.
         exclude_classes: Remove annotations of these classes from the others.
         frame: The origin of annotation coordinates: the corner of the scanned area, or of the slide.

@@ -27,7 +27,7 @@ class RegionSettings:
 
     masks: StrPath | None = option(None, "A folder of masks (images or GeoJSON) to use in place of the tissue mask.")
     annotations: StrPath | None = option(
-        None, "A folder of QuPath, ASAP or ImageScope files. Only tiles centred in an annotation are kept."
+        None, "A folder of QuPath, ASAP, ImageScope or HALO files. Only tiles centred in an annotation are kept."
     )
     classes: str | None = comma_separated(None, "Use only annotations of these classes, given as A,B.")
     exclude_classes: str | None = comma_separated(None, "Cut annotations of these classes out of the others.")
