@@ -17,7 +17,8 @@ from tests.support.runs import feature_run
 from tilestream.analyses.common.fold_masks import FoldMasks
 from tilestream.analyses.common.numeric_values import read_measurements
 from tilestream.analyses.models import load_model
-from tilestream.analyses.regress.evaluation import RegressionScores
+from tilestream.analyses.regress.evaluation import RegressionScores, _resampled_metrics
+from tilestream.core.bootstrap import resampled_counts
 from tilestream.core.devices import CPU
 
 
@@ -117,6 +118,20 @@ def test_intervals_cover_zero_when_a_model_fits_noise():
         low, high = scores.summary()["intervals"]["pearson"]
         covered += low < 0 < high and high - low < 1.1
     assert 90 <= covered < 100
+
+
+@pytest.mark.parametrize("patients", [4, 300])
+def test_each_bootstrap_sample_is_scored_as_its_repeated_patients_would_be(patients):
+    rng, counts = np.random.default_rng(0), resampled_counts(np.zeros(patients), 250)
+    targets, predicted = 1e6 + rng.normal(size=(2, patients)).round(1)
+    found = pd.DataFrame(_resampled_metrics(targets, predicted, counts))
+    for sample in range(0, 250, 7):
+        x, y = (each.repeat(counts[sample].astype(int)) for each in (targets, predicted))
+        if np.ptp(x) and np.ptp(y):
+            expected = pearsonr(x, y)[0], spearmanr(x, y)[0], r2_score(x, y), mean_absolute_error(x, y)
+            assert found.iloc[sample].tolist() == pytest.approx(expected, abs=1e-7)
+    is_constant = [not all(np.ptp(each[drawn > 0]) for each in (targets, predicted)) for drawn in counts]
+    assert found.pearson.isna().tolist() == found.spearman.isna().tolist() == is_constant
 
 
 def measurements(cells):
