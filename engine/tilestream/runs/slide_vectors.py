@@ -69,7 +69,7 @@ def pool_each(
     """Yield each slide's vector, or the reason why it has none. Without a `function`, the vector is the mean."""
     if function is None:
         readers = min(max(core_count(), _FEWEST_READERS), _MOST_READERS)
-        yield from prefetch(lambda _, slide_id: _or_error(_mean, run, slide_id), slide_ids, readers)
+        yield from prefetch(lambda _, slide_id: _or_error(mean_vector, run, slide_id), slide_ids, readers)
         return
     widths: dict[int, str] = {}
     # The function runs in the caller's thread while the next slide is read.
@@ -132,7 +132,7 @@ def _require_tiles(run: FeatureSource, slide_id: str) -> int:
     return count
 
 
-def _mean(run: FeatureSource, slide_id: str) -> Vectors:
+def mean_vector(run: FeatureSource, slide_id: str) -> Vectors:
     """Read the features in blocks, so that the memory does not depend on the size of the slide."""
     from .half_sums import column_sums  # This imports Numba, which is slow.
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.numpy import load_file
+from scipy.spatial.distance import cdist
 from scipy.special import expit, softmax
 
 import tilestream as ts
@@ -160,18 +161,22 @@ def test_another_segmenter_gets_its_own_features(new, classifier, tmp_path):
     assert (tiles[1] < tiles[0]).all()
 
 
-def test_it_resumes_and_keeps_every_prediction_that_it_does_not_repeat(synthetic, new, classifier, tmp_path):
+def test_it_resumes_and_keeps_every_prediction_that_it_does_not_repeat(
+    synthetic, new, classifier, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tilestream.analyses.predict.job._MAPS_IN_MEMORY", 1)
     slides, out = shutil.copytree(new.slides, tmp_path / "slides"), tmp_path / "out"
     model = shutil.copytree(classifier.path, tmp_path / "model")
 
     def predict(given, **options):
-        table = ts.predict(given, model=model, out=out, **QUICK, **options).predictions
+        table = ts.predict(given, model=model, out=out, **QUICK | options).predictions
         return table, [pd.read_csv(each) for each in sorted(tmp_path.glob("out.made-*/predictions.csv"))]
 
     predict(slides / "01.svs")
     first = ts.open_result(out).run.record("01")
-    both, kept = predict(slides)
+    both, kept = predict(slides, no_maps=False)
     assert ts.open_result(out).run.record("01") == first and len(both) == 2 and not kept
+    assert sorted(each.stem for each in out.glob("maps/*.jpg")) == ["01", "02"]
     _, kept = predict(slides / "02.svs")
     assert [each.p_positive.tolist() for each in kept] == [both.p_positive.tolist()]
 
@@ -268,3 +273,10 @@ def test_few_slides_of_the_training_sites_are_flagged_and_all_between_them_are(w
     distance = TrainingDistance(slides(60, (0, 1)))
     assert np.mean([distance(each) > distance.limit for each in slides(300, (0, 1))]) <= 0.02
     assert all(distance(each) > distance.limit for each in slides(20, (0.5,)))
+
+
+def test_distances_are_exact_beside_a_large_common_offset():
+    training, new = (1000 + np.random.default_rng(0).normal(size=(2, 300, 512))).astype(np.float32)
+    typical = np.median(np.sort(cdist(training, training))[:, 1:6].mean(axis=1))
+    expected = np.sort(cdist(new[:5], training))[:, :5].mean(axis=1) / typical
+    assert list(map(TrainingDistance(training), new[:5])) == pytest.approx(expected, rel=1e-5)

@@ -1,5 +1,6 @@
 """Predicts each slide, flags those whose prediction needs a second look, and writes the result."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from ...cohorts.slide_list import SlideSource, list_slides
 from ...core.arrays import Floats
@@ -21,11 +21,12 @@ from ...runs.results.provenance import describe_run, find_run, place_of
 from ...runs.results.reader import Result, kind_of, rejected_in
 from ...runs.results.writer import Draft, write_result
 from ...runs.run import Record, Run, join_notes
-from ...runs.slide_vectors import Vectors, mean_vectors
+from ...runs.slide_vectors import Vectors, mean_vector
 from ..common.figures import save_picture
 from ..common.maps.scales import ATTENTION_RANKS, ColourScale, percentiles
 from ..common.maps.text_files import format_rows
 from ..common.maps.tile_map import TileMap
+from ..common.neighbours import NeighbourSearch
 from ..common.run_tiles import SLIDES_AT_ONCE
 from ..common.stored_models import SavedModel, SlidePrediction
 from ..models import load_model
@@ -35,6 +36,7 @@ from .settings import PredictConfig
 
 FEWEST_SLIDES = 10
 
+_MAPS_IN_MEMORY = 64
 _NEIGHBOURS, _MOST_REFERENCES = 5, 1000
 _DEVIATIONS, _MAD_TO_DEVIATION, _SMALLEST_LIMIT = 4.0, 1.4826, 1.5
 
@@ -52,7 +54,9 @@ class TrainingDistance:
 
     def __init__(self, vectors: Vectors) -> None:
         """`vectors` are the different mean feature vectors of at least `FEWEST_SLIDES` training slides."""
-        self._vectors = torch.from_numpy(vectors).double()
+        # Without centring, a large common offset would hide the distances in the rounding of float32.
+        self._centre = vectors.mean(axis=0)
+        self._vectors = vectors - self._centre
         references = self._vectors[:: -(-len(vectors) // _MOST_REFERENCES)]
         own = self._distances(references, skipped=1)
         self._typical = float(np.median(own))
@@ -62,11 +66,11 @@ class TrainingDistance:
         """A slide with a larger distance is unlike the training slides."""
 
     def __call__(self, vector: Vectors) -> float:
-        return float(self._distances(torch.from_numpy(vector).double()[None], skipped=0)[0]) / self._typical
+        return float(self._distances((vector - self._centre)[None], skipped=0)[0]) / self._typical
 
-    def _distances(self, queries: torch.Tensor, skipped: int) -> Floats:
-        nearest = torch.cdist(queries, self._vectors).topk(_NEIGHBOURS + skipped, largest=False).values
-        return nearest[:, skipped:].mean(dim=1).numpy()
+    def _distances(self, queries: Vectors, skipped: int) -> Floats:
+        squares, _ = NeighbourSearch(_NEIGHBOURS + skipped, allow_gpu=False)(queries, self._vectors)
+        return np.sqrt(squares[:, skipped:], dtype=float).mean(axis=1)
 
 
 def run(config: PredictConfig) -> PredictResult:
@@ -130,27 +134,25 @@ class _Predictor:
 
     def write(self, draft: Draft, sources: list[SlideSource], with_maps: bool) -> pd.DataFrame:
         """Returns the table of predictions."""
-        rows, failures, tile_values = list[Row](), [], {}
-        for source in sources:
-            try:
-                prediction = self._predict(source)
-                rows.append({"slide_id": source.id} | prediction.values | self._checks(source))
-                tile_values[source.id] = prediction.tile_values
-            except SlideError as error:
-                failures.append((source.id, one_line(error), str(source.path)))
+        rows, failures, pixels = list[Row](), [], RunPixels(self.run)
+        for start in range(0, len(sources), _MAPS_IN_MEMORY):
+            maps = []
+            for source in sources[start : start + _MAPS_IN_MEMORY]:
+                try:
+                    prediction = self._predict(source)
+                    rows.append({"slide_id": source.id} | prediction.values | self._checks(source))
+                except SlideError as error:
+                    failures.append((source.id, one_line(error), str(source.path)))
+                    continue
+                if with_maps:
+                    maps.append((rows[-1], prediction.tile_values))
+            _write_maps(draft, (self._map(pixels, *each) for each in maps))
         if not rows:
             raise InputError(f"no slide could be predicted; {failures[0][0]}: {failures[0][1]}")
         predictions = pd.DataFrame(rows)
         draft.used_slides(predictions.slide_id)
         draft.table(PREDICTIONS, predictions)
         draft.table(FAILED, pd.DataFrame(failures, columns=["slide_id", "reason", "path"]))
-        if with_maps:
-            pixels = RunPixels(self.run)
-            maps = (self._map(pixels, row, tile_values[row["slide_id"]]) for row in rows)
-            with closing(prefetch(lambda _, each: (each, each.picture()), maps, SLIDES_AT_ONCE)) as drawn:
-                for slide_map, picture in drawn:
-                    save_picture(draft.file(f"maps/{slide_map.slide_id}.jpg"), picture)
-                    _write_values(draft, slide_map)
         return predictions
 
     def _predict(self, source: SlideSource) -> SlidePrediction:
@@ -170,7 +172,7 @@ class _Predictor:
             flags.append("the model was trained on " + ("this slide" if is_copy else "a slide or patient with this id"))
         distance = is_unlike = None
         if self.distance:
-            distance = self.distance(mean_vectors(run, [source.id])[0])
+            distance = self.distance(mean_vector(run, source.id))
             if is_unlike := distance > self.distance.limit:
                 flags.append(f"unlike the training slides ({distance:.1f} times the usual distance)")
         flags += find_flags([record], {}).get(source.id, [])
@@ -195,6 +197,13 @@ class _Predictor:
             caption.append("Each tile's log hazard ratio: red tiles raise the risk")
         caption += [f"Flagged: {row['flags']}"] if row["flags"] else []
         return TileMap(pixels, slide_id, self.run.coords(slide_id), shown, scale, caption, measurements)
+
+
+def _write_maps(draft: Draft, maps: Iterable[TileMap]) -> None:
+    with closing(prefetch(lambda _, each: (each, each.picture()), maps, SLIDES_AT_ONCE)) as drawn:
+        for slide_map, picture in drawn:
+            save_picture(draft.file(f"maps/{slide_map.slide_id}.jpg"), picture)
+            _write_values(draft, slide_map)
 
 
 def _write_values(draft: Draft, slide_map: TileMap) -> None:
