@@ -59,6 +59,7 @@ OTHER_BENCHMARKS = [
     step("cluster-job", 400, "benchmarks", "test_clusters.py"),
     step("survival", 300, "benchmarks", "test_survival.py"),
     step("interfaces", 300, "benchmarks", "test_interfaces.py"),
+    step("scaling", 300, "benchmarks", "test_scaling.py"),
     step("engine", 240, "benchmarks", "test_engine.py"),
     step("dinov2", 400, "benchmarks", "test_dinov2.py"),
     step("encoder-rates", 400, "benchmarks", "test_encoders.py::test_from_slides_at_the_rate_of_the_encoder"),
