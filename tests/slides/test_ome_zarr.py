@@ -272,3 +272,27 @@ def test_only_ome_zarr_is_a_slide_and_a_converted_copy_keeps_its_id(store, tmp_p
     write_tiff(tmp_path / "a.ome.tif", small)
     found = errors(tmp_path)
     assert found.pop("a") is None and "is read instead" in found.pop("a.ome.zarr") and not found
+
+
+def test_a_series_that_cannot_be_read_does_not_make_two_stores_look_alike(tmp_path, small):
+    """The macro image of a Zeiss scanner has 16-bit samples."""
+    macro = ("macro image", small[:40, :40].astype(np.uint16), None)
+    paths = [write_series(tmp_path / f"{n}.zarr", [("", small[n : n + 64, :64], 0.5), macro]) for n in range(2)]
+    assert np.array_equal(read_all(paths[0]), small[:64, :64])
+    assert Fingerprint.of(paths[0]).content != Fingerprint.of(paths[1]).content
+
+
+@pytest.mark.parametrize("dtype", [">u1", "<u1"])
+def test_bytes_may_state_a_byte_order(tmp_path, small, dtype):
+    path = write_zarr(tmp_path / "a.zarr", small)
+    for file in path.glob("*/.zarray"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"dtype": dtype}))
+    assert np.array_equal(read_all(path), small)
+
+
+def test_an_unfinished_store_with_a_white_fill_value_is_not_taken_for_an_empty_slide(tmp_path, small):
+    path = write_zarr(tmp_path / "a.zarr", small, fill_value=255)
+    for file in (path / "1").glob("[0-9]*"):
+        file.unlink()
+    with pytest.raises(ts.SlideError, match="smallest level has no chunks"):
+        ts.open_slide(path)

@@ -66,6 +66,8 @@ class ChunkedArray:
         self.codec = self._read_zarr_2_codecs(stated) if version == 2 else self._read_codecs(stated["codecs"])
         if self.codec not in _COMPRESSORS:
             raise unsupported(f"with the codec {self.codec[:40]}")
+        if stated.get("dtype") in ("<u1", ">u1"):  # Java writers state a byte order for bytes, which zarr refuses.
+            stated["dtype"] = "|u1"
         array = zarr.Array.from_dict(StorePath(MemoryStore()), stated)
         if array.dtype != np.uint8:
             raise unsupported(f"with {array.dtype.name} samples")

@@ -78,7 +78,7 @@ class ZarrReader(Reader):
         tiles = evenly_sampled(np.arange(geometry.rows * geometry.columns))
         stored = self._read(level, tiles)
         is_whole_level = len(tiles) == geometry.rows * geometry.columns
-        if is_whole_level and not self._arrays[level].fill_value and not any(map(any, stored)):
+        if is_whole_level and not any(map(any, stored)):
             raise SlideError(
                 "the OME-Zarr store is incomplete, as its smallest level has no chunks; copy or convert it again"
             )

@@ -42,7 +42,11 @@ def _sample_image(image: ZarrImage) -> Iterator[bytes | None]:
     placements = [(each.scale.tolist(), each.translation.tolist()) for each in image.datasets]
     yield str([tuple(image.axes), size, channels, placements]).encode()
     yield from (dataset.document for dataset in image.datasets)
-    finest, coarsest = image.array(image.datasets[0]), image.array(image.datasets[-1])
+    try:
+        with metadata_errors():
+            finest, coarsest = image.array(image.datasets[0]), image.array(image.datasets[-1])
+    except SlideError:  # The store's other images may still be read, as beside a macro image with 16-bit samples.
+        return
     yield from read_parts(image.store, list(map(finest.sample, _spread(image, finest, _FINE_SAMPLES))))
     yield from coarsest.read(_spread(image, coarsest, _COARSE_SAMPLES))
 
