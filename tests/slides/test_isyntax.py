@@ -1,5 +1,6 @@
-"""Philips iSyntax. No file or writer is available, so fastslide is given a CZI file where pixels are needed."""
+"""Philips iSyntax. No wavelet encoder is available, so fastslide is given a CZI file where pixels are needed."""
 
+import io
 import os
 import sys
 
@@ -11,6 +12,7 @@ import tilestream as ts
 from tests.support.czi import mosaic, write_czi
 from tests.support.files import read_all
 from tests.support.formats import errors
+from tests.support.isyntax import cluster_table, write_isyntax
 from tilestream.slides.formats import isyntax
 
 HEADER = b'<?xml version="1.0" encoding="UTF-8" ?><DataObject ObjectType="DPUfsImport"><Attribute Name="DICOM_'
@@ -40,3 +42,23 @@ def test_levels_and_pixels_come_from_fastslide_and_a_forked_process_fails_instea
     monkeypatch.setitem(isyntax._threads, "process", os.getpid() + 1)
     with pytest.raises(ts.SlideError, match="forked"):
         slide.read(0, 0, 8, 8)
+
+
+@pytest.mark.parametrize("mpp", [0.25, None])
+def test_the_pixel_size_is_the_stated_one_and_is_never_made_up(tmp_path, mpp):
+    slide = ts.open_slide(write_isyntax(tmp_path / "a.isyntax", mpp))
+    assert (slide.width, slide.height, slide.mpp) == (250, 250, mpp)
+    assert slide.read(0, 0, 250, 250).min() < 255
+
+
+@pytest.mark.parametrize("lost", [1, 50])
+def test_a_truncated_file_fails_instead_of_being_white(tmp_path, lost):
+    path = write_isyntax(tmp_path / "a.isyntax")
+    os.truncate(path, path.stat().st_size - lost)
+    with pytest.raises(ts.SlideError, match="truncated"):
+        ts.open_slide(path)
+
+
+def test_the_end_of_a_newer_file_comes_from_its_table_of_clusters():
+    xml = cluster_table([(5000, [(0, 10), (10, 7)]), (1000, [(0, 900)])])
+    assert isyntax._end_of_pixels(io.BytesIO(xml.encode() + b"\r\n\x04")) == 5017
