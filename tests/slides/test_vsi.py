@@ -107,3 +107,9 @@ def test_a_damaged_or_incomplete_slide_never_opens_as_another_of_its_images(copy
 def test_without_the_extra_it_fails_and_names_it(scanned, monkeypatch):
     monkeypatch.setitem(sys.modules, "fastslide", None)
     assert "the Olympus VSI format needs the package fastslide; run `pip install 'fastslide" in errors(scanned)["a"]
+
+
+def test_the_planes_of_an_image_without_a_pyramid_are_not_levels(tmp_path, pixels):
+    path = write_vsi(tmp_path / "a.vsi", [Stack(1, "20x", pixels[:200, :300], levels=2, has_pyramid=False)], "jpeg")
+    slide = ts.open_slide(path)
+    assert len(slide.levels) == 1 and "reading the first of 2 planes" in slide.notes

@@ -22,6 +22,8 @@ class Stack:
     levels: int = 1
     skip: tuple = ()
     """The tiles of level 0 to leave out."""
+    has_pyramid: bool = True
+    """Without one, the last coordinate of a tile is a plane, so `levels` counts planes."""
 
 
 def write_vsi(path, stacks, codec="jpeg2000"):
@@ -55,7 +57,7 @@ def _volume(fields):
 def _ets(stack, codec):
     data, records, start = b"", [], 64 + 228
     for level in range(stack.levels):
-        pixels = stack.pixels[:: 2**level, :: 2**level]
+        pixels = stack.pixels[:: 2**level, :: 2**level] if stack.has_pyramid else stack.pixels
         for number, tile in enumerate(tiles_of(pixels, SIDE)):
             if level or number not in stack.skip:
                 row, column = divmod(number, -(-pixels.shape[1] // SIDE))
@@ -67,4 +69,5 @@ def _ets(stack, codec):
                 data += coded
     container = struct.pack("<4sIIIQI4xQI20x", b"SIS\0", 64, 2, 4, 64, 228, start + len(data), len(records))
     image = struct.pack("<4s9I68x3B", b"ETS\0", 0x30003, 2, 3, 4, 2 + (codec != "jpeg"), 90, SIDE, SIDE, 1, *[255] * 3)
+    image = image.ljust(0x98, b"\0") + struct.pack("<I", stack.has_pyramid)
     return container + image.ljust(228, b"\0") + data + b"".join(records)

@@ -24,7 +24,7 @@ from .unsupported import CONVERT
 from .vsi_files import stack_files, vsi_folder
 
 _NAME = "Olympus VSI"
-_CONTAINER, _IMAGE = struct.Struct("<4s8xIQ8xQI"), struct.Struct("<4s4xII4xI4xII")
+_CONTAINER, _IMAGE = struct.Struct("<4s8xIQ8xQI"), struct.Struct("<4s4xII4xI4xII116xI")
 _CODECS: dict[int, Codec] = {2: "jpeg", 3: "jpeg2000"}
 _SAMPLE_TYPES = {2: "8-bit", 4: "16-bit"}
 _DIMENSIONS = range(3, 17)
@@ -47,7 +47,7 @@ class _TileTable:
         self.path, self.file = path, IndexedFile.of(path)
         with opened(self.file) as handle:
             magic, dimensions, image_at, table_at, count = _CONTAINER.unpack(handle.read(_CONTAINER.size))
-            image_magic, self.sample_type, self.samples, self.codec, *self.tile_size = _IMAGE.unpack(
+            image_magic, self.sample_type, self.samples, self.codec, *self.tile_size, has_pyramid = _IMAGE.unpack(
                 read_at(handle, image_at, _IMAGE.size)
             )
             if (magic, image_magic) != (b"SIS\0", b"ETS\0") or dimensions not in _DIMENSIONS or not count:
@@ -58,8 +58,8 @@ class _TileTable:
             if table_at + count * record.itemsize > self.file.size:
                 raise SlideError(f"{path.parent.name}/{path.name}: {TRUNCATED}")
             records = np.frombuffer(read_at(handle, table_at, count * record.itemsize), record)
-        # The coordinates are the column, the row, any number of channels or planes, and the level.
-        planes = records["at"][:, 2:-1]
+        # The coordinates are the column, the row, any number of channels or planes, and in a pyramid the level.
+        planes = records["at"][:, 2 : -1 if has_pyramid else None]
         self.planes = len(np.unique(planes, axis=0)) if planes.size else 1
         self._first_plane = records[~planes.any(axis=1)]
 
