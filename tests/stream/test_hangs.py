@@ -1,5 +1,6 @@
 """A sampler's stream on slides whose reads never return."""
 
+import errno
 import shutil
 import threading
 import time
@@ -130,6 +131,26 @@ def test_a_slide_that_hangs_when_it_is_opened_is_planned_later(paths, six_slides
     unblocked.set()
     assert_pixels_are_openslides([draws(batches, 2)], six_slides)
     assert (source.reports[2].status, source.reports[2].tiles) == ("done", expected)
+
+
+def test_an_error_that_ends_a_hang_in_planning_costs_only_that_slide(paths, storage, unblocked, monkeypatch):
+    source, open_slide, exists = stream(paths, ts.UniformSampler()), ts.Slide.__init__, Path.exists
+    is_stale = threading.Event()
+
+    def hang(slide, path, *arguments, **options):
+        assert Path(path).stem != "c" or is_stale.is_set() or unblocked.wait()
+        open_slide(slide, path, *arguments, **options)
+
+    def fail_once(path):
+        if path == paths[2] and not is_stale.is_set():
+            is_stale.set()
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return exists(path)
+
+    monkeypatch.setattr(ts.Slide, "__init__", hang)
+    source.plan()
+    monkeypatch.setattr(Path, "exists", fail_once)
+    assert draws(iter(source), 2) and is_stale.is_set()
 
 
 @pytest.mark.parametrize("is_busy", [True, False])

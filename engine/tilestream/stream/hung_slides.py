@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -87,7 +88,8 @@ class HungSlides:
 
         def retry() -> T:
             # When a server returns, its slides all answer at once, and planning them together would fill the memory.
-            self._touch(slide)
+            with suppress(OSError):  # An error is an answer too, and planning reports it for this slide alone.
+                self._touch(slide)
             has_turn = self._late_planners.acquire(timeout=idle_limit)  # Those that have a turn may hang again.
             try:
                 return work()
