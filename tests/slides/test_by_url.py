@@ -26,6 +26,7 @@ from tilestream.slides.formats import headers
 from tilestream.slides.formats.dicom import reader as dicom_reader
 from tilestream.slides.formats.table import scene_names
 from tilestream.slides.formats.unsupported import DOWNLOAD
+from tilestream.storage import urls
 from tilestream.storage.urls import locate
 
 # ruff: noqa: F811
@@ -142,6 +143,19 @@ def test_instances_that_cannot_be_read_give_that_cause_and_no_clash_of_ids(serve
     assert [(source.id, "HTTP 403" in source.refusal) for source in sources] == [("case-A", True)] * 2
 
 
+@pytest.mark.parametrize("fault", ["all", "first", "local"])
+def test_instances_that_could_not_be_read_leave_no_failed_rows(server, scene, fault):
+    write_series(server.root / "case", scene[:512, :512], factors=(1, 2, 4))
+    paths, out = sorted((server.root / "case").iterdir()), server.root / "run"
+    slides, content = paths[0].parent if fault == "local" else urls_of(server, paths), paths[2].read_bytes()
+    server.fault = lambda request: 403 if fault == "all" or "a1.dcm" in request.path else None
+    paths[2].write_bytes(b"" if fault == "local" else content)
+    assert len(ts.tile(slides, out, **SMALL).records()) > 1
+    server.fault = None
+    paths[2].write_bytes(content)
+    assert [(each["slide_id"], each["status"]) for each in ts.tile(slides, out, **SMALL).records()] == [("a1", "done")]
+
+
 def test_a_web_page_is_called_one_even_if_it_comes_in_ranges(server):
     with pytest.raises(ts.SlideError, match="is a web page"):
         ts.open_slide(server.put("a.svs", b"\n<!DOCTYPE html><title>Sign in</title>"))
@@ -207,6 +221,29 @@ def test_formats_that_need_a_local_file_say_so(server):
     urls = [server.put(name, start + bytes(200)) for name, start in starts.items()]
     assert errors(urls) == dict.fromkeys("abc", DOWNLOAD)
     assert all(scene_names(locate(url)) == [""] for url in urls)
+
+
+def test_a_series_that_is_not_found_fails_under_the_id_that_it_will_have(s3, tmp_path):
+    (manifest := tmp_path / "idc.s5cmd").write_text("cp s3://slides/one/* .\ncp s3://slides/two/* .")
+    assert [source.id for source in list_slides(manifest)] == ["one", "two"]
+
+
+def test_an_unreadable_instance_without_an_extension_is_not_passed_over(s3, tmp_path, tissue, monkeypatch):
+    write_series(tmp_path / "case", tissue[:256, :256])
+    for number, path in enumerate(sorted((tmp_path / "case").iterdir())):
+        s3.put(f"plain/case/DCM_{number}", path)
+    (tmp_path / "short").write_text("x")
+    s3.put("plain/NOTE", tmp_path / "short")
+    get = urls._get
+
+    async def refuse_level_0(url, *span):
+        if url.name == "DCM_0":
+            raise urls.StoreError("access is denied")
+        return await get(url, *span)
+
+    monkeypatch.setattr(urls, "_get", refuse_level_0)
+    sources = list_slides("s3://slides/plain/")
+    assert {(source.id, "access is denied" in source.refusal) for source in sources} == {("case", True)}
 
 
 def test_series_in_a_bucket(s3, tmp_path, tissue):

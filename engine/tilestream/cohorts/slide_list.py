@@ -30,7 +30,7 @@ from ..slides.formats.table import (
 from ..slides.formats.vsi_files import vsi_folder
 from ..slides.settings import ReaderName
 from ..slides.slide import Slide
-from ..storage.urls import Location, StoreError, Url, fetch, locate, read_spans
+from ..storage.urls import Location, StoreError, Url, fetch, locate, read_spans, stat_many
 from .manifests import GDC_COLUMNS, gdc_files, is_gdc_manifest, s5cmd_urls
 from .patients import patients_of_rows
 from .settings import TableLike
@@ -235,13 +235,19 @@ def _expand(item: SlideLike) -> Iterable[SlideSource]:
     return [SlideSource(path)]
 
 
+def _without_star(url: Url) -> Url:
+    """The Imaging Data Commons names a series as `PREFIX/*`."""
+    return url.folder if url.key.endswith("/*") else url
+
+
 def _from_url(url: Url) -> list[SlideSource]:
-    url = url.folder if url.key.endswith("/*") else url  # This is how the Imaging Data Commons names a series.
+    url = _without_star(url)
     return [SlideSource(each, is_from_prefix=each != url) for each in _search_url(url)]
 
 
 def _from_manifest_line(url: Url) -> list[SlideSource]:
     """The slides of one line of a manifest or a table. A line that gives none is listed with the reason."""
+    url = _without_star(url)
     try:
         found = _from_url(url)
     except StoreError as error:
@@ -382,14 +388,17 @@ def _search_url(url: Url) -> list[Url]:
         for name in sorted(found)
         if not any(part.startswith(".") for part in name.parts) and skipped.isdisjoint(name.parents)
     ]
-    unnamed = [each for each in visible if has_no_extension(each.name)]
-    starts = fetch([(each, (0, MAGIC_BYTES)) for each in unnamed])
-    by_content = {
-        each
-        for each, start in zip(unnamed, starts, strict=True)
-        if isinstance(start, memoryview) and starts_as_slide(bytes(start))
-    }
+    by_content = _may_be_slides([each for each in visible if has_no_extension(each.name)])
     return [each for each in visible if each in by_content or has_slide_extension(each.name)]
+
+
+def _may_be_slides(urls: list[Url]) -> set[Url]:
+    """An object that cannot be read is kept, because a DICOM series would open without it at a lower resolution."""
+    starts = dict(zip(urls, fetch([(each, (0, MAGIC_BYTES)) for each in urls]), strict=True))
+    found = {url for url, start in starts.items() if isinstance(start, memoryview) and starts_as_slide(bytes(start))}
+    unread = [url for url, start in starts.items() if isinstance(start, StoreError)]
+    stats = zip(unread, stat_many(unread), strict=True)
+    return found | {url for url, stat in stats if isinstance(stat, StoreError) or stat.st_size >= MAGIC_BYTES}
 
 
 def _is_slide_file(path: Path) -> bool:

@@ -1,6 +1,6 @@
 """Decides, for each slide given to a job, whether the run already holds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
@@ -12,8 +12,9 @@ from ..core.errors import SlideError, one_line
 from ..runs.run import FIRST_DETECTOR, Record, Run
 from ..runs.tile_lists import TileLists
 from ..runs.writer import id_conflict_message
-from ..slides.files import real_name
+from ..slides.files import real_name, slide_id, without_extension
 from ..slides.fingerprint import Fingerprint, pixel_fingerprint, structure_fingerprint
+from ..slides.formats.dicom.series import named_instances, series_files
 from ..slides.slide import MPP_FROM_OPTION, MPP_GIVEN, Slide
 from ..storage.urls import Location, StoreError, Url, locate
 from ..stream.slide_report import SlideReport
@@ -51,6 +52,8 @@ class ResumeState:
     """Why a slide that was finished is processed again."""
     obsolete: Record | None = None
     """A record to take out of the run first, because it is wrong or has an old id."""
+    failed_instances: tuple[Record, ...] = ()
+    """The failures of a DICOM series' other files, each of which counted as a slide while it could not be read."""
     is_other_slide: bool = False
     """Whether the run's result under this id is from a different slide. That result must not be deleted."""
     most_damaged_tiles: int | None = None
@@ -141,6 +144,8 @@ def _for_each(
 
 def _decide(state: ResumeState, run: Run, selected: Run, slide_mpp: float | None, redo: bool) -> ResumeState:
     source = state.source
+    if state.fingerprint and state.fingerprint.series:
+        state = replace(state, failed_instances=_failed_instances(source, run))
     record = run.record(source.id)
     if record is None or record["status"] == "failed":
         content = state.fingerprint.content if state.fingerprint else None
@@ -156,6 +161,15 @@ def _decide(state: ResumeState, run: Run, selected: Run, slide_mpp: float | None
         return replace(state, record=record, refusal=one_line(error))
     # A slide that is processed again gets its new id, so the old one must leave the run.
     return replace(state, obsolete=record) if state.redo_reason and record["slide_id"] != source.id else state
+
+
+def _failed_instances(source: SlideSource, run: Run) -> tuple[Record, ...]:
+    path = source.path
+    instances: Sequence[Location] = named_instances(path) if isinstance(path, Url) else series_files(path)
+    ids = {without_extension(each.name) for each in instances} | {*map(slide_id, instances)}
+    records = filter(None, map(run.record, ids - {source.id}))
+    failed = [record for record in records if record["status"] == "failed" and record["path"]]
+    return tuple(record for record in failed if real_name(locate(record["path"])) in map(real_name, instances))
 
 
 def _decide_for_finished(

@@ -38,6 +38,8 @@ class RunTracker:
         """Return whether the slide must be processed. A slide that is refused or finished is counted at once."""
         writer, counts = self.writers[run_index], self.counts[run_index]
         self._slide_ids[run_index].append(state.slide_id)
+        for record in state.failed_instances:
+            writer.withdraw(record)
         kept_in = writer.withdraw(state.obsolete) if state.obsolete else None
         if state.refusal:
             counts.statuses["failed"] += 1
