@@ -99,6 +99,15 @@ def test_dicom_series_with_generic_names_take_their_folders_name(tmp_path, tissu
     assert ts.open_slide(tmp_path / "case-B" / pattern.format(1)).id == "case-B"
 
 
+@pytest.mark.parametrize(("names", "expected"), [(["y.dcm", "x.dcm"], "x"), (["DCM_1", "DCM_0"], "case")])
+def test_the_files_of_a_series_that_are_given_one_by_one_are_one_slide(tmp_path, tissue, names, expected):
+    (folder := tmp_path / "case").mkdir()
+    files = [write_instance(folder / n, reduced(tissue, 4 + 4 * at), series="1.1") for at, n in enumerate(names)]
+    other = write_instance(folder / "other.dcm", tissue[:256, :256], series="1.2")
+    for given in ([*files, other], [files[0], folder]):
+        assert [(each.id, each.refusal) for each in slide_list.list_slides(given)] == [(expected, ""), ("other", "")]
+
+
 def test_dicom_files_keep_names_of_their_own_and_where_series_share_a_folder(tmp_path, tissue):
     names = ["shared/1.dcm", "shared/2.dcm", "own/S21-1044.dcm", "uid/1.2.840.77"]
     touch(tmp_path, *names)

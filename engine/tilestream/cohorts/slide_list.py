@@ -105,7 +105,7 @@ def list_slides(slides: Slides, recorded: Recorded | None = None) -> list[SlideS
     """
     items = [slides] if isinstance(slides, Url | Slide | SlideSource) else as_list(slides)
     listed = [(source, not isinstance(item, Slide | SlideSource)) for item in items for source in _expand(item)]
-    listed = _with_remote_series(listed)
+    listed = _with_remote_series(_with_local_series(listed))
     files = {source.path for source, is_whole_file in listed if is_whole_file and not source.refusal}
     scene_counts = _scene_counts(files, recorded)
     by_file: dict[tuple[str, str], SlideSource] = {}
@@ -121,6 +121,20 @@ def list_slides(slides: Slides, recorded: Recorded | None = None) -> list[SlideS
         for source in by_file.values()
     ]
     return _mark_clashes(_prefer_converted_copies(sources))
+
+
+def _with_local_series(listed: list[tuple[SlideSource, bool]]) -> list[tuple[SlideSource, bool]]:
+    """Replace the given files of one DICOM series, as from `case/*.dcm`, with the first of them by name."""
+    paths = {source.path for source, is_whole_file in listed if is_whole_file and isinstance(source.path, Path)}
+    by_series = defaultdict(list)
+    for path in sorted(path for path in paths if may_be_dicom(path.name)):
+        if series := series_of(path):
+            by_series[path.parent.resolve(), series].append(path)
+    first: dict[Location, Path] = {path: files[0] for files in by_series.values() for path in files[1:]}
+    return [
+        (replace(source, path=first[source.path]) if is_whole_file and source.path in first else source, is_whole_file)
+        for source, is_whole_file in listed
+    ]
 
 
 def _with_remote_series(listed: list[tuple[SlideSource, bool]]) -> list[tuple[SlideSource, bool]]:
