@@ -15,6 +15,8 @@ from .routes import router
 from .slide_page import slide_page
 
 _SECONDS_TO_READ_A_RUN, _SECONDS_TO_RECONNECT = 600, 15
+# A closed page keeps its slide in memory for this long. A browser that reconnects later reloads the same view.
+_SECONDS_TO_KEEP_A_SLIDE = 2
 
 
 @cache
@@ -23,8 +25,8 @@ def start_app() -> tuple[FastAPI, asyncio.AbstractEventLoop]:
     app = FastAPI(openapi_url=None)
     app.include_router(router)
     app.add_middleware(GZipMiddleware, compresslevel=1)
-    for path, page in (("/", cohort_page), ("/slide", slide_page)):
-        ui.page(path, response_timeout=_SECONDS_TO_READ_A_RUN)(page)
+    ui.page("/", response_timeout=_SECONDS_TO_READ_A_RUN)(cohort_page)
+    ui.page("/slide", response_timeout=_SECONDS_TO_READ_A_RUN, reconnect_timeout=_SECONDS_TO_KEEP_A_SLIDE)(slide_page)
     ui.add_css(Path(__file__).with_name("viewer.css"), shared=True)
     ui.add_head_html(f"<script>{Path(__file__).with_name('viewer.js').read_text('utf-8')}</script>", shared=True)
     nicegui.app.colors(primary="#2b5d8a", positive="#2e7d4f", negative="#b3372f")
