@@ -1,7 +1,9 @@
 """Each format through TileStream, beside Aperio JPEG and the other readers. The targets on a GPU are an H100's."""
 
 import time
+from collections import defaultdict
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -74,27 +76,29 @@ def test_format(benchmark, report, request, warmed_up, tmp_path, device, format)
 def test_beside_the_formats_own_library(benchmark, report, warmed_up, tmp_path, layout):
     """On the CPU. Our time includes tissue detection, whereas the libraries are given the tiles' coordinates."""
     write, libraries = peer_formats.LAYOUTS[layout]
-    path, coords = write(tmp_path, 1 if SMALL else 6), []
+    path, seconds = write(tmp_path, 1 if SMALL else 6), defaultdict(list)
+    coords = np.concatenate([batch.coords.numpy() for batch in ts.TileStream(path, device="cpu")])
 
-    def stream_once(stream):
-        coords[:] = [batch.coords.numpy() for batch in stream]
-
-    def setup():
-        stream = warmed_up(partial(ts.TileStream, path, device="cpu"))
+    def timed(name, work):
         czi._document.cache_clear()  # The libraries too begin with no decoded subblocks.
-        return (stream,), {}
+        began = time.perf_counter()
+        assert work() == len(coords)
+        seconds[name].append(time.perf_counter() - began)
 
-    benchmark.pedantic(stream_once, setup=setup, rounds=2)
-    coords = np.concatenate(coords)
-    report("tiles/s", ours := len(coords) / benchmark.stats["min"])
+    def take_turns():
+        stream = warmed_up(partial(ts.TileStream, path, device="cpu"))
+        timed("ours", lambda: sum(map(len, stream)))
+        for library, block in product(libraries, peer_formats.BLOCKS):
+            timed((library, block), partial(peer_formats.read_tiles, library, path, coords, block))
+
+    # A pass takes under two seconds, and single passes differ by half.
+    benchmark.pedantic(take_turns, rounds=1 if SMALL else 7)
+    rates = {name: len(coords) / np.median(each) for name, each in seconds.items()}
+    report("tiles/s", rates["ours"])
     for library in libraries:
-        rates = {}
-        for block in peer_formats.BLOCKS:
-            began = time.perf_counter()
-            rates[block] = peer_formats.read_tiles(library, path, coords, block) / (time.perf_counter() - began)
-        best = max(rates, key=rates.get)
-        report(f"{library} tiles/s", rates[best], f"regions of {best} x {best} tiles")
-        report(f"times {library}", ours / rates[best], "1x")
+        best = max(peer_formats.BLOCKS, key=lambda block: rates[library, block])
+        report(f"{library} tiles/s", rates[library, best], f"regions of {best} x {best} tiles")
+        report(f"times {library}", rates["ours"] / rates[library, best], "1x")
 
 
 @needs_gpu
