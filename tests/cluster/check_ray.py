@@ -22,6 +22,11 @@ def start_ray(head, other):
     return address
 
 
+def has_worker(node):
+    # A process may end between the listing and the reading.
+    return "ray::_Actor" in node.run("sh", "-c", "cat /proc/[0-9]*/comm || true")
+
+
 @pytest.mark.parametrize("lose", [Node.kill, Node.cut_link])
 def test_embedding_finishes_on_the_node_that_survives(nodes, folder, slides, local_run, lose):
     head, other = nodes
@@ -50,9 +55,12 @@ def test_a_job_that_loses_the_head_ends_and_resumes_without_ray(nodes, folder, s
     (folder / "hold").touch()
     job = other.start(*on_ray)
     wait_until(lambda: len(list(folder.glob("held-on-*"))) == 2, "both nodes have embedded slides", job)
+    assert has_worker(other)
     head.kill()
     first = job.finish(status=1)  # Ray itself ends the process.
     assert "Failed to connect to GCS" in first and "Traceback" not in first
+    # The worker outlives the job by a moment. If it were released now, it would store slides that no job reports.
+    wait_until(lambda: not has_worker(other), "the remaining worker has ended")
     (folder / "hold").unlink()
 
     assert processed(first + other.run(*command)) == list(local_run.slides.slide_id)
