@@ -19,6 +19,7 @@ from tests.support.files import collect, difference, openslide_region, read_all,
 from tests.support.formats import errors
 from tests.support.http_server import HttpServer, Log, Request
 from tests.support.ndpi import write_ndpi
+from tests.support.runs import watch_for_redo
 from tests.support.sparse import aperio_images, halving_images, write_sparse_ndpi, write_sparse_tiff
 from tilestream.cohorts.slide_list import list_slides
 from tilestream.slides.fingerprint import pixel_fingerprint
@@ -89,15 +90,16 @@ def test_a_run_reopens_every_level_of_a_series_and_notices_a_changed_one(server,
 
 def test_a_series_keeps_its_id_in_a_run_when_it_is_downloaded(server, scene):
     paths = write_idc_series(server.root, scene[:512, :512], 0xABC, (1,))
-    (record,) = ts.tile(urls_of(server, paths), server.root / "run", **SMALL).records()
-    folder = paths[0].parent
+    run = ts.tile(urls_of(server, paths), server.root / "run", **SMALL)
+    (record,) = run.records()
+    folder, is_redone = paths[0].parent, watch_for_redo(run, record["slide_id"])
     assert [source.id for source in list_slides(pd.DataFrame({"path": [str(folder)]}))] == [record["slide_id"]]
     folder = folder.rename(server.root / "downloads")
     assert [source.id for source in list_slides(folder)] == [paths[0].stem], "the id that version 0.3.0 gave"
     for redo in (False, False, True):
         (again,) = ts.tile(folder, server.root / "run", redo=redo, **SMALL).records()
         assert (again["slide_id"], again["path"]) == (record["slide_id"], str(folder / paths[0].name))
-        assert (again["seconds"] != record["seconds"]) == redo
+        assert is_redone() == redo
 
 
 def test_no_instance_in_the_folder_of_an_idc_series_is_passed_over(server, tissue):

@@ -24,6 +24,7 @@ from tests.support.files import (
     tiles_of,
 )
 from tests.support.fuzz import mutants, reads_or_fails_cleanly
+from tests.support.runs import watch_for_redo
 from tilestream.cohorts.slide_list import list_slides
 from tilestream.demo.dicom import items, write_large_dicom
 from tilestream.slides.files import companions
@@ -297,14 +298,14 @@ def test_a_change_to_the_level_that_was_read_redoes_the_slide_and_a_new_date_doe
 
     def embedded():
         options = {"size": 64, "mpp": 2, "workers": 0, "device": "cpu", "quiet": True}
-        run = ts.embed(path, tmp_path / "run", "tilestream.demo.encoder:small", **options)
-        return run.record("a1")["seconds"], run.record("a1")["structure_fingerprint"]
+        return ts.embed(path, tmp_path / "run", "tilestream.demo.encoder:small", **options)
 
-    first = embedded()
+    run = embedded()
+    first, is_redone = run.record("a1")["structure_fingerprint"], watch_for_redo(run, "a1")
     os.utime(tmp_path / "a4.dcm", (1e9, 1e9))
-    assert embedded() == first
+    assert embedded().record("a1")["structure_fingerprint"] == first and not is_redone()
     write_instance(tmp_path / "a4.dcm", reduced(scene[::-1], 4), mpp=2)
-    assert embedded()[1] != first[1]
+    assert embedded().record("a1")["structure_fingerprint"] != first and is_redone()
     assert companions(path) == [tmp_path / "a4.dcm"]
 
 

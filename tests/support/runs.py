@@ -1,9 +1,11 @@
 import json
+import os
 import shutil
 from dataclasses import asdict
 
 import numpy as np
 
+from tilestream.runs.store import chunk_path
 from tilestream.runs.writer import RunWriter
 from tilestream.stream.slide_report import SlideReport
 
@@ -27,6 +29,13 @@ def feature_run(path, features, **encoder):
         record |= {"path": None, "source": {"content": slide_id}}
         writer.store(record, coords=coords, features=rows.astype(np.float16))
     return writer.run
+
+
+def watch_for_redo(run, slide_id):
+    """Return a function that tells whether the slide has been stored again since this call."""
+    coords = chunk_path(run.store_path(slide_id), "coords")
+    os.utime(coords, (1e9, 1e9))  # An old date cannot equal that of a new file, however coarse the clock is.
+    return lambda: coords.stat().st_mtime != 1e9
 
 
 def as_version_0_3_0(run, **changes):

@@ -469,7 +469,7 @@ def digest_of(record: Record) -> str:
         return checksum
     if not record["tiles"]:  # An empty slide that is processed again and stays empty has not changed.
         return ArrayChecksum().hexdigest()
-    # Version 0.3.0 stored no checksum. `seconds` differs each time that a slide is embedded.
+    # Version 0.3.0 stored no checksum. `seconds` nearly always differs when that version embeds a slide again.
     facts = [record.get(name) for name in ("seconds", "tiles", "tile_side", "slide_mpp", "selection", "precision")]
     return hashlib.sha256(json.dumps([content_of(record), *facts]).encode()).hexdigest()[:16]
 
