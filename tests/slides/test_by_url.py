@@ -17,7 +17,7 @@ from tests.support.command import tilestream
 from tests.support.dicom import frames_of, make_dual, write_idc_series, write_instance, write_series
 from tests.support.files import collect, difference, openslide_region, read_all, reduced, tiles_of
 from tests.support.formats import errors
-from tests.support.http_server import HttpServer, Log, Request
+from tests.support.http_server import COUNTING_LATENCY, HttpServer, Log, Request
 from tests.support.ndpi import write_ndpi
 from tests.support.runs import watch_for_redo
 from tests.support.sparse import aperio_images, halving_images, write_sparse_ndpi, write_sparse_tiff
@@ -34,7 +34,6 @@ from tilestream.storage.urls import locate
 pytestmark = pytest.mark.filterwarnings("ignore:.* slides? failed")
 
 SMALL = {"size": 128, "mpp": 1, "device": "cpu", "workers": 0, "quiet": True}
-LATENCY = 0.03
 
 
 @pytest.fixture
@@ -61,7 +60,7 @@ def assert_is_openslides(slide, path, finest=0):
 
 
 def round_trips(server, slide):
-    server.latency = LATENCY
+    server.latency = COUNTING_LATENCY
     with server.counted() as log:
         ts.open_slide(slide)
     server.latency = 0
@@ -279,7 +278,7 @@ def test_series_in_a_bucket(s3, tmp_path, tissue):
 
     def delay(_):
         log.append(request := Request("", "", {}, time.monotonic()))
-        time.sleep(LATENCY)
+        time.sleep(COUNTING_LATENCY)
         request.answered = time.monotonic()
 
     log, s3.denies = Log(), delay

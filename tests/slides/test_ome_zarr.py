@@ -12,7 +12,7 @@ from zarr import codecs
 import tilestream as ts
 from tests.support.files import read_all, write_tiff
 from tests.support.formats import assert_streams, assert_survives_threads_pickling_and_forking, errors
-from tests.support.http_server import HttpServer
+from tests.support.http_server import COUNTING_LATENCY, HttpServer
 from tests.support.ome_zarr import edit_multiscale, omero, write_series, write_zarr
 from tilestream.cohorts.slide_list import SlideSource, list_slides
 from tilestream.runs.copies import fingerprints_of_file
@@ -229,12 +229,13 @@ def test_the_fingerprint_follows_the_content_and_lists_no_folder(store, stores, 
 
 @pytest.mark.parametrize("name", ["blosc.ome.zarr", "sharded.zarr"])
 def test_a_store_is_read_by_a_signed_url_despite_failed_requests(stores, tissue, name):
-    with HttpServer(stores, signature="private-signature", latency=0.02, retry_after=0) as server:
+    with HttpServer(stores, signature="private-signature", latency=COUNTING_LATENCY, retry_after=0) as server:
         with server.counted() as log:
             slide = ts.open_slide(url := server.url(name))
         assert log.round_trips <= 4 and slide.id == name.partition(".")[0] and "private" not in str(slide.path)
+        server.latency = 0
         assert Fingerprint.of(locate(url)).content == Fingerprint.of(stores / name).content
-        server.latency, server.failure_rate = 0, 0.05
+        server.failure_rate = 0.05
         assert_streams(url, tissue)
         server.failure_rate, server.fault = 0, lambda request: 403 if "/0/" in request.path else None
         with pytest.raises(ts.SlideError, match="no access") as refused:

@@ -13,6 +13,8 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 _PIECE = 32 << 10
 FAULTS = (429, 500, 503, "drop", "cut")
+# On a busy machine, parallel requests start tens of milliseconds apart, and must still count as one round trip.
+COUNTING_LATENCY = 0.3
 
 
 @dataclass
